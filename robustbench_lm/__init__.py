@@ -1,0 +1,41 @@
+"""Compare losses for robustness, with attacks that margin losses cannot fool."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from robustbench_lm.errors import BenchError, EvaluationError, InputError
+    from robustbench_lm.evaluation import Evaluation, Margins, evaluate, measure_margins
+    from robustbench_lm.gate import check
+    from robustbench_lm.registry import register
+    from robustbench_lm.runner import run
+
+__version__ = "0.1.0"
+__all__ = [
+    "BenchError",
+    "Evaluation",
+    "EvaluationError",
+    "InputError",
+    "Margins",
+    "check",
+    "evaluate",
+    "measure_margins",
+    "register",
+    "run",
+]
+
+# Names load on first use, so that `run-bench --help` and `run-bench check` never wait for torch.
+_HOMES = {
+    "errors": ("BenchError", "EvaluationError", "InputError"),
+    "evaluation": ("Evaluation", "Margins", "evaluate", "measure_margins"),
+    "gate": ("check",),
+    "registry": ("register",),
+    "runner": ("run",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,4 @@
+from robustbench_lm.cli import main
+
+if __name__ == "__main__":
+    main()

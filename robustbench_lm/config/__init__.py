@@ -1,0 +1,34 @@
+"""Validated settings, read from YAML."""
+
+from robustbench_lm.config.files import find_shipped, read_yaml, shipped
+from robustbench_lm.config.loading import LoadedConfig, load_config, with_value
+from robustbench_lm.config.schema import (
+    Choice,
+    Config,
+    EvaluateSettings,
+    Method,
+    Regimes,
+    TrainSettings,
+    TuningSettings,
+    ValidationSettings,
+)
+from robustbench_lm.config.settings import Settings, validate
+
+__all__ = [
+    "Choice",
+    "Config",
+    "EvaluateSettings",
+    "LoadedConfig",
+    "Method",
+    "Regimes",
+    "Settings",
+    "TrainSettings",
+    "TuningSettings",
+    "ValidationSettings",
+    "find_shipped",
+    "load_config",
+    "read_yaml",
+    "shipped",
+    "validate",
+    "with_value",
+]

@@ -1,0 +1,73 @@
+"""YAML files: those that ship with the package and those that users write."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+
+from robustbench_lm.errors import InputError, located, unknown
+
+MAX_BYTES = 100_000
+MAX_DEPTH = 20
+MAX_VALUES = 50_000
+
+Folder = Literal["configs", "attacks"]
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def shipped(folder: Folder) -> dict[str, Path]:
+    """Presets or suites by name: inside an installed package, else beside the package in a checkout."""
+    root = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+    return {path.stem: path for path in sorted((root / folder).glob("*.yaml"))}
+
+
+def find_shipped(folder: Folder, name: str | Path) -> Path:
+    """The shipped file of that name, or else the user's file at that path."""
+    known, path = shipped(folder), Path(name).expanduser()
+    if isinstance(name, str) and name in known:
+        return known[name]
+    if path.is_file():
+        return path
+    if path.suffix or len(path.parts) > 1:
+        neighbours = [other.name for other in path.parent.glob("*.y*ml")]
+        hint = f"; {unknown('file', path.name, neighbours)}" if neighbours else ""
+        raise InputError(f"{path}: no such file{hint}")
+    raise unknown("preset" if folder == "configs" else "suite", str(name), known)
+
+
+def read_yaml(path: Path) -> Any:
+    """The file's contents as plain data."""
+    with located(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"the file is larger than the limit of {MAX_BYTES:,} bytes")
+        return parse_yaml(path.read_bytes())
+
+
+def parse_yaml(source: bytes | str) -> Any:
+    """Parse YAML 1.2, where `1e-3` is a number and a repeated key is an error."""
+    try:
+        data = YAML(typ="safe", pure=True).load(source)
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise InputError(f"broken YAML at line {mark.line + 1}: {error.problem}{context}") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        raise InputError(f"not YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise InputError(f"nested deeper than the limit of {MAX_DEPTH} levels") from None
+    _check_size(data)
+    return data
+
+
+def _check_size(data: Any) -> None:
+    """Count values level by level, since aliases let a small file stand for a huge or endless one."""
+    level, total = [data], 0
+    for _ in range(MAX_DEPTH):
+        branches = [node for node in level if isinstance(node, dict | list)]
+        total += sum(map(len, branches))
+        if total > MAX_VALUES:
+            raise InputError(f"more values than the limit of {MAX_VALUES:,}")
+        level = [item for node in branches for item in (node.values() if isinstance(node, dict) else node)]
+    if level:
+        raise InputError(f"nested deeper than the limit of {MAX_DEPTH} levels")

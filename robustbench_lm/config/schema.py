@@ -1,0 +1,198 @@
+"""The keys of a benchmark config. Components' own settings are checked by the registry."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import field_validator as on_field
+from pydantic import model_validator as on_model
+
+from robustbench_lm.config.settings import Settings, Several
+from robustbench_lm.threat import NORMS, Norm, check_eps
+
+Rate = Annotated[float, Field(ge=0, le=1)]
+Grid = dict[str, Annotated[Several[Any], Field(min_length=1)]]
+
+
+def _gather(given: Any, own_keys: set[str]) -> Any:
+    """Move the keys that belong to a component under `settings`."""
+    if not isinstance(given, Mapping):
+        return given
+    rest = {key: value for key, value in given.items() if key not in own_keys}
+    own = {key: value for key, value in given.items() if key in own_keys}
+    return {**own, "settings": {**own.get("settings", {}), **rest}}
+
+
+class Choice(Settings):
+    """A model or data set: `cnn-small`, or `{name: mlp, width: 64}`."""
+
+    name: str
+    settings: dict[str, Any] = {}
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else _gather(given, set(cls.model_fields))
+
+
+class Augmentation(Settings):
+    """Random shifts of up to `shift` pixels, and random left-right flips."""
+
+    shift: NonNegativeInt = 0
+    flip: bool = False
+
+
+class TrainSettings(Settings):
+    """The recipe that methods share, and that each may override."""
+
+    epochs: PositiveInt = 10
+    steps: PositiveInt | None = None
+    subset_steps: PositiveInt | None = None
+    batch_size: Annotated[int, Field(ge=2)] = 64
+    optimizer: Literal["adam", "adamw", "sgd", "rmsprop"] = "adam"
+    lr: PositiveFloat = 0.002
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: NonNegativeFloat = 0.0
+    schedule: Literal["one-cycle", "cosine", "step", "constant"] = "one-cycle"
+    grad_clip: PositiveFloat | None = None
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    augment: Augmentation = Augmentation()
+
+
+class Method(Settings):
+    """A loss with its settings: one row of the comparison."""
+
+    loss: str | None = None
+    settings: dict[str, Any] = {}
+    train: dict[str, Any] = {}
+    sweep: Grid = {}
+    tune: Grid = {}
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        return {"loss": given} if isinstance(given, str) else _gather(given, set(cls.model_fields))
+
+
+class AsymmetricNoise(Settings):
+    """At each rate, that share of a class in `map` gets the label that it maps to."""
+
+    rates: Several[Rate]
+    map: Annotated[dict[int | str, int | str], Field(min_length=1)]
+
+
+class LabelFile(Settings):
+    """Training labels from the named columns of a CSV file, one cell per column."""
+
+    path: str
+    columns: Several[str]
+
+
+def _size(value: float) -> float:
+    if value == 1 or (value > 1 and value % 1):
+        raise ValueError(f"give a count of examples or a fraction below 1, not {value:g}")
+    return value
+
+
+class Regimes(Settings):
+    """The cells that are trained beside the clean, full-data one."""
+
+    label_noise: Several[Rate] = ()
+    asymmetric_noise: AsymmetricNoise | None = None
+    label_file: LabelFile | None = None
+    train_size: Several[Annotated[PositiveFloat, AfterValidator(_size)]] = ()
+    cross: bool = False
+
+
+class ValidationSettings(Settings):
+    """The split that is held out of the training examples, and what it decides."""
+
+    fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    labels: Literal["noisy", "clean"] = "noisy"
+    checkpoint: Literal["last", "selected"] = "last"
+
+
+class TuningSettings(Settings):
+    """How the methods' `tune` grids are searched. `tune` here is added to every method's grid."""
+
+    budget: PositiveInt | None = None
+    metric: Literal["accuracy", "robust_accuracy", "median_margin"] = "accuracy"
+    tune: Grid = {}
+
+
+class Threats(Settings):
+    """The budgets at which robust accuracy is measured, for each norm."""
+
+    linf: Several[float] = ()
+    l2: Several[float] = ()
+
+    @on_field("linf", "l2")
+    @classmethod
+    def _check(cls, values: tuple[float, ...], info: Any) -> tuple[float, ...]:
+        for eps in values:
+            check_eps(eps, info.field_name)
+        return tuple(sorted(values))
+
+    def by_norm(self) -> dict[Norm, tuple[float, ...]]:
+        return {norm: getattr(self, norm) for norm in NORMS if getattr(self, norm)}
+
+
+class PairsFile(Settings):
+    """An LFW-style list of pairs, and the folder that holds the images."""
+
+    file: str
+    images: str
+
+
+Measure = Literal["features", "verification", "layer-margins"]
+
+
+class EvaluateSettings(Settings):
+    """What is measured on each trained model."""
+
+    suite: Annotated[Several[str], Field(min_length=1)] = ("textbook", "standard")
+    threats: Threats = Threats(linf=(0.05, 0.1), l2=(1, 2))
+    margins: Several[Norm] = ("l2",)
+    examples: PositiveInt | None = 500
+    cells: Literal["all", "clean"] = "all"
+    transfer: bool = True
+    batch_size: PositiveInt | None = None
+    measures: Several[Measure] = ("features", "verification", "layer-margins")
+    gaussian_noise: Several[PositiveFloat] = ()
+    pairs: PairsFile | None = None
+
+
+class Config(Settings):
+    """A whole benchmark."""
+
+    name: str = "benchmark"
+    description: str = ""
+    plugins: Several[str] = ()
+    dataset: Annotated[Several[Choice], Field(min_length=1)]
+    model: Annotated[Several[Choice], Field(min_length=1)] = (Choice(name="cnn-small"),)
+    train: TrainSettings = TrainSettings()
+    methods: Annotated[dict[str, Method], Field(min_length=1)]
+    regimes: Regimes = Regimes()
+    seeds: Annotated[Several[NonNegativeInt], Field(min_length=1)] = (0, 1, 2)
+    validation: ValidationSettings | None = None
+    tuning: TuningSettings = TuningSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
+
+    @on_field("name", mode="before")
+    @classmethod
+    def _name_as_text(cls, name: Any) -> Any:
+        return name if isinstance(name, list | dict | None) else str(name)
+
+    @on_field("methods", mode="before")
+    @classmethod
+    def _name_methods(cls, given: Any) -> Any:
+        """A plain list of losses names each method after its loss."""
+        if isinstance(given, list) and all(isinstance(name, str) for name in given):
+            return dict.fromkeys(given)
+        if isinstance(given, Mapping):
+            return {str(name): method for name, method in given.items()}
+        return given
+
+    @on_model(mode="after")
+    def _selection_has_a_threat(self) -> Self:
+        if self.tuning.metric == "robust_accuracy" and not self.evaluate.threats.by_norm():
+            raise ValueError("tuning.metric: robust_accuracy needs at least one eps in evaluate.threats")
+        return self

@@ -1,0 +1,141 @@
+"""Examples with labels, as the rest of the package sees them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robustbench_lm.errors import InputError, describe, located
+from robustbench_lm.registry import Spec
+from robustbench_lm.seeds import generator, seeded
+from robustbench_lm.store import content_key
+from robustbench_lm.threat import Bounds
+
+
+@dataclass(frozen=True)
+class Split:
+    """Inputs `x` [N, ...], floats or uint8 pixels, and int64 labels `y` [N]."""
+
+    x: Tensor
+    y: Tensor
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.x.shape[1:])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return content_key(self.x.cpu().numpy(), self.y.cpu().numpy())
+
+    def inputs(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Those rows as floats. Pixels stay uint8 until here, which quarters their memory."""
+        x = self.x[rows]
+        return x / 255 if x.dtype == torch.uint8 else x
+
+    def take(self, rows: Tensor) -> "Split":
+        return Split(self.x[rows], self.y[rows])
+
+    def to(self, device: torch.device) -> "Split":
+        return Split(self.x.to(device), self.y.to(device))
+
+    def sample(self, count: int | None) -> Tensor:
+        """A fixed sample of row numbers, in order. A larger sample contains every smaller one."""
+        return torch.randperm(len(self), generator=generator(0, "test sample"))[:count].sort().values
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A training split, a test split, and the classes' names in label order."""
+
+    train: Split
+    test: Split
+    classes: tuple[str, ...]
+
+
+def as_tensor(values: Any, what: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach()
+    try:
+        return torch.from_numpy(np.array(values, order="C"))
+    except (TypeError, ValueError):
+        raise InputError(f"{what} must be an array of numbers, not {values!r:.60}") from None
+
+
+def as_labels(y: Any, count: int) -> Tensor:
+    """Class numbers as int64 [count]."""
+    y = as_tensor(y, "the labels")
+    y = y.squeeze(1) if y.ndim == 2 else y
+    if y.ndim != 1:
+        raise InputError(f"expected one class number per example, not labels of shape {tuple(y.shape)}")
+    if len(y) != count:
+        raise InputError(f"there are {count} inputs and {len(y)} labels")
+    bad = (y.double() % 1 != 0) | (y.double() < 0)
+    if bad.any():
+        row = int(bad.nonzero()[0])
+        raise InputError(f"the label of example {row} is {y[row].item():g}; labels are 0, 1, 2, ...")
+    return y.long()
+
+
+def as_split(x: Any, y: Any, bounds: Bounds = (0.0, 1.0)) -> Split:
+    """Check inputs and labels as a user hands them over. uint8 inputs are pixels, and stand for x / 255."""
+    x = as_tensor(x, "the inputs")
+    if x.ndim < 2 or x.numel() == 0:
+        raise InputError(f"expected inputs of shape [examples, ...] and got {tuple(x.shape)}")
+    y = as_labels(y, len(x)).to(x.device)
+    low, high = bounds
+    if x.dtype == torch.uint8:
+        if (low, high) == (0, 1):
+            if x.max() == 1:
+                raise InputError("uint8 inputs are divided by 255, but these are all 0 or 1: give floats")
+            return Split(x, y)
+        if (low, high) != (0, 255):
+            raise InputError(f"uint8 pixels go with bounds (0, 1) or (0, 255), not ({low:g}, {high:g})")
+    x = x.float()
+    least, most = (value.item() for value in x.aminmax())
+    if not np.isfinite([least, most]).all():
+        row = int((~x.flatten(1).isfinite().all(1)).nonzero()[0])
+        raise InputError(f"example {row} holds NaN or infinity")
+    slack = 1e-6 * (high - low)
+    if least < low - slack or most > high + slack:
+        mend = (
+            "Divide pixels by 255"
+            if least >= 0 and 30 < most <= 255
+            else "If they are normalised, give the raw inputs with --mean and --std"
+        )
+        raise InputError(
+            f"the inputs range from {least:.3g} to {most:.3g}, outside [{low:g}, {high:g}]. "
+            f"{mend}, or state their true range (--bounds, or bounds= in Python)."
+        )
+    return Split(x if low <= least and most <= high else x.clamp(low, high), y)
+
+
+def load_dataset(spec: Spec) -> Dataset:
+    """Build a registered data set, which may be a plug-in's four arrays."""
+    with located(f"data set {spec.name}"), seeded(0, "data set"):
+        try:
+            built = spec.build()
+        except Exception as error:
+            raise InputError(describe(error)) from error
+        if isinstance(built, Dataset):
+            return built
+        if not (isinstance(built, tuple | list) and len(built) == 4):
+            raise InputError("the factory must return (x_train, y_train, x_test, y_test)")
+        return from_arrays(*built)
+
+
+def from_arrays(x_train: Any, y_train: Any, x_test: Any, y_test: Any) -> Dataset:
+    train, test = as_split(x_train, y_train), as_split(x_test, y_test)
+    if train.input_shape != test.input_shape:
+        raise InputError(f"training inputs are {train.input_shape} and test inputs {test.input_shape}")
+    classes = int(train.y.max()) + 1
+    if classes < 2:
+        raise InputError("the training labels have only one class")
+    if test.y.max() >= classes:
+        raise InputError(f"the test label {int(test.y.max())} is beyond the {classes} training classes")
+    return Dataset(train, test, tuple(map(str, range(classes))))

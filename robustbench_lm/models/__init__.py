@@ -1,0 +1,23 @@
+"""Classifiers: the built-in architectures, and access to any module's layers and head."""
+
+from robustbench_lm.models import papers as papers
+from robustbench_lm.models import resnets as resnets
+from robustbench_lm.models import small as small
+from robustbench_lm.models.classifier import Classifier, build_classifier
+from robustbench_lm.models.layers import (
+    forward_with_features,
+    forward_with_layers,
+    head_of,
+    layer_names,
+    mode,
+)
+
+__all__ = [
+    "Classifier",
+    "build_classifier",
+    "forward_with_features",
+    "forward_with_layers",
+    "head_of",
+    "layer_names",
+    "mode",
+]

@@ -1,0 +1,59 @@
+"""A network together with its input normalisation."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_lm.errors import InputError, describe
+from robustbench_lm.registry import Spec
+
+Shape = tuple[int, ...]
+Builder = Callable[[Shape, int], nn.Module]
+
+
+class Classifier(nn.Module):
+    """Takes inputs in [0, 1] and gives logits, so that eps always means the same thing."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.net = net
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        per_channel = (-1, *[1] * (x.ndim - 2))
+        return self.net((x - self.mean.view(per_channel)) / self.std.view(per_channel))
+
+    def fit_normalisation(self, x: Tensor) -> None:
+        """Standardise each channel, or each feature of a vector, by these training inputs."""
+        std, mean = torch.std_mean(x.transpose(0, 1).flatten(1), dim=1)
+        self.mean.copy_(mean)
+        self.std.copy_(std.where(std > 1e-6, 1))
+
+
+def build_classifier(spec: Spec, input_shape: Shape, classes: int) -> Classifier:
+    """A freshly initialised model, drawn from the global generator."""
+    try:
+        net = spec.build()(input_shape, classes)
+    except Exception as error:
+        raise InputError(f"model {spec.name}: {describe(error)}") from error
+    if not isinstance(net, nn.Module):
+        raise InputError(f"model {spec.name}: expected a torch.nn.Module, not {type(net).__name__}")
+    return Classifier(net, [0.0] * input_shape[0], [1.0] * input_shape[0])
+
+
+def staged(stages: dict[str, nn.Module], features: int, classes: int) -> nn.Sequential:
+    """Named stages and a head. It has no bias, so L-Softmax and its baseline share one architecture."""
+    head = nn.Sequential(nn.Flatten(), nn.Linear(features, classes, bias=False))
+    return nn.Sequential(OrderedDict(**stages, head=head))
+
+
+def image_shape(shape: Shape, *, least: int) -> tuple[int, int, int]:
+    if len(shape) != 3 or min(shape[1:]) < least:
+        raise InputError(f"needs images of at least {least} x {least} pixels, not inputs of shape {shape}")
+    return shape[0], shape[1], shape[2]

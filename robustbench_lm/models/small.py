@@ -1,0 +1,52 @@
+"""Models that train in seconds on a CPU."""
+
+import math
+
+from pydantic import PositiveInt
+from torch import nn
+
+from robustbench_lm.models.classifier import Builder, Shape, image_shape, staged
+from robustbench_lm.models.stem import Stem
+from robustbench_lm.registry import register
+
+
+def dense(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs), nn.ReLU())
+
+
+@register.model("linear")
+def linear() -> Builder:
+    """Logistic regression."""
+
+    def build(shape: Shape, classes: int) -> nn.Module:
+        # With no hidden layer to supply an offset, this head needs its bias.
+        return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), classes))
+
+    return build
+
+
+@register.model("mlp")
+def mlp(*, width: PositiveInt = 256, depth: PositiveInt = 2) -> Builder:
+    """`depth` hidden ReLU layers: dense1, dense2, ..."""
+
+    def build(shape: Shape, classes: int) -> nn.Module:
+        sizes = [math.prod(shape), *[width] * (depth - 1)]
+        return staged({f"dense{i}": dense(size, width) for i, size in enumerate(sizes, 1)}, width, classes)
+
+    return build
+
+
+@register.model("cnn-small")
+def cnn_small(*, width: PositiveInt = 16, features: PositiveInt = 100) -> Builder:
+    """Two 4 x 4 convolutions of stride 2 and a dense layer: conv1, conv2, dense."""
+
+    def build(shape: Shape, classes: int) -> nn.Module:
+        channels, rows, columns = image_shape(shape, least=4)
+        stages: dict[str, nn.Module] = {
+            "conv1": nn.Sequential(Stem(channels, width), nn.ReLU()),
+            "conv2": nn.Sequential(nn.Conv2d(width, 2 * width, 4, stride=2, padding=1), nn.ReLU()),
+            "dense": dense(2 * width * (rows // 4) * (columns // 4), features),
+        }
+        return staged(stages, features, classes)
+
+    return build

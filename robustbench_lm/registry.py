@@ -1,0 +1,189 @@
+"""Names to factories. A factory's keyword parameters are its config schema."""
+
+import hashlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, TypeVar, get_type_hints
+
+from pydantic import create_model
+
+from robustbench_lm.config import Settings, validate
+from robustbench_lm.errors import InputError, describe, unknown
+from robustbench_lm.threat import NORMS, Norm
+
+Kind = Literal["loss", "attack", "model", "dataset"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+ENTRY_POINTS = "robustbench_lm.plugins"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the evaluation needs to know about an attack."""
+
+    norms: tuple[Norm, ...] = NORMS
+    minimum_norm: bool = False
+    gradient_free: bool = False
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A component with every setting filled in: what a worker builds, and what goes into a key."""
+
+    kind: Kind
+    name: str
+    settings: dict[str, Any]
+    version: str
+
+    def build(self) -> Any:
+        return component(self.kind, self.name).factory(**self.settings)
+
+
+@dataclass(frozen=True)
+class Component:
+    kind: Kind
+    name: str
+    factory: Callable[..., Any]
+    version: str
+    traits: Traits = field(default_factory=Traits)
+
+    @property
+    def built_in(self) -> bool:
+        return _is_ours(self.factory)
+
+    @cached_property
+    def schema(self) -> type[Settings]:
+        hints = get_type_hints(self.factory, include_extras=True)
+        fields: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self.factory).parameters.items():
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                default = ... if parameter.default is parameter.empty else parameter.default
+                fields[name] = (hints.get(name, Any), default)
+        return create_model(self.name, __base__=Settings, **fields)
+
+    def resolve(self, settings: Mapping[str, Any]) -> Spec:
+        """Check `settings` and add the defaults, so that spelling a default out changes no key."""
+        return Spec(self.kind, self.name, dict(validate(self.schema, settings)), self.version)
+
+
+_components: dict[Kind, dict[str, Component]] = {"loss": {}, "attack": {}, "model": {}, "dataset": {}}
+_families: dict[tuple[Kind, str], Callable[[str], Component]] = {}
+
+
+def _is_ours(factory: Callable[..., Any]) -> bool:
+    return factory.__module__.startswith(f"{__package__}.")
+
+
+def _source_digest(factory: Callable[..., Any]) -> str:
+    """Changes whenever the file, or the notebook cell, that defines a plug-in is edited."""
+    path = Path(inspect.getfile(factory))
+    try:
+        source = path.read_bytes() if path.is_file() else inspect.getsource(factory).encode()
+    except OSError:
+        raise InputError(
+            f"cannot read the source of {factory.__name__}, so its results could not be told from those "
+            "of an edited version. Define it in a file."
+        ) from None
+    return hashlib.sha256(source).hexdigest()[:16]
+
+
+def _registering(kind: Kind, name: str, version: int, traits: Traits | None = None) -> Callable[[F], F]:
+    if not isinstance(name, str):
+        raise InputError(f'register.{kind} needs a name: @register.{kind}("my-{kind}")')
+
+    def add(factory: F) -> F:
+        taken = _components[kind].get(name)
+        if taken and taken.built_in != _is_ours(factory):
+            raise InputError(f"the {kind} name {name!r} belongs to a built-in; choose another")
+        stamp = str(version) if _is_ours(factory) else f"{version}-{_source_digest(factory)}"
+        _components[kind][name] = Component(kind, name, factory, stamp, traits or Traits())
+        return factory
+
+    return add
+
+
+class Register:
+    """Decorators that add a component. Raising `version` invalidates the component's stored results."""
+
+    def loss(self, name: str, *, version: int = 1) -> Callable[[F], F]:
+        """The factory returns `loss(model, x, y, *, progress)`, which gives one value per example."""
+        return _registering("loss", name, version)
+
+    def attack(
+        self,
+        name: str,
+        *,
+        version: int = 1,
+        norms: Iterable[Norm] = NORMS,
+        minimum_norm: bool = False,
+        gradient_free: bool = False,
+    ) -> Callable[[F], F]:
+        """The factory returns `attack(model, x, y, *, threat)`, which gives one point per example."""
+        return _registering("attack", name, version, Traits(tuple(norms), minimum_norm, gradient_free))
+
+    def model(self, name: str, *, version: int = 1) -> Callable[[F], F]:
+        """The factory returns `build(input_shape, classes)`, which gives a module that outputs logits."""
+        return _registering("model", name, version)
+
+    def dataset(self, name: str, *, version: int = 1) -> Callable[[F], F]:
+        """The factory returns `(x_train, y_train, x_test, y_test)`."""
+        return _registering("dataset", name, version)
+
+
+register = Register()
+
+
+def add_family(kind: Kind, prefix: str, find: Callable[[str], Component]) -> None:
+    """Let `find(NAME)` answer for every `prefix:NAME`."""
+    _families[kind, prefix] = cache(find)
+
+
+def components(kind: Kind) -> dict[str, Component]:
+    """Everything registered under `kind`, installed plug-ins included."""
+    _load_entry_points()
+    return dict(_components[kind])
+
+
+def component(kind: Kind, name: str) -> Component:
+    prefix, colon, rest = name.partition(":")
+    if colon and (kind, prefix) in _families:
+        return _families[kind, prefix](rest)
+    known = components(kind)
+    if name not in known:
+        raise unknown(kind, name, known)
+    return known[name]
+
+
+@cache
+def _load_entry_points() -> None:
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            entry.load()
+        except Exception as error:
+            raise InputError(f"the installed plug-in {entry.value} failed: {describe(error)}") from error
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a user's Python file as a module. It can import the files beside it."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    path = path.resolve()
+    name = f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, origin=str(path)))
+    module.__file__ = str(path)
+    sys.modules[name] = module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        # Compiled afresh: a cached .pyc would hide an edit of the same length within the same second.
+        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    except Exception as error:
+        raise InputError(f"{path}: {describe(error)}") from error
+    return module

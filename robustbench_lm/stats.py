@@ -1,0 +1,79 @@
+"""Statistics as pure functions. Every interval is two-sided at 95% unless a level is given."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special  # scipy.stats takes a second to import, and the gate has three
+
+ALPHA = 0.05
+Verdict = Literal["better", "worse", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean with its interval, and the two-sided p-value against zero. NaN where one value cannot say."""
+
+    mean: float
+    low: float = math.nan
+    high: float = math.nan
+    p: float = math.nan
+
+
+def mean_interval(values: ArrayLike, *, resolution: float = 0.0, alpha: float = ALPHA) -> Estimate:
+    """Student's t interval. Given paired differences, it is the paired t-test.
+
+    `resolution` is the step in which the values are measured, such as 1/n for an accuracy. It is the
+    least standard deviation assumed: three seeds that tie by luck are not proof of zero variance.
+    """
+    values = np.asarray(values, dtype=float)
+    count = len(values)
+    if count == 0 or np.isnan(values).any():
+        return Estimate(math.nan)
+    if count == 1 or np.isinf(values).any():
+        with np.errstate(invalid="ignore"):
+            return Estimate(float(values.mean()))
+    mean = float(values.mean())
+    error = max(float(values.std(ddof=1)), resolution) / math.sqrt(count)
+    if error == 0:
+        return Estimate(mean, mean, mean, float(mean == 0))
+    half = float(special.stdtrit(count - 1, 1 - alpha / 2)) * error
+    return Estimate(mean, mean - half, mean + half, float(2 * special.stdtr(count - 1, -abs(mean) / error)))
+
+
+def share_interval(hits: int, total: int, *, alpha: float = ALPHA) -> Estimate:
+    """The exact (Clopper-Pearson) interval for a share."""
+    if total == 0:
+        return Estimate(math.nan, 0.0, 1.0)
+    low = special.betaincinv(hits, total - hits + 1, alpha / 2) if hits else 0.0
+    high = special.betaincinv(hits + 1, total - hits, 1 - alpha / 2) if hits < total else 1.0
+    return Estimate(hits / total, float(low), float(high))
+
+
+def holm(p_values: ArrayLike) -> np.ndarray:
+    """Holm's adjusted p-values. NaN stays NaN, and still counts as a member of the family."""
+    p = np.asarray(p_values, dtype=float)
+    order = np.argsort(p)
+    adjusted = np.empty_like(p)
+    adjusted[order] = np.minimum(1, np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)))
+    return adjusted
+
+
+def verdict(gain: float, p: float) -> Verdict:
+    """What a difference says, given that a positive `gain` is an improvement."""
+    if not p < ALPHA:
+        return "inconclusive"
+    return "better" if gain > 0 else "worse"
+
+
+def quantile(values: ArrayLike, q: float) -> float:
+    """A quantile that is always one of the values, so that infinite margins stay in it."""
+    return float(np.quantile(np.asarray(values, dtype=float), q, method="inverted_cdf"))
+
+
+def detectable_difference(seeds: int, *, power: float = 0.8, alpha: float = ALPHA) -> float:
+    """The least difference that `seeds` pairs detect, in standard deviations of the paired differences."""
+    critical = special.stdtrit(seeds - 1, 1 - alpha / 2)
+    return float(special.nctdtrinc(seeds - 1, 1 - power, critical)) / math.sqrt(seeds)

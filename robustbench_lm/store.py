@@ -1,0 +1,136 @@
+"""Records keyed by content. Each is one safetensors file, written atomically and checked when read."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from robustbench_lm.errors import BenchError, InputError
+
+FORMAT = 1
+Shelf = Literal["trainings", "evaluations", "validations", "unfinished"]
+_HEADER = "robustbench_lm"
+
+
+@dataclass(frozen=True)
+class Record:
+    """Facts that JSON can hold, and named arrays."""
+
+    facts: dict[str, Any]
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def _plain(value: Any) -> Any:
+    """What a key covers. A dataclass field with `compare=False`, such as a path, stays out."""
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if is_dataclass(value):
+        return {part.name: getattr(value, part.name) for part in fields(value) if part.compare}
+    if isinstance(value, np.ndarray):
+        return [value.dtype.str, value.shape, hashlib.sha256(np.ascontiguousarray(value).data).hexdigest()]
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    return str(value)
+
+
+def content_key(*parts: Any) -> str:
+    """A digest of settings, dataclasses and arrays that is the same in every process."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode()).hexdigest()[:32]
+
+
+def check_format(found: int, supported: int, what: object) -> None:
+    if found > supported:
+        raise InputError(
+            f"{what} has format {found}, and this release reads up to format {supported}. "
+            "Upgrade robustbench-lm to open it."
+        )
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full disk or an unwritable folder as what it is."""
+    try:
+        yield
+    except OSError as error:
+        raise BenchError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_record(path: Path, record: Record) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in record.arrays.items()}
+    facts = json.dumps(record.facts)
+    header = {_HEADER: str(FORMAT), "facts": facts, "checksum": content_key(facts, arrays)}
+    write_atomically(path, save(arrays, metadata=header))
+
+
+def read_record(path: Path) -> Record | None:
+    """The record, or None if the file is absent, damaged or not a record."""
+    try:
+        with safe_open(path, framework="numpy") as file:
+            header: Mapping[str, str] = file.metadata() or {}
+            if not header.get(_HEADER, "").isdecimal():
+                return None
+            check_format(int(header[_HEADER]), FORMAT, path)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError):
+        return None
+    if header.get("checksum") != content_key(header.get("facts"), arrays):
+        return None
+    return Record(json.loads(header["facts"]), arrays)
+
+
+@dataclass(frozen=True)
+class Store:
+    """A folder of records. Runs may share one: equal keys mean equal work, so either write may win."""
+
+    root: Path
+
+    @classmethod
+    def open(cls, root: str | Path, *, create: bool = True) -> "Store":
+        root = Path(root).expanduser().resolve()
+        marker = root / "store.json"
+        if marker.is_file():
+            try:
+                found = int(json.loads(marker.read_bytes())["format"])
+            except (ValueError, KeyError, TypeError):
+                raise InputError(f"{marker} is damaged. Delete it; the records are kept.") from None
+            check_format(found, FORMAT, f"the store {root}")
+        elif create:
+            write_atomically(marker, json.dumps({"format": FORMAT}).encode())
+        return cls(root)
+
+    def path(self, shelf: Shelf, key: str) -> Path:
+        return self.root / shelf / f"{key}.safetensors"
+
+    def get(self, shelf: Shelf, key: str) -> Record | None:
+        return read_record(self.path(shelf, key))
+
+    def put(self, shelf: Shelf, key: str, record: Record) -> None:
+        write_record(self.path(shelf, key), record)
+
+    def discard(self, shelf: Shelf, key: str) -> None:
+        self.path(shelf, key).unlink(missing_ok=True)
