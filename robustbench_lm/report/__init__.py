@@ -1,0 +1,1 @@
+"""Reports for people, built from a run folder alone."""
