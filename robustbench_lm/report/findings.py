@@ -1,0 +1,276 @@
+"""The answer: what the figures say, in sentences."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from robustbench_lm.report import wording
+from robustbench_lm.report.study import CLEAN, TEXTBOOK, Cell, Measure, Scope, Study
+from robustbench_lm.report.wording import amount, counted, listed
+
+#: A budget at which no method keeps this much accuracy is too large to tell methods apart.
+_LEAST_TELLING = 0.1
+_METHODS_IN_LEAD = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What was found for one data set and model: the gist, then the figures behind it."""
+
+    title: str
+    lead: str
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class _Topic:
+    name: str
+    cell: Cell
+    measure: Measure
+
+
+def answers(study: Study) -> list[Answer]:
+    found = []
+    for scope in study.scopes:
+        topics = _topics(study, scope)
+        findings = (Finding(wording.sentence_case(topic.name), _finding(study, topic)) for topic in topics)
+        found.append(Answer(wording.scope_name(scope.main), _lead(study, scope, topics), tuple(findings)))
+    return found
+
+
+def caveats(study: Study) -> list[Finding]:
+    """How far the answer can be trusted."""
+    texts = {"Audit": _audit(study), "Failed trials": _failures(study), "How sure": certainty(study)}
+    return [Finding(topic, text) for topic, text in texts.items() if text]
+
+
+def certainty(study: Study) -> str:
+    """What the intervals and verdicts mean."""
+    if study.is_eval:
+        text = "Intervals are 95% intervals over test examples; they say nothing about retraining the model."
+        if len(study.all_methods) > 1:
+            text += " For a verdict between two models, paired by example, use run-bench check."
+        return text
+    seeds = len(study.manifest.seeds)
+    if seeds < 2:
+        return "One seed gives no interval and no verdict. Run three or more to compare methods."
+    text = f"Intervals are 95% t intervals over {seeds} seeds."
+    if any(study.compares(scope.main) for scope in study.scopes):
+        text += (
+            f" Verdicts pair each method with {study.baseline} by seed, and are Holm-corrected across "
+            "methods but not across figures. Inconclusive does not mean equal."
+        )
+    return text
+
+
+def _topics(study: Study, scope: Scope) -> list[_Topic]:
+    """The figures that the answer speaks of. The rule for choosing them never looks at who wins."""
+    main = scope.main
+    topics = [_Topic("clean accuracy", main, CLEAN)]
+    by_norm = defaultdict(list)
+    for measure in study.worst_cases(main):
+        by_norm[measure.norm].append(measure)
+    for measures in by_norm.values():
+        telling = [
+            measure
+            for measure in measures
+            if any(reading.mean >= _LEAST_TELLING for reading in study.readings(main, measure).values())
+        ]
+        chosen = telling[-1] if telling else measures[0]
+        topics.append(_Topic(f"worst case at {wording.threat_name(chosen.norm, chosen.eps)}", main, chosen))
+    for measure in study.measures(main, "median_margin"):
+        topics.append(_Topic(f"median {wording.norm_name(measure.norm)} margin", main, measure))
+    noisy = [cell for cell in scope.regimes if cell.noisy and cell.train_size == main.train_size]
+    small = [cell for cell in scope.regimes if not cell.noisy]
+    for cell in [*sorted(noisy, key=lambda cell: cell.label_noise or 0)[-1:], *small[-1:]]:
+        topics.append(_Topic(f"accuracy with {wording.regime_name(scope, cell)}", cell, CLEAN))
+    return [topic for topic in topics if study.readings(topic.cell, topic.measure)]
+
+
+def _judged(study: Study, topic: _Topic, verdict: str) -> list[str]:
+    """The methods with that verdict, from the largest difference to the smallest."""
+    found = {m: study.comparison(topic.cell, m, topic.measure) for m in study.methods(topic.cell)}
+    sizes = {method: abs(c.difference) for method, c in found.items() if c and c.verdict == verdict}
+    return sorted(sizes, key=lambda method: -sizes[method])
+
+
+def _lead(study: Study, scope: Scope, topics: list[_Topic]) -> str:
+    if not topics:
+        return "Every trial failed, so there is nothing to compare."
+    if not any(study.compares(topic.cell) for topic in topics):
+        return _lead_without_verdicts(study, scope, topics)
+    records: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for verdict in ("better", "worse"):
+        for topic in topics:
+            for method in _judged(study, topic, verdict):
+                records[method][verdict].append(topic.name)
+    if not records:
+        return f"No method is shown to be better or worse than {study.baseline} on the figures below."
+    ranked = sorted(records, key=lambda m: (-len(records[m].get("better", ())), study.all_methods.index(m)))
+    clauses = [
+        f"{method} is "
+        + ", but ".join(f"{word} on {listed(names)}" for word, names in records[method].items())
+        for method in ranked[:_METHODS_IN_LEAD]
+    ]
+    text = f"Compared with {study.baseline}, {'; '.join(clauses)}."
+    if rest := ranked[_METHODS_IN_LEAD:]:
+        return f"{text} The tables also have verdicts on {counted(len(rest), 'other method')}."
+    finished = study.readings(topics[0].cell, topics[0].measure)
+    if rest := [method for method in finished if method not in (*records, study.baseline)]:
+        text += f" For {listed(rest)} these figures are inconclusive."
+    return text
+
+
+def _lead_without_verdicts(study: Study, scope: Scope, topics: list[_Topic]) -> str:
+    topic = next((topic for topic in topics if topic.measure.attack), topics[0])
+    readings = study.readings(topic.cell, topic.measure)
+    method = max(readings, key=lambda name: readings[name].mean)
+    value = amount(topic.measure.metric, readings[method].mean) + wording.WARNED * bool(
+        readings[method].signs
+    )
+    if len(study.methods(scope.main)) == 1:
+        clean = study.readings(topic.cell, CLEAN).get(method)
+        if not clean or not topic.measure.attack:
+            return f"{method} has {value} {topic.name}."
+        threat = wording.threat_name(topic.measure.norm, topic.measure.eps)
+        return (
+            f"{method} classifies {amount(CLEAN.metric, clean.mean)} of clean test examples correctly, "
+            f"and {value} survive every attack tried at {threat}."
+        )
+    text = f"No method scores above {method} on {topic.name}, with {value}."
+    if study.is_eval:
+        return text.replace("No method", "No model", 1)
+    if study.baseline not in readings:
+        return f"{text} There is no verdict, because the baseline, {study.baseline}, has no result here."
+    return f"{text} There is no verdict, because that takes at least two seeds shared with the baseline."
+
+
+def _finding(study: Study, topic: _Topic) -> str:
+    cell, measure = topic.cell, topic.measure
+    readings = study.readings(cell, measure)
+    ranked = sorted(readings, key=lambda method: -readings[method].mean)
+    rivals = [
+        method
+        for method in ranked
+        if (found := study.comparison(cell, method, measure)) and not math.isnan(found.p)
+    ]
+    if not rivals:
+        return "; ".join(_standing(study, topic, method) for method in ranked[:3]) + "."
+    better, worse = _judged(study, topic, "better"), _judged(study, topic, "worse")
+    sentences = []
+    if rivals[0] not in (*better, *worse):
+        doubt = found.note if (found := study.comparison(cell, rivals[0], measure)) else None
+        ahead = readings[rivals[0]].mean > readings[study.baseline].mean
+        role = "has the highest mean" if ahead else "comes closest to the baseline"
+        sentences.append(
+            f"{rivals[0]} {role}, {_against(study, topic, rivals[0])}: {doubt or 'inconclusive'}."
+        )
+    if better:
+        sentences.append(f"{better[0]} is better, {_against(study, topic, better[0])}.")
+    if better[1:]:
+        sentences.append(f"Also better: {listed(better[1:])}.")
+    if worse and sentences:
+        sentences.append(f"Worse: {listed(_with_difference(study, topic, method) for method in worse)}.")
+    elif worse:
+        sentences.append(f"{worse[0]} is worse, {_against(study, topic, worse[0])}.")
+        sentences += [f"Also worse: {listed(worse[1:])}."] * (len(worse) > 1)
+    return " ".join(sentences)
+
+
+def _value(study: Study, topic: _Topic, method: str) -> str:
+    reading = study.readings(topic.cell, topic.measure)[method]
+    marks = wording.WARNED * bool(reading.signs) + wording.FAILED * bool(study.failed(topic.cell, method))
+    return amount(topic.measure.metric, reading.mean) + marks
+
+
+def _standing(study: Study, topic: _Topic, method: str) -> str:
+    readings, measure = study.readings(topic.cell, topic.measure), topic.measure
+    text = _value(study, topic, method)
+    if span := wording.interval(measure.metric, readings[method].low, readings[method].high):
+        text += f" (interval {span})"
+    if math.isinf(readings[method].mean):
+        text += ", as no attack succeeded on half of the examples"
+    proof = Measure("certified_accuracy", norm=measure.norm, eps=measure.eps)
+    if certified := study.readings(topic.cell, proof).get(method):
+        text += f", with {amount(proof.metric, certified.mean)} proved robust"
+    return text if len(study.methods(topic.cell)) == 1 else f"{method} has {text}"
+
+
+def _against(study: Study, topic: _Topic, method: str) -> str:
+    found, metric = study.comparison(topic.cell, method, topic.measure), topic.measure.metric
+    text = f"{_value(study, topic, method)} against {_value(study, topic, study.baseline)}"
+    if not found:
+        return text
+    span = wording.interval(metric, found.low, found.high, signed=True)
+    return f"{text} ({_points(metric, found.difference)}, interval {span})"
+
+
+def _with_difference(study: Study, topic: _Topic, method: str) -> str:
+    found = study.comparison(topic.cell, method, topic.measure)
+    return f"{method} ({_points(topic.measure.metric, found.difference)})" if found else method
+
+
+def _points(metric: str, difference: float) -> str:
+    return wording.number(metric, difference, signed=True) + " points" * wording.is_percent(metric)
+
+
+def _audit(study: Study) -> str:
+    attacked = any(
+        study.measures(cell, "robust_accuracy", "median_margin")
+        for scope in study.scopes
+        for cell in scope.cells
+    )
+    if not study.manifest.warnings:
+        return "No warning found. A stronger attack may still lower these figures." if attacked else ""
+    signs: dict[str, set[str]] = defaultdict(set)
+    for warning in study.manifest.warnings:
+        signs[warning["method"]].add(warning["sign"])
+    doubted = (f"{m} ({', '.join(sorted(signs[m]))})" for m in study.all_methods if m in signs)
+    return (
+        f"Distrust the figures marked {wording.WARNED}: there are warnings on {listed(doubted)}."
+        + _widest_gap(study)
+    )
+
+
+def _widest_gap(study: Study) -> str:
+    """The plainest case of masked gradients: where even the best textbook attack misses the most."""
+    widest, text = 0.0, ""
+    for cell in (scope.main for scope in study.scopes):
+        for worst in study.worst_cases(cell):
+            attacks = {name: study.readings(cell, worst._replace(attack=name)) for name in TEXTBOOK}
+            for method, reading in study.readings(cell, worst).items():
+                left = [(found[method].mean, name) for name, found in attacks.items() if method in found]
+                if (
+                    "masked-gradients" not in reading.signs
+                    or not left
+                    or min(left)[0] - reading.mean <= widest
+                ):
+                    continue
+                accuracy, attack = min(left)
+                widest = accuracy - reading.mean
+                where = f" for {wording.scope_name(cell)}" * (len(study.scopes) > 1)
+                text = (
+                    f" At {wording.threat_name(worst.norm, worst.eps)}{where}, {wording.attack_name(attack)} "
+                    f"leaves {method} {amount(worst.metric, accuracy)}, and the worst case only "
+                    f"{amount(worst.metric, reading.mean)}."
+                )
+    return text
+
+
+def _failures(study: Study) -> str:
+    groups = [(cell, m) for scope in study.scopes for cell in scope.cells for m in study.methods(cell)]
+    failed = sum(study.failed(*group) for group in groups)
+    if not failed:
+        return ""
+    total = counted(sum(study.trials(*group) for group in groups), "trial")
+    methods = listed(dict.fromkeys(method for cell, method in groups if study.failed(cell, method)))
+    return (
+        f"{failed} of {total} failed, in {methods}. Failed seeds are never averaged in; "
+        f"a mean that lacks one is marked {wording.FAILED}."
+    )

@@ -1,0 +1,46 @@
+"""report.html: one file that needs nothing beside it."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+
+from robustbench_lm.report import boards, findings, palette, provenance
+from robustbench_lm.report.blocks import Section, Table
+from robustbench_lm.report.study import Study
+
+
+def render(study: Study, sections: Sequence[Section]) -> str:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["base64"] = _base64
+    script = _source("report.js")
+    blocks = [block for section in sections[:1] for part in section.parts for block in part.blocks]
+    return environment.from_string(_source("report.html.j2")).render(
+        manifest=study.manifest,
+        subject="Model" if study.is_eval else "Method",
+        baseline=study.baseline if len(study.all_methods) > 1 and not study.is_eval else None,
+        several=len(study.scopes) > 1,
+        overview=provenance.overview(study),
+        answers=findings.answers(study),
+        caveats=findings.caveats(study),
+        sections=sections,
+        key=boards.key(study, [block for block in blocks if isinstance(block, Table)]),
+        facts=provenance.facts(study),
+        recipes=provenance.recipes(study.manifest),
+        styles=palette.styles(study.all_methods),
+        css=_source("report.css"),
+        script=script,
+        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
+    )
+
+
+def _source(name: str) -> str:
+    return (files("robustbench_lm.report") / "templates" / name).read_text(encoding="utf-8")
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()

@@ -1,0 +1,1 @@
+"""The report's pictures. Importing any of these modules loads seaborn."""

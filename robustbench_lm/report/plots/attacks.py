@@ -1,0 +1,72 @@
+"""Each textbook attack beside the worst case."""
+
+from collections import defaultdict
+
+from robustbench_lm.report import wording
+from robustbench_lm.report.blocks import Chart
+from robustbench_lm.report.plots.canvas import INK, Canvas, name_rows, rows_panel
+from robustbench_lm.report.study import TEXTBOOK, Cell, Measure, Reading, Study
+
+_MARKERS = {"fgsm": "o", "pgd": "x", "cw": "|"}
+
+
+def beside_worst_case(canvas: Canvas, cell: Cell) -> list[Chart]:
+    """A panel for each norm, at the budget where the textbook attacks miss the most."""
+    study, by_norm = canvas.study, defaultdict(list)
+    for worst in study.worst_cases(cell):
+        if _textbook(study, cell, worst):
+            by_norm[worst.norm].append(worst)
+    widest = [max(found, key=lambda worst: _gap(study, cell, worst)) for found in by_norm.values()]
+    return [_draw(canvas, cell, worst) for worst in widest]
+
+
+def _textbook(study: Study, cell: Cell, worst: Measure) -> dict[str, dict[str, Reading]]:
+    return {name: found for name in TEXTBOOK if (found := study.readings(cell, worst._replace(attack=name)))}
+
+
+def _gap(study: Study, cell: Cell, worst: Measure) -> float:
+    attacks = _textbook(study, cell, worst).values()
+    return max(
+        min((found[method].mean for found in attacks if method in found), default=0.0) - reading.mean
+        for method, reading in study.readings(cell, worst).items()
+    )
+
+
+def _draw(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
+    readings, attacks = canvas.study.readings(cell, worst), _textbook(canvas.study, cell, worst)
+    names = [method + f" {wording.WARNED}" * bool(reading.signs) for method, reading in readings.items()]
+    ax, rows = rows_panel(names, above=0.25), range(len(readings))
+    floor = [100 * reading.mean for reading in readings.values()]
+    ax.barh(rows, floor, height=0.56, color=list(canvas.colours(readings).values()), linewidth=0)
+    furthest = [
+        100 * max((a[m].mean for a in attacks.values() if m in a), default=r.mean)
+        for m, r in readings.items()
+    ]
+    ax.hlines(rows, floor, furthest, color="#8c959f", linewidth=0.8)
+    for attack, found in attacks.items():
+        places = [(100 * found[method].mean, row) for row, method in enumerate(readings) if method in found]
+        ax.plot(
+            [x for x, _ in places],
+            [row for _, row in places],
+            linestyle="",
+            marker=_MARKERS[attack],
+            markersize=9 if attack == "cw" else 5.5,
+            markerfacecolor="white",
+            markeredgewidth=1.2,
+            color=INK,
+            label=wording.attack_name(attack),
+            clip_on=False,
+        )
+    ax.legend(
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        ncols=3,
+        frameon=False,
+        borderaxespad=0,
+        handletextpad=0,
+        columnspacing=1,
+    )
+    name_rows(ax, names)
+    threat = wording.threat_name(worst.norm, worst.eps)
+    ax.set(xlim=(0, 100), xlabel="Accuracy (%); bar: worst case")
+    return canvas.finish(ax, canvas.name(cell, "attacks", threat.replace("∞", "inf")), f"At {threat}")

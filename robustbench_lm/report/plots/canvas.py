@@ -1,0 +1,177 @@
+"""What every plot shares: theme, size, axes, and the files that it becomes.
+
+Each panel is a figure of its own, so that the page can rearrange them on a phone. Margins are fixed in
+inches, since a layout engine draws every figure once more to measure it.
+"""
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.transforms import Bbox
+
+from robustbench_lm.report import palette, wording
+from robustbench_lm.report.blocks import Chart
+from robustbench_lm.report.escaping import one_line
+from robustbench_lm.report.study import Cell, Study
+
+INK = "#24292f"
+WIDTH, HEIGHT = 4.2, 2.9
+FONT_SIZE = 8.5
+_LONGEST_LABEL = 26
+_LEGEND_LINE = 0.18
+_THEME = {
+    "font.size": FONT_SIZE,
+    "font.sans-serif": ["DejaVu Sans"],  # ships with matplotlib, so files are the same on every machine
+    "text.parse_math": False,  # a method may be called $x_1$
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": "#8c959f",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": "#e8ebee",
+    "lines.linewidth": 1.5,
+    "lines.markersize": 5,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "robustbench-lm",
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+}
+_PAGE_FONT = b"text{font-family:system-ui,'Segoe UI',Helvetica,Arial,sans-serif!important}</style>"
+
+
+@contextmanager
+def theme() -> Iterator[None]:
+    """Draw in the report's style whatever the caller's settings are, and leave those as they were."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        # The page sets names in the reader's own fonts, so only the PDF can lack a glyph.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="seaborn")
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(sns.axes_style("whitegrid") | _THEME)
+        yield
+
+
+def label(name: str) -> str:
+    """A name that fits beside an axis. The middle goes, since a sweep's names differ at the end."""
+    name, half = one_line(name), _LONGEST_LABEL // 2
+    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
+
+
+def text_width(texts: Iterable[str]) -> float:
+    """The width of the longest text, in inches."""
+    font = FontProperties(size=FONT_SIZE)
+    return max(text_to_path.get_text_width_height_descent(text, font, False)[0] for text in texts) / 72
+
+
+def file_name(*parts: object) -> str:
+    text = "-".join(str(part) for part in parts if part is not None)
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:120]
+
+
+def panel(*, height: float = HEIGHT, left: float = 0.58, bottom: float = 0.47) -> Axes:
+    box = (left / WIDTH, bottom / height, (WIDTH - left - 0.18) / WIDTH, (height - bottom - 0.1) / height)
+    ax = Figure(figsize=(WIDTH, height)).add_axes(box)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axis.set_major_formatter(FuncFormatter(_plain))
+    return ax
+
+
+def rows_panel(names: Sequence[str], *, above: float = 0.0) -> Axes:
+    """A panel with a labelled row for each name. Call `name_rows` once it is drawn."""
+    height = 0.6 + above + max(1.0, len(names) * (0.42 if len(names) <= 6 else 0.27))
+    ax = panel(height=height, left=min(text_width(map(label, names)) + 0.2, WIDTH / 2))
+    box = ax.get_position()
+    ax.set_position((box.x0, box.y0, box.width, box.height - above / height))
+    return ax
+
+
+def name_rows(ax: Axes, names: Sequence[str]) -> None:
+    ax.set_yticks(range(len(names)), [label(name) for name in names])
+    ax.set(ylim=(len(names) - 0.5, -0.5), ylabel="")
+    ax.grid(False, axis="y")
+    ax.grid(True, axis="x")
+
+
+def log_ticks(axis: Axis, low: float, high: float) -> None:
+    """Plain numbers on a logarithmic axis, whose default labels need math text."""
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    steps = (1, 2, 5) if last - first <= 3 else (1,)
+    powers = range(first, last + 1, math.ceil((last - first + 1) / 7))
+    axis.set_ticks(
+        [tick for power in powers for step in steps if low <= (tick := step * 10.0**power) <= high]
+    )
+    axis.set_major_formatter(FuncFormatter(_plain))
+    axis.set_minor_locator(NullLocator())
+
+
+def _plain(value: float, _: object) -> str:
+    size = abs(value)
+    return (wording.MINUS if value < 0 else "") + (f"{size:,.0f}" if 1000 <= size < 1e6 else f"{size:.4g}")
+
+
+def as_pdf(figure: Figure, **options: Any) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="pdf", dpi=200, metadata={"CreationDate": None}, **options)
+    return file.getvalue()
+
+
+class Canvas:
+    """Turns the panels of one study into charts."""
+
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.styles = palette.styles(study.all_methods)
+
+    def colours(self, methods: Iterable[str]) -> dict[str, str]:
+        return {method: self.styles[method].colour for method in methods}
+
+    def name(self, cell: Cell, *parts: object) -> str:
+        return file_name(*parts, *(cell[:2] if len(self.study.scopes) > 1 else ()))
+
+    def finish(self, ax: Axes, name: str, title: str, *, note: str = "", legend: Sequence[str] = ()) -> Chart:
+        """The page has one key above its panels; a file for a paper must carry its own."""
+        figure, svg = ax.figure, io.BytesIO()
+        assert isinstance(figure, Figure)
+        figure.savefig(
+            svg, format="svg", dpi=130, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+        page = svg.getvalue().replace(b"</style>", _PAGE_FONT, 1)
+        width, height = figure.get_size_inches()
+        box = Bbox.from_extents(0, -self._add_legend(figure, legend), width, height)
+        return Chart(name, title, note, page, as_pdf(figure, bbox_inches=box))
+
+    def _add_legend(self, figure: Figure, methods: Sequence[str]) -> float:
+        """Put the key beneath the figure, and return its height in inches."""
+        if not methods:
+            return 0.0
+        labels = [label(method) for method in methods]
+        columns = max(1, min(len(methods), int(WIDTH / (text_width(labels) + 0.5))))
+        handles = [Line2D([], [], color=self.styles[m].colour, marker=self.styles[m].marker) for m in methods]
+        legend = figure.legend(
+            handles,
+            ["-"] * len(methods),  # a label that starts with an underscore would be dropped
+            loc="upper center",
+            bbox_to_anchor=(0.5, 0),
+            ncols=columns,
+            frameon=False,
+            borderaxespad=0,
+            columnspacing=1,
+            handlelength=1.6,
+        )
+        for text, name in zip(legend.get_texts(), labels, strict=True):
+            text.set_text(name)
+        return _LEGEND_LINE * math.ceil(len(methods) / columns) + 0.1

@@ -1,0 +1,144 @@
+"""How far examples lie from the decision boundary, at the input and at hidden layers."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+
+from robustbench_lm import stats
+from robustbench_lm.report import wording
+from robustbench_lm.report.blocks import Chart
+from robustbench_lm.report.plots.canvas import INK, Canvas, label, log_ticks, name_rows, panel, rows_panel
+from robustbench_lm.report.plots.curves import warned_note
+from robustbench_lm.report.study import Cell, Measure
+
+_MOST_POINTS = 1200
+_MOST_LAYER_LABELS = 12
+
+
+def at_the_input(canvas: Canvas, cell: Cell) -> list[Chart]:
+    study, charts = canvas.study, []
+    for norm in study.manifest.protocol.margins:
+        found = {m: pd.concat(seeds) for m in study.methods(cell) if (seeds := study.examples(cell, m, norm))}
+        charts += _distribution(canvas, cell, norm, found) + _estimate_against_measured(
+            canvas, cell, norm, found
+        )
+    return charts
+
+
+def at_hidden_layers(canvas: Canvas, cell: Cell) -> list[Chart]:
+    study = canvas.study
+    measures = study.measures(cell, "normalised_layer_margin") or study.measures(cell, "layer_margin")
+    layers = [study.readings(cell, measure) for measure in measures]
+    means = {
+        m: np.array([found[m].mean if m in found else np.nan for found in layers])
+        for m in study.methods(cell)
+    }
+    means = {m: np.where(np.isfinite(v) & (v > 0), v, np.nan) for m, v in means.items()}
+    means = {method: values for method, values in means.items() if not np.isnan(values).all()}
+    if len(layers) < 2 or not means:
+        return []
+    names = [label(measure.layer or "")[-12:] for measure in measures]
+    slanted = sum(len(name) + 2 for name in names) > 48
+    ax = panel(left=0.7, bottom=0.8 if slanted else 0.47)
+    for method, values in means.items():
+        ax.plot(values, color=canvas.styles[method].colour, marker=canvas.styles[method].marker)
+    every = -(-len(names) // _MOST_LAYER_LABELS)
+    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    ax.set_xticks(range(len(names))[::every], names[::every], **slant)
+    name = wording.metric_name(measures[0].metric)
+    ax.set(xlabel="" if slanted else "Layer", ylabel=name)
+    low, high = np.nanmin(list(means.values())), np.nanmax(list(means.values()))
+    if high > 20 * low:
+        ax.set_yscale("log")
+        log_ticks(ax.yaxis, *ax.get_ylim())
+    note = "First-order estimates; the median over examples."
+    return [
+        canvas.finish(
+            ax, canvas.name(cell, "layer-margins"), "Margin at each layer", note=note, legend=list(means)
+        )
+    ]
+
+
+def _distribution(canvas: Canvas, cell: Cell, norm: str, found: Mapping[str, pd.DataFrame]) -> list[Chart]:
+    margins = {method: frame["margin_upper"].to_numpy() for method, frame in found.items()}
+    finite = {method: values[np.isfinite(values)] for method, values in margins.items()}
+    if not any(values.any() for values in finite.values()):
+        return []
+    methods, ax = list(margins), rows_panel(list(margins))
+    rows = np.repeat(methods, [len(values) for values in finite.values()])
+    sns.violinplot(
+        x=np.concatenate(list(finite.values())),
+        y=rows,
+        hue=rows,
+        order=methods,
+        palette=canvas.colours(methods),
+        orient="y",
+        cut=0,
+        gridsize=60,
+        inner=None,
+        density_norm="width",
+        saturation=1,
+        linewidth=0,
+        alpha=0.75,
+        legend=False,
+        ax=ax,
+    )
+    right = 1.02 * max(values.max(initial=0) for values in finite.values())
+    # Quartiles count the unbroken examples too; those beyond the axis end at its edge.
+    first, median, third = np.array(
+        [[stats.quantile(v, q) for q in (0.25, 0.5, 0.75)] for v in margins.values()]
+    ).T
+    ax.hlines(range(len(methods)), np.minimum(first, right), np.minimum(third, right), color=INK, linewidth=2)
+    ax.plot(median, range(len(methods)), "o", color="white", markeredgecolor=INK, markersize=4.5)
+    name_rows(ax, methods)
+    ax.set(xlim=(0, right), xlabel=f"{wording.norm_name(norm)} margin")
+    note = "Dot and bar: median and quartiles. A misclassified example counts as 0."
+    if unbroken := sum(len(margins[method]) - len(finite[method]) for method in methods):
+        note += f" The shapes leave out {wording.counted(unbroken, 'case')} in which no attack succeeded."
+    note += " " + warned_note(canvas.study, cell, [Measure("median_margin", norm=norm)])
+    title = f"Measured {wording.norm_name(norm)} margins"
+    return [canvas.finish(ax, canvas.name(cell, "margins", norm), title, note=note.strip())]
+
+
+def _estimate_against_measured(
+    canvas: Canvas, cell: Cell, norm: str, found: Mapping[str, pd.DataFrame]
+) -> list[Chart]:
+    points = {}
+    for method, frame in found.items():
+        pairs = frame[["margin_upper", "margin_estimate"]].to_numpy()
+        pairs = pairs[(np.isfinite(pairs) & (pairs > 0)).all(1)]
+        if len(pairs):
+            count = min(len(pairs), _MOST_POINTS // len(found) + 1)
+            points[method] = pairs[np.linspace(0, len(pairs) - 1, count).astype(int)]
+    if not points:
+        return []
+    pairs, methods = (
+        np.concatenate(list(points.values())),
+        np.repeat(list(points), [len(p) for p in points.values()]),
+    )
+    order = np.random.default_rng(0).permutation(len(pairs))  # or the last method would cover the others
+    ax = panel(left=0.66)
+    sns.scatterplot(
+        x=pairs[order, 0],
+        y=pairs[order, 1],
+        hue=methods[order],
+        palette=canvas.colours(points),
+        s=9,
+        linewidth=0,
+        alpha=0.6,
+        legend=False,
+        rasterized=True,
+        ax=ax,
+    )
+    (left, bottom), (right, top) = np.quantile(pairs, 0.005, axis=0) / 1.3, pairs.max(0) * 1.3
+    ends = (min(left, bottom), max(right, top))
+    ax.plot(ends, ends, color=INK, linewidth=0.8, linestyle="--")
+    ax.set(xscale="log", yscale="log", xlim=(left, right), ylim=(ends[0], ends[1]))
+    log_ticks(ax.xaxis, left, right)
+    log_ticks(ax.yaxis, *ends)
+    ax.set(xlabel=f"Measured {wording.norm_name(norm)} margin", ylabel="First-order estimate")
+    note = "A sample of examples. Above the dashed line, the estimate claims a margin that an attack refutes."
+    name = canvas.name(cell, "margin-estimates", norm)
+    return [canvas.finish(ax, name, "Estimate against measured", note=note, legend=list(points))]

@@ -1,0 +1,197 @@
+"""The report's table of contents: what each section shows, and what it tells the reader."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from robustbench_lm.report import boards, incidents, wording
+from robustbench_lm.report.blocks import Block, Chart, Charts, Part, Section
+from robustbench_lm.report.plots import attacks, curves, features, gallery, margins, training
+from robustbench_lm.report.plots.canvas import Canvas, theme
+from robustbench_lm.report.study import CLEAN, Measure, Scope, Study
+
+_GEOMETRY = ("angular_margin", "intra_class_angle", "inter_class_angle")
+_VERIFICATION = ("verification_accuracy", "verification_auc")
+_BY_REGIME = {
+    "last_accuracy": "Accuracy of the last checkpoint",
+    "selected_accuracy": "Accuracy of the checkpoint selected on validation data",
+    "memorised_noise": "Wrong labels that the model memorised",
+    "realised_noise": "Training labels that are actually wrong",
+}
+#: In a study with more rows than this, supporting tables are folded away.
+_FEW_ROWS = 8
+
+
+def sections(study: Study) -> list[Section]:
+    """The sections that have anything to show."""
+    contents = _Contents(study)
+    outline: list[tuple[str, str, Callable[[Scope], Sequence[Block]], str]] = [
+        (
+            "leaderboard",
+            "Leaderboard",
+            contents.leaderboard,
+            "Worst case is the share of examples that no attack broke within the budget. A margin is the "
+            "distance to the closest misclassified point found. Both are upper bounds: a stronger attack can "
+            "only lower them.",
+        ),
+        (
+            "attacks",
+            "Textbook attacks and the worst case",
+            contents.attacks,
+            "Papers often report FGSM, PGD or CW alone. Where even the strongest of them leaves clearly more "
+            "accuracy than the worst case, the model hides its gradients from them. Each plot shows the "
+            "budget with the widest such gap. In the tables, the small figure is the excess over the worst "
+            f"case, shaded for a textbook attack from {100 * boards.OVERSTATEMENT:g} points.",
+        ),
+        (
+            "audit",
+            "Audit warnings",
+            lambda scope: incidents.warnings(study, scope),
+            f"Signs that a figure may be too high. A warning marks the figures that it affects with "
+            f"{wording.WARNED}, and keeps a method from being called better on them.",
+        ),
+        (
+            "budget",
+            "Accuracy against the budget",
+            contents.budget,
+            "The accuracy that is left as the attacker may move each input further.",
+        ),
+        (
+            "regimes",
+            "Label noise and small training sets",
+            contents.regimes,
+            "Accuracy on the clean test set. For a given seed, every method sees the same examples and the "
+            "same wrong labels.",
+        ),
+        (
+            "margins",
+            "Margins",
+            contents.margins,
+            "The measured margin comes from an attack. The first-order estimate divides the gap between two "
+            "logits by the length of its gradient, and is exact only for a linear model.",
+        ),
+        (
+            "features",
+            "Feature geometry",
+            contents.features,
+            "Test examples' unit feature vectors, on their first two principal axes, for one seed. Colours "
+            f"here are classes, at most {features.MOST_CLASSES}. Two axes hide much, so trust the angles, "
+            "which use every dimension.",
+        ),
+        (
+            "witnesses",
+            "Witnesses",
+            contents.witnesses,
+            "A witness is a misclassified point near a correctly classified input. Each triple shows the "
+            "input, its witness, and their difference stretched to full contrast, above the true and the "
+            "predicted class and the distance.",
+        ),
+        (
+            "training",
+            "Training and cost",
+            contents.training,
+            "Curves are means over the seeds that finished. Times depend on what else the machine was doing.",
+        ),
+        (
+            "tuning",
+            "Tuning",
+            lambda scope: incidents.tuning(study, scope),
+            "Settings were chosen on validation data, never on the test set.",
+        ),
+        (
+            "failures",
+            "Failed trials",
+            lambda scope: incidents.failures(study, scope),
+            "These trials are in no mean. A method that lost a seed cannot be called better.",
+        ),
+    ]
+    found = []
+    with theme():
+        for anchor, title, blocks, introduction in outline:
+            parts = (Part(wording.scope_name(scope.main), tuple(blocks(scope))) for scope in study.scopes)
+            if filled := tuple(part for part in parts if part.blocks):
+                found.append(Section(anchor, title, introduction, filled))
+    return found
+
+
+class _Contents:
+    """The blocks of each section, for one data set and model at a time."""
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.canvas = study, Canvas(study)
+        self.large = sum(len(study.methods(scope.main)) for scope in study.scopes) > _FEW_ROWS
+
+    def leaderboard(self, scope: Scope) -> list[Block]:
+        study, cell = self.study, scope.main
+        columns = boards.sources(cell, boards.leading_measures(study, cell))
+        differences = boards.differences(study, f"Difference from {study.baseline}, paired by seed", columns)
+        return [*boards.leaderboard(study, cell), *boards.folded(differences, self.large)]
+
+    def attacks(self, scope: Scope) -> list[Block]:
+        study, cell = self.study, scope.main
+        found = [table for worst in study.worst_cases(cell) for table in boards.by_attack(study, cell, worst)]
+        charts = self._charts(scope, attacks.beside_worst_case(self.canvas, cell), legend=False)
+        return [*charts, *boards.folded(found, self.large)]
+
+    def budget(self, scope: Scope) -> list[Block]:
+        canvas, cell = self.canvas, scope.main
+        charts = curves.against_eps(canvas, cell) + curves.against_gaussian_noise(canvas, cell)
+        return [
+            *self._charts(scope, charts),
+            *self._table(scope, "Under Gaussian noise", "gaussian_accuracy"),
+        ]
+
+    def regimes(self, scope: Scope) -> list[Block]:
+        if not scope.regimes:
+            return []
+        study, canvas = self.study, self.canvas
+        charts = curves.against_label_noise(canvas, scope) + curves.against_train_size(canvas, scope)
+        title = f"Difference in clean accuracy from {study.baseline}, paired by seed"
+        differences = boards.differences(study, title, boards.across_cells(study, scope, CLEAN))
+        blocks = [
+            *self._charts(scope, charts),
+            *boards.regime_boards(study, scope),
+            *boards.folded(differences),
+        ]
+        for metric, title in _BY_REGIME.items():
+            found = boards.figures(study, title, boards.across_cells(study, scope, Measure(metric)))
+            blocks += boards.folded(found, self.large or metric.endswith("_noise"))
+        return blocks
+
+    def margins(self, scope: Scope) -> list[Block]:
+        canvas, cell = self.canvas, scope.main
+        return [
+            *self._charts(scope, margins.at_the_input(canvas, cell) + margins.at_hidden_layers(canvas, cell)),
+            *self._table(
+                scope, "Median margins at the input", "median_margin", "median_margin_estimate", fold=True
+            ),
+            *self._table(scope, "Median margins by layer", "layer_margin", fold=True),
+            *self._table(scope, "Median margins by layer, normalised", "normalised_layer_margin", fold=True),
+        ]
+
+    def features(self, scope: Scope) -> list[Block]:
+        charts = tuple(features.projections(self.canvas, scope.main))
+        table = self._table(scope, "Angles and pair verification", *_GEOMETRY, *_VERIFICATION)
+        return [Charts(charts, small=True), *table] if charts else table
+
+    def witnesses(self, scope: Scope) -> list[Block]:
+        found = gallery.galleries(self.canvas, scope.main)
+        first = scope == self.study.scopes[0] or not self.large
+        return [replace(one, folded=position > 0 or not first) for position, one in enumerate(found)]
+
+    def training(self, scope: Scope) -> list[Block]:
+        checkpoints = () if scope.regimes else ("last_accuracy", "selected_accuracy")
+        return [
+            *self._charts(scope, training.curves(self.canvas, scope)),
+            *self._table(scope, "Test accuracy by stopping rule", *checkpoints),
+            *self._table(scope, "Cost of one training", "train_seconds", "train_steps", "peak_memory_mb"),
+        ]
+
+    def _charts(self, scope: Scope, charts: Iterable[Chart], *, legend: bool = True) -> list[Block]:
+        study, charts = self.study, tuple(charts)
+        finished = {method for cell in scope.cells for method in study.readings(cell, CLEAN)}
+        methods = tuple(method for method in study.all_methods if legend and method in finished)
+        return [Charts(charts, methods)] if charts else []
+
+    def _table(self, scope: Scope, title: str, *metrics: str, fold: bool = False) -> list[Block]:
+        columns = boards.sources(scope.main, self.study.measures(scope.main, *metrics))
+        return [*boards.folded(boards.figures(self.study, title, columns), fold or self.large)]

@@ -1,0 +1,54 @@
+"""leaderboard.tex: the leaderboards as tables for a paper."""
+
+from robustbench_lm.report import boards, wording
+from robustbench_lm.report.blocks import Entry, Table
+from robustbench_lm.report.escaping import latex
+from robustbench_lm.report.study import Study
+
+_PREAMBLE = r"% Written by run-bench. Needs \usepackage{booktabs,graphicx}."
+_ARROWS = {"better": "↑", "worse": "↓"}
+# Shrinks a table that is wider than the text, and leaves a narrower one at its size.
+_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+
+
+def render(study: Study) -> str:
+    return "\n\n".join([_PREAMBLE, *(_table(study, table) for table in boards.published(study))]) + "\n"
+
+
+def _table(study: Study, table: Table) -> str:
+    key = boards.key(study, [table], better=_ARROWS["better"], worse=_ARROWS["worse"])
+    rows = []
+    for line in table.lines:
+        rows.append(_row(latex(line.method), *map(_entry, line.entries)))
+        if line.remark or any(entry.detail for entry in line.entries):
+            rows.append(_row(*map(_small, (line.remark, *(entry.detail for entry in line.entries)))))
+    return "\n".join(
+        [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{latex(f'{table.title}. {key}'.strip())}}}",
+            _FIT,
+            rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",
+            r"\toprule",
+            _row("Model" if study.is_eval else "Method", *(latex(column.name) for column in table.columns)),
+            _row("", *(_small(column.detail) for column in table.columns)),
+            r"\midrule",
+            *rows,
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\end{table}",
+        ]
+    )
+
+
+def _row(*fields: str) -> str:
+    return " & ".join(fields) + r" \\"
+
+
+def _small(text: str) -> str:
+    return rf"{{\scriptsize {latex(text)}}}" if text else ""
+
+
+def _entry(entry: Entry) -> str:
+    text = rf"\textbf{{{latex(entry.text)}}}" if entry.best else latex(entry.text)
+    return latex(_ARROWS.get(entry.verdict, "")) + text + latex(wording.WARNED * entry.warned)

@@ -1,0 +1,128 @@
+"""What the report calls things, and how it writes numbers."""
+
+import math
+from collections.abc import Iterable
+
+from robustbench_lm import tables
+from robustbench_lm.report.study import WORST_CASE, Cell, Measure, Scope
+from robustbench_lm.threat import format_eps
+
+WARNED = "†"
+FAILED = "‡"
+MINUS = "\N{MINUS SIGN}"
+SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
+
+_NORMS = {"linf": "L∞", "l2": "L2"}
+_ATTACKS = {"fgsm": "FGSM", "pgd": "PGD", "cw": "CW", WORST_CASE: "Worst case"}
+_METRICS = {
+    "last_accuracy": "Last checkpoint",
+    "selected_accuracy": "Selected checkpoint",
+    "robust_accuracy": "Worst case",
+    "certified_accuracy": "Certified",
+    "gaussian_accuracy": "Gaussian noise",
+    "median_margin_estimate": "First-order estimate",
+    "intra_class_angle": "Angle within classes",
+    "inter_class_angle": "Angle between classes",
+    "verification_auc": "Verification AUC",
+    "train_seconds": "Training time",
+    "train_steps": "Steps",
+    "peak_memory_mb": "Peak memory",
+}
+_UNITS = {"train_seconds": "s", "peak_memory_mb": "MB"}
+_UNITS |= dict.fromkeys(("angular_margin", "intra_class_angle", "inter_class_angle"), "degrees")
+
+
+def norm_name(norm: str | None) -> str:
+    return _NORMS.get(norm or "", norm or "")
+
+
+def attack_name(attack: str | None) -> str:
+    return _ATTACKS.get(attack or "", attack or "")
+
+
+def metric_name(metric: str) -> str:
+    return _METRICS.get(metric, metric.replace("_", " ").capitalize())
+
+
+def threat_name(norm: str | None, eps: float | None) -> str:
+    return norm_name(norm) if eps is None else f"{norm_name(norm)} {format_eps(eps)}"
+
+
+def is_percent(metric: str) -> bool:
+    return tables.is_share(metric) and not metric.endswith("_auc")
+
+
+def measure_detail(measure: Measure) -> str:
+    """What goes beneath a column's name: the threat or the layer, and the unit."""
+    where = threat_name(measure.norm, measure.eps)
+    if measure.metric == "gaussian_accuracy":
+        where = f"{SIGMA} {format_eps(measure.eps or 0.0)}"
+    unit = "%" if is_percent(measure.metric) else _UNITS.get(measure.metric)
+    return ", ".join(filter(None, (measure.layer or where, unit)))
+
+
+def scope_name(cell: Cell) -> str:
+    return cell.dataset if cell.model is None else f"{cell.model} on {cell.dataset}"
+
+
+def noise_name(cell: Cell) -> str:
+    kind, _, column = (cell.noise_type or "").partition(":")
+    if not cell.noisy:
+        return "clean labels"
+    if kind == "file":
+        return f"labels from {column}"
+    return f"{100 * (cell.label_noise or 0):g}% {'label' if kind == 'symmetric' else kind} noise"
+
+
+def regime_name(scope: Scope, cell: Cell) -> str:
+    """How the cell differs from clean labels on the full training set."""
+    parts = [noise_name(cell)] if cell.noisy else []
+    if cell.train_size != scope.main.train_size:
+        parts.append(f"{cell.train_size:,} training examples")
+    return ", ".join(parts) or "clean labels, all data"
+
+
+def number(metric: str, value: float, *, signed: bool = False) -> str:
+    """A value without its unit: a share in percent to one decimal, anything else to three digits."""
+    if math.isnan(value):
+        return "n/a"
+    size = abs(value)
+    if math.isinf(value):
+        digits = "∞"
+    elif is_percent(metric):
+        digits = f"{100 * size:.1f}"
+    elif size >= 100 or size == 0 or metric == "train_steps":
+        digits = f"{size:,.0f}"
+    else:
+        digits = f"{size:#.3g}".removesuffix(".")
+    if not digits.strip("0."):
+        return digits
+    return (MINUS if value < 0 else "+" if signed else "") + digits
+
+
+def interval(metric: str, low: float, high: float, *, signed: bool = False) -> str:
+    """`low to high`, or nothing where there is no interval."""
+    if math.isnan(low) or math.isnan(high):
+        return ""
+    return f"{number(metric, low, signed=signed)} to {number(metric, high, signed=signed)}"
+
+
+def amount(metric: str, value: float) -> str:
+    """A value as it stands in a sentence."""
+    return number(metric, value) + ("%" if is_percent(metric) else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[str], *, most: int = 4) -> str:
+    """`a, b and c`, cut short after `most` names."""
+    names = list(names)
+    if len(names) > most + 1:
+        names = [*names[:most], f"{len(names) - most} more"]
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def sentence_case(text: str) -> str:
+    return text[:1].upper() + text[1:]
