@@ -1,0 +1,115 @@
+"""`run-bench check` and `run-bench baseline`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from robustbench_lm.errors import BenchError, InputError, located
+from robustbench_lm.threat import parse_number
+
+if TYPE_CHECKING:
+    from robustbench_lm.gate import CheckResult
+
+# Folders and limits are checked by the command and not by click, so that a refusal reaches the reports too.
+_FOLDER = click.Path(path_type=Path, readable=False)
+_FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+@click.command(short_help="Fail if a run is less robust than its baseline.")
+@click.argument("baseline_dir", type=_FOLDER)
+@click.argument("run_dir", type=_FOLDER)
+@click.option(
+    "--tolerance",
+    "tolerances",
+    multiple=True,
+    metavar="[FIGURE=]DROP",
+    help="The drop that is accepted. The default, 0.02, is 2 points of accuracy and 2% of a median margin. "
+    "Repeat it to set one for a figure.",
+)
+@click.option(
+    "--floor",
+    "floors",
+    multiple=True,
+    metavar="FIGURE=VALUE",
+    help="Fail if the figure is below this value, whatever the baseline has. Repeatable.",
+)
+@click.option("--strict", is_flag=True, help="Fail when the data cannot tell.")
+@click.option("--junit", type=_FILE, help="Write JUnit XML here.")
+@click.option("--markdown", type=_FILE, help="Write Markdown for a pull request here.")
+def check(
+    baseline_dir: Path,
+    run_dir: Path,
+    tolerances: tuple[str, ...],
+    floors: tuple[str, ...],
+    strict: bool,
+    junit: Path | None,
+    markdown: Path | None,
+) -> None:
+    """Fail if RUN_DIR is worse than BASELINE_DIR in clean accuracy, robust accuracy or median margin.
+
+    Two evals are paired by example, two runs by seed. A FIGURE is clean_accuracy,
+    robust_accuracy[:NORM[:EPS]] or median_margin[:NORM].
+
+    \b
+    Exit codes:
+      0  passed, or inconclusive without --strict
+      1  regression
+      2  bad usage or input
+      3  failed or not comparable
+      4  inconclusive under --strict
+    """
+    from robustbench_lm import gate
+
+    # Whatever stops the check, even a kill, an earlier green report is gone.
+    _write_reports(gate.CheckResult(problems=("The check did not finish.",)), junit, markdown)
+    try:
+        result = gate.check(baseline_dir, run_dir, strict=strict, **_limits(tolerances, floors))
+    except BenchError as error:
+        _write_reports(gate.CheckResult(problems=(str(error),)), junit, markdown)
+        raise
+    _write_reports(result, junit, markdown)
+    click.echo(str(result))
+    if result.exit_code:
+        raise SystemExit(result.exit_code)
+
+
+@click.command(short_help="Save the part of a run that `check` needs, to commit.")
+@click.argument("run_dir", type=_FOLDER)
+@click.argument("dest", type=_FOLDER)
+def baseline(run_dir: Path, dest: Path) -> None:
+    """Write the part of RUN_DIR that `check` needs to the folder DEST, small enough to commit."""
+    from robustbench_lm.gate.baseline import FILES, write_baseline
+
+    write_baseline(run_dir, dest)
+    size = sum((dest / name).stat().st_size for name in FILES)
+    click.echo(f"Wrote {dest} ({size / 1000:,.0f} kB). Commit it, then: run-bench check {dest} RUN_DIR")
+
+
+def _limits(tolerances: tuple[str, ...], floors: tuple[str, ...]) -> dict[str, Any]:
+    """The options as `gate.check`'s keywords."""
+    tolerated, least = _by_figure("--tolerance", tolerances), _by_figure("--floor", floors)
+    if "" in least:
+        raise InputError("--floor needs a figure, as in --floor clean_accuracy=0.95")
+    default = {"tolerance": tolerated.pop("")} if "" in tolerated else {}
+    return default | {"tolerances": tolerated, "floors": least}
+
+
+def _by_figure(option: str, given: tuple[str, ...]) -> dict[str, float]:
+    with located(option):
+        return {figure: parse_number(number) for figure, _, number in (g.rpartition("=") for g in given)}
+
+
+def _write_reports(result: CheckResult, junit: Path | None, markdown: Path | None) -> None:
+    from robustbench_lm.gate.junit import to_junit
+    from robustbench_lm.gate.pull_request import to_markdown
+    from robustbench_lm.store import writing
+
+    for path, render in ((junit, to_junit), (markdown, to_markdown)):
+        if path is not None:
+            # In place, not by renaming: CI may hand over a pipe or a file that it already holds open.
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(render(result), encoding="utf-8")

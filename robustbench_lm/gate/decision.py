@@ -1,0 +1,88 @@
+"""From measured drops to verdicts, with the reason for each."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from robustbench_lm import stats
+from robustbench_lm.gate import drops
+from robustbench_lm.gate.limits import Limits
+from robustbench_lm.gate.pairing import Measurement
+from robustbench_lm.gate.result import FigureVerdict, Finding
+
+#: The most that luck with the seed is assumed to move an accuracy, and a margin as a share of itself.
+SEED_NOISE = 0.10
+MARGIN_SEED_NOISE = 0.25
+
+
+def decide(measurements: Sequence[Measurement], limits: Limits) -> tuple[Finding, ...]:
+    """Holm's correction spans every figure, so the whole check has at most 5% false alarms.
+
+    The intervals need no correction: the check passes only if every one of them does.
+    """
+    findings = []
+    for found, p in zip(measurements, stats.holm([one.drop.p for one in measurements]), strict=True):
+        tolerance, floor, drop = limits.tolerance(found.figure), limits.floor(found.figure), found.drop
+        verdict, reason = _judge(found, p, tolerance, floor)
+        needed = None
+        if verdict == "inconclusive" and not math.isnan(drop.estimate):
+            needed, advice = _advise(found, tolerance, stats.ALPHA / len(measurements))
+            reason += f"; {advice}"
+        findings.append(
+            Finding(
+                subject=found.subject,
+                figure=found.figure,
+                verdict=verdict,
+                reason=reason,
+                baseline=found.baseline,
+                value=found.value,
+                drop=drop.estimate,
+                low=drop.low,
+                high=drop.high,
+                p=float(p),
+                tolerance=tolerance,
+                floor=floor,
+                paired_by=found.paired_by,
+                pairs=drop.count,
+                pairs_needed=needed,
+                newly_broken=found.newly_broken,
+            )
+        )
+    return tuple(findings)
+
+
+def _judge(found: Measurement, p: float, tolerance: float, floor: float | None) -> tuple[FigureVerdict, str]:
+    figure, drop = found.figure, found.drop
+    allowed = f"the tolerance of {figure.format_change(tolerance)}"
+    if floor is not None and round(found.value, 12) < floor:
+        return "regression", f"it is below the floor of {figure.format_value(floor)}"
+    if found.certain:
+        return "passed", found.certain
+    if math.isnan(drop.estimate):
+        return "inconclusive", "a median margin is infinite: the attacks broke too few examples to measure it"
+    if drop.estimate <= tolerance:
+        if drop.high <= tolerance:
+            return "passed", f"any drop is within {allowed}"
+        return "inconclusive", f"a drop beyond {allowed} cannot be ruled out"
+    if p < stats.ALPHA:
+        chance = "p < 0.0001" if p < 1e-4 else f"p = {p:.2g}"
+        return "regression", f"the drop is beyond {allowed} and statistically supported ({chance})"
+    noise = MARGIN_SEED_NOISE if figure.is_margin else SEED_NOISE
+    if found.each_seed and drops.is_collapse(
+        np.array(found.each_seed), tolerance=tolerance, seed_noise=noise, sampling_error=found.sampling_error
+    ):
+        excess = figure.format_change(noise)
+        return "regression", f"the drop is over {excess} beyond {allowed}, too far to put down to the seeds"
+    return "inconclusive", f"the drop is beyond {allowed}, but could be chance"
+
+
+def _advise(found: Measurement, tolerance: float, alpha: float) -> tuple[int | None, str]:
+    by_seed = found.paired_by == "seeds"
+    if math.isnan(found.drop.spread):
+        least = 3 if by_seed else max(100, 4 * found.drop.count)
+        return least, f"it takes at least {least:,} {found.paired_by} on both sides to tell"
+    needed = drops.pairs_needed(found.drop, tolerance, alpha=alpha, by_seed=by_seed)
+    if needed is None:
+        return None, f"it is so near the tolerance that no practical number of {found.paired_by} would tell"
+    return needed, f"about {needed:,} {found.paired_by} on both sides would settle it"
