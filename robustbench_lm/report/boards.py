@@ -11,8 +11,9 @@ from robustbench_lm.report.study import CLEAN, TEXTBOOK, WORST_CASE, Cell, Measu
 
 #: More columns of figures than this do not fit on a printed page, so the table is continued.
 MAX_COLUMNS = 7
-#: An attack is highlighted if it leaves this much more accuracy than the worst case.
+#: PGD or CW is highlighted if it leaves this much more accuracy than the worst case. FGSM nearly always does.
 OVERSTATEMENT = 0.05
+_ITERATIVE = ("pgd", "cw")
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def by_attack(study: Study, cell: Cell, worst: Measure) -> list[Table]:
     if len(measures) < 2:
         return []
     columns = [Source(Column(wording.attack_name(m.attack)), cell, m) for m in measures]
-    title = f"Accuracy left by each attack at {wording.threat_name(worst.norm, worst.eps)}, in %"
+    title = f"Accuracy (%) left by each attack at {wording.threat_name(worst.norm, worst.eps)}"
     return _tabulate(study, title, columns, _attack)
 
 
@@ -96,8 +97,8 @@ def key(study: Study, found: Iterable[Table], *, better: str = "▲", worse: str
             e.verdict in ("better", "worse") for e in entries
         ),
         "Bold: the best mean, unless it is in doubt.": any(e.best for e in entries),
-        f"{wording.WARNED} The audit has a warning on this figure.": any(e.warned for e in entries),
-        f"{wording.FAILED} Some seeds failed and are left out.": any(
+        f"{wording.WARNED}\xa0The audit has a warning on this figure.": any(e.warned for e in entries),
+        f"{wording.FAILED}\xa0Some seeds failed and are left out.": any(
             wording.FAILED in e.text for e in entries
         ),
         "∞: no attack succeeded on half of the examples.": any("∞" in e.text for e in entries),
@@ -127,7 +128,7 @@ def failure_remark(study: Study, cell: Cell, method: str) -> str:
 
 
 def _in_points(detail: str) -> str:
-    return detail.replace("%", "points")
+    return detail.replace("%", "pts")
 
 
 def _tabulate(
@@ -220,5 +221,5 @@ def _attack(study: Study, source: Source, method: str) -> Entry:
     return replace(
         entry,
         detail=wording.number(source.measure.metric, gap, signed=True),
-        overstated=source.measure.attack in TEXTBOOK and gap >= OVERSTATEMENT,
+        overstated=source.measure.attack in _ITERATIVE and gap >= OVERSTATEMENT,
     )

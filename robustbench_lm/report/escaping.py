@@ -27,6 +27,7 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "↓": r"$\downarrow$",
     "†": r"\dag{}",
     "‡": r"\ddag{}",
+    "\xa0": "~",
     "°": r"\textdegree{}",
     "\N{MINUS SIGN}": "$-$",
     "\N{EN DASH}": "--",

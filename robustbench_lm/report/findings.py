@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from robustbench_lm.report import wording
 from robustbench_lm.report.study import CLEAN, TEXTBOOK, Cell, Measure, Scope, Study
 from robustbench_lm.report.wording import amount, counted, listed
+from robustbench_lm.threat import format_eps
 
 #: A budget at which no method keeps this much accuracy is too large to tell methods apart.
 _LEAST_TELLING = 0.1
-_METHODS_IN_LEAD = 3
+_SENTENCES_IN_LEAD = 3
+_METHODS_IN_LEAD = 5
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,10 @@ class Answer:
 
 @dataclass(frozen=True)
 class _Topic:
+    """`name` heads a finding, and `phrase` completes "is better"."""
+
     name: str
+    phrase: str
     cell: Cell
     measure: Measure
 
@@ -72,7 +77,7 @@ def certainty(study: Study) -> str:
 def _topics(study: Study, scope: Scope) -> list[_Topic]:
     """The figures that the answer speaks of. The rule for choosing them never looks at who wins."""
     main = scope.main
-    topics = [_Topic("clean accuracy", main, CLEAN)]
+    topics = [_Topic("clean accuracy", "in clean accuracy", main, CLEAN)]
     by_norm = defaultdict(list)
     for measure in study.worst_cases(main):
         by_norm[measure.norm].append(measure)
@@ -83,13 +88,17 @@ def _topics(study: Study, scope: Scope) -> list[_Topic]:
             if any(reading.mean >= _LEAST_TELLING for reading in study.readings(main, measure).values())
         ]
         chosen = telling[-1] if telling else measures[0]
-        topics.append(_Topic(f"worst case at {wording.threat_name(chosen.norm, chosen.eps)}", main, chosen))
+        threat = wording.threat_name(chosen.norm, chosen.eps)
+        phrase = f"under {wording.norm_name(chosen.norm)} attack (ε = {format_eps(chosen.eps or 0.0)})"
+        topics.append(_Topic(f"worst case at {threat}", phrase, main, chosen))
     for measure in study.measures(main, "median_margin"):
-        topics.append(_Topic(f"median {wording.norm_name(measure.norm)} margin", main, measure))
+        margin = f"{wording.norm_name(measure.norm)} margin"
+        topics.append(_Topic(f"median {margin}", f"in {margin}", main, measure))
     noisy = [cell for cell in scope.regimes if cell.noisy and cell.train_size == main.train_size]
     small = [cell for cell in scope.regimes if not cell.noisy]
     for cell in [*sorted(noisy, key=lambda cell: cell.label_noise or 0)[-1:], *small[-1:]]:
-        topics.append(_Topic(f"accuracy with {wording.regime_name(scope, cell)}", cell, CLEAN))
+        regime = f"with {wording.regime_name(scope, cell)}"
+        topics.append(_Topic(f"accuracy {regime}", regime, cell, CLEAN))
     return [topic for topic in topics if study.readings(topic.cell, topic.measure)]
 
 
@@ -109,22 +118,49 @@ def _lead(study: Study, scope: Scope, topics: list[_Topic]) -> str:
     for verdict in ("better", "worse"):
         for topic in topics:
             for method in _judged(study, topic, verdict):
-                records[method][verdict].append(topic.name)
+                records[method][verdict].append(topic.phrase)
     if not records:
         return f"No method is shown to be better or worse than {study.baseline} on the figures below."
-    ranked = sorted(records, key=lambda m: (-len(records[m].get("better", ())), study.all_methods.index(m)))
-    clauses = [
-        f"{method} is "
-        + ", but ".join(f"{word} on {listed(names)}" for word, names in records[method].items())
-        for method in ranked[:_METHODS_IN_LEAD]
-    ]
-    text = f"Compared with {study.baseline}, {'; '.join(clauses)}."
-    if rest := ranked[_METHODS_IN_LEAD:]:
-        return f"{text} The tables also have verdicts on {counted(len(rest), 'other method')}."
+    alike = defaultdict(list)
+    for method in sorted(
+        records, key=lambda m: (-len(records[m].get("better", ())), study.all_methods.index(m))
+    ):
+        alike[
+            tuple((verdict, listed(phrases, most=6)) for verdict, phrases in records[method].items())
+        ].append(method)
+    if len(alike) > _SENTENCES_IN_LEAD or len(records) > _METHODS_IN_LEAD:
+        return _lead_for_many(study, scope, topics)
+    sentences: list[str] = []
+    for ((verdict, where), *others), methods in alike.items():
+        than = "" if sentences else f" than {study.baseline}"
+        but = "".join(f", but {word} {phrases}" for word, phrases in others)
+        sentences.append(
+            f"{listed(methods)} {'is' if len(methods) == 1 else 'are'} {verdict}{than} {where}{but}."
+        )
     finished = study.readings(topics[0].cell, topics[0].measure)
     if rest := [method for method in finished if method not in (*records, study.baseline)]:
-        text += f" For {listed(rest)} these figures are inconclusive."
-    return text
+        sentences.append(f"There is no verdict on {listed(rest)}.")
+    return " ".join(sentences)
+
+
+def _lead_for_many(study: Study, scope: Scope, topics: list[_Topic]) -> str:
+    """Too many methods to name: count them, and name who gains most on each figure."""
+    better, worse = (
+        len({method for topic in topics for method in _judged(study, topic, verdict)})
+        for verdict in ("better", "worse")
+    )
+    rivals = len({method for cell in scope.cells for method in study.methods(cell)} - {study.baseline})
+    text = (
+        f"Of {counted(rivals, 'method')}, {better or 'none'} {'are' if better > 1 else 'is'} better than "
+        f"{study.baseline} on at least one main figure, "
+        f"and {worse or 'none'} {'are' if worse > 1 else 'is'} worse."
+    )
+    leaders = defaultdict(list)
+    for topic in topics:
+        if winners := _judged(study, topic, "better"):
+            leaders[winners[0]].append(topic.phrase)
+    gains = [f"{method} {listed(phrases, most=6)}" for method, phrases in leaders.items()]
+    return f"{text} The largest gains with a verdict: {'; '.join(gains)}." if gains else text
 
 
 def _lead_without_verdicts(study: Study, scope: Scope, topics: list[_Topic]) -> str:
@@ -167,7 +203,7 @@ def _finding(study: Study, topic: _Topic) -> str:
     if rivals[0] not in (*better, *worse):
         doubt = found.note if (found := study.comparison(cell, rivals[0], measure)) else None
         ahead = readings[rivals[0]].mean > readings[study.baseline].mean
-        role = "has the highest mean" if ahead else "comes closest to the baseline"
+        role = "has the highest mean" if rivals[0] == ranked[0] else "is ahead" if ahead else "comes closest"
         sentences.append(
             f"{rivals[0]} {role}, {_against(study, topic, rivals[0])}: {doubt or 'inconclusive'}."
         )
@@ -180,6 +216,12 @@ def _finding(study: Study, topic: _Topic) -> str:
     elif worse:
         sentences.append(f"{worse[0]} is worse, {_against(study, topic, worse[0])}.")
         sentences += [f"Also worse: {listed(worse[1:])}."] * (len(worse) > 1)
+    blocked = (m for m in rivals[1:] if (found := study.comparison(cell, m, measure)) and found.note)
+    if names := listed(f"{method} ({_value(study, topic, method)})" for method in blocked):
+        sentences.append(f"A warning or a failed seed blocks the verdict on {names}.")
+    unpaired = (method for method in ranked if method not in (*rivals, study.baseline))
+    if names := listed(f"{method} ({_value(study, topic, method)})" for method in unpaired):
+        sentences.append(f"Too few finite results for a verdict: {names}.")
     return " ".join(sentences)
 
 

@@ -42,8 +42,8 @@ def _obstacles(first: Run, second: Run) -> list[str]:
     for name, facts in a.datasets.items():
         if name in b.datasets and facts.train != b.datasets[name].train and a.kind == "run":
             reasons.append(f"The training data of {name} differs in its fingerprint.")
-    if not reasons and a.kind == "run":
-        reasons += dict.fromkeys(_recipe_differences(first, second))
+    clashes = _recipe_differences if a.kind == "run" else _repeated_models
+    reasons = reasons or list(dict.fromkeys(clashes(first, second)))
     return reasons or list(itertools.islice(_conflicts(first, second), 1))
 
 
@@ -67,21 +67,25 @@ def _recipe_differences(first: Run, second: Run) -> Iterator[str]:
 
 
 def _recipe(config: Mapping[str, Any], model: str, method: str | None) -> dict[str, Any]:
-    """What the config says about how this model is trained with this method."""
+    """What a resolved config says about how this model is trained with this method."""
     recipe = {"validation": config.get("validation")}
-    for choice in config.get("model") or ():
-        if isinstance(choice, Mapping) and choice.get("name") == model:
-            recipe[f"model.{model}"] = choice.get("settings")
-    if method is None:
-        return recipe
-    methods = config.get("methods") or {}
-    # A sweep's methods are named after their entry, followed by the swept values.
-    name = max((name for name in methods if method.startswith(name)), key=len, default=None)
-    own = {key: value for key, value in (methods.get(name) or {}).items() if key != "sweep"}
-    recipe[f"methods.{method}"] = own | {"train": config.get("train", {}) | own.get("train", {})}
-    if own.get("tune") or (config.get("tuning") or {}).get("tune"):
-        recipe["tuning"] = config.get("tuning")
+    recipe |= {f"model.{model}": choice for choice in config.get("model", ()) if choice["name"] == model}
+    if own := config.get("methods", {}).get(method):
+        recipe[f"methods.{method}"] = own | {"train": config.get("train", {}) | own.get("train", {})}
+        if own.get("tune"):
+            recipe["tuning"] = config.get("tuning")
     return recipe
+
+
+def _repeated_models(first: Run, second: Run) -> Iterator[str]:
+    """An evaluated model has one row. Two attack seeds are not two trainings, to be averaged."""
+    ours, theirs = (
+        {tables.key(row, ("dataset", "method")): row["seed"] for row in tables.rows(run.results)}
+        for run in (first, second)
+    )
+    for (dataset, name), seed in ours.items():
+        if (other := theirs.get((dataset, name), seed)) != seed:
+            yield f"Both hold a model called {name}, attacked with different seeds: {seed} against {other}."
 
 
 def _unequal(path: str, a: Any, b: Any) -> Iterator[str]:
@@ -100,7 +104,8 @@ def _conflicts(first: Run, second: Run) -> Iterator[str]:
         if other and row["metric"] not in _COSTS and _outcome(other) != _outcome(row):
             where = ", ".join(f"{column} {row[column]}" for column in TRIAL if row[column] is not None)
             figure = " ".join(str(part) for part in tables.key(row, FIGURE) if part is not None)
-            yield f"They disagree on {figure} of one trial ({where}): {_outcome(other)} against {_outcome(row)}."
+            outcomes = f"{_outcome(other)} against {_outcome(row)}"
+            yield f"One trial ({where}) has two results for {figure}: {outcomes}."
 
 
 def _outcome(row: Row) -> object:

@@ -56,7 +56,8 @@ def facts(study: Study) -> list[tuple[str, str]]:
             (
                 f"Data: {name}",
                 f"{len(data.classes)} classes, inputs of {shape}, {trained}{data.examples:,} test examples "
-                f"attacked. ε is in {data.eps_unit}. Fingerprints: test {data.test[:12]}, sample {data.sample[:12]}.",
+                f"attacked. ε is in {data.eps_unit}. "
+                f"Fingerprints: test {data.test[:12]}, sample {data.sample[:12]}.",
             )
         )
     threats = (

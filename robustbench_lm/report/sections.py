@@ -38,9 +38,9 @@ def sections(study: Study) -> list[Section]:
             "Textbook attacks and the worst case",
             contents.attacks,
             "Papers often report FGSM, PGD or CW alone. Where even the strongest of them leaves clearly more "
-            "accuracy than the worst case, the model hides its gradients from them. Each plot shows the "
+            "accuracy than the worst case, suspect masked gradients. Each plot shows the "
             "budget with the widest such gap. In the tables, the small figure is the excess over the worst "
-            f"case, shaded for a textbook attack from {100 * boards.OVERSTATEMENT:g} points.",
+            f"case, shaded for PGD and CW from {100 * boards.OVERSTATEMENT:g} points.",
         ),
         (
             "audit",
@@ -128,9 +128,12 @@ class _Contents:
 
     def attacks(self, scope: Scope) -> list[Block]:
         study, cell = self.study, scope.main
-        found = [table for worst in study.worst_cases(cell) for table in boards.by_attack(study, cell, worst)]
-        charts = self._charts(scope, attacks.beside_worst_case(self.canvas, cell), legend=False)
-        return [*charts, *boards.folded(found, self.large)]
+        telling = attacks.most_telling(study, cell)
+        charts = (attacks.beside_worst_case(self.canvas, cell, worst) for worst in telling)
+        blocks = self._charts(scope, charts, legend=False)
+        for worst in sorted(study.worst_cases(cell), key=lambda worst: worst not in telling):
+            blocks += boards.folded(boards.by_attack(study, cell, worst), self.large or worst not in telling)
+        return blocks
 
     def budget(self, scope: Scope) -> list[Block]:
         canvas, cell = self.canvas, scope.main

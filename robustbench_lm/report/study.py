@@ -216,7 +216,7 @@ class Study:
     def _by_trial(self, frame: pd.DataFrame, extra: list[str]) -> dict[tuple[Any, ...], list[pd.DataFrame]]:
         found, columns = defaultdict(list), [*tables.TRIAL, *extra]
         for names, part in frame.groupby(columns, dropna=False, sort=False):
-            row = {
+            row: Row = {
                 column: None if pd.isna(name) else name for column, name in zip(columns, names, strict=True)
             }
             group = (self.cell(row), row["method"])

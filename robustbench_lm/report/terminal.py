@@ -1,6 +1,7 @@
 """The few figures that are printed when a run ends."""
 
 from robustbench_lm.report import wording
+from robustbench_lm.report.escaping import one_line
 from robustbench_lm.report.study import CLEAN, Cell, Measure, Study
 from robustbench_lm.threat import format_eps
 
@@ -21,7 +22,7 @@ def short_leaderboard(study: Study) -> tuple[list[str], list[list[str]]]:
         for method in study.all_methods:
             if not (trials := sum(study.trials(cell, method) for cell in scope.cells)):
                 continue
-            row = [method, *(_text(study, scope.main, method, measure) for measure in measures)]
+            row = [one_line(method), *(_text(study, scope.main, method, measure) for measure in measures)]
             if any_failed:
                 failed = sum(study.failed(cell, method) for cell in scope.cells)
                 row.append(f"{failed} of {trials}" if failed else "")

@@ -45,7 +45,7 @@ def metric_name(metric: str) -> str:
 
 
 def threat_name(norm: str | None, eps: float | None) -> str:
-    return norm_name(norm) if eps is None else f"{norm_name(norm)} {format_eps(eps)}"
+    return norm_name(norm) if eps is None else f"{norm_name(norm)} ε = {format_eps(eps)}"
 
 
 def is_percent(metric: str) -> bool:
@@ -56,7 +56,7 @@ def measure_detail(measure: Measure) -> str:
     """What goes beneath a column's name: the threat or the layer, and the unit."""
     where = threat_name(measure.norm, measure.eps)
     if measure.metric == "gaussian_accuracy":
-        where = f"{SIGMA} {format_eps(measure.eps or 0.0)}"
+        where = f"{SIGMA} = {format_eps(measure.eps or 0.0)}"
     unit = "%" if is_percent(measure.metric) else _UNITS.get(measure.metric)
     return ", ".join(filter(None, (measure.layer or where, unit)))
 

@@ -10,14 +10,13 @@ from robustbench_lm.report.study import TEXTBOOK, Cell, Measure, Reading, Study
 _MARKERS = {"fgsm": "o", "pgd": "x", "cw": "|"}
 
 
-def beside_worst_case(canvas: Canvas, cell: Cell) -> list[Chart]:
-    """A panel for each norm, at the budget where the textbook attacks miss the most."""
-    study, by_norm = canvas.study, defaultdict(list)
+def most_telling(study: Study, cell: Cell) -> list[Measure]:
+    """For each norm, the worst case at the budget where the textbook attacks miss the most."""
+    by_norm = defaultdict(list)
     for worst in study.worst_cases(cell):
         if _textbook(study, cell, worst):
             by_norm[worst.norm].append(worst)
-    widest = [max(found, key=lambda worst: _gap(study, cell, worst)) for found in by_norm.values()]
-    return [_draw(canvas, cell, worst) for worst in widest]
+    return [max(found, key=lambda worst: _gap(study, cell, worst)) for found in by_norm.values()]
 
 
 def _textbook(study: Study, cell: Cell, worst: Measure) -> dict[str, dict[str, Reading]]:
@@ -32,7 +31,7 @@ def _gap(study: Study, cell: Cell, worst: Measure) -> float:
     )
 
 
-def _draw(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
+def beside_worst_case(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
     readings, attacks = canvas.study.readings(cell, worst), _textbook(canvas.study, cell, worst)
     names = [method + f" {wording.WARNED}" * bool(reading.signs) for method, reading in readings.items()]
     ax, rows = rows_panel(names, above=0.25), range(len(readings))
@@ -69,4 +68,4 @@ def _draw(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
     name_rows(ax, names)
     threat = wording.threat_name(worst.norm, worst.eps)
     ax.set(xlim=(0, 100), xlabel="Accuracy (%); bar: worst case")
-    return canvas.finish(ax, canvas.name(cell, "attacks", threat.replace("∞", "inf")), f"At {threat}")
+    return canvas.finish(ax, canvas.name(cell, "attacks", worst.norm), f"At {threat}")

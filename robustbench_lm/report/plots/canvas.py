@@ -19,6 +19,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
+from matplotlib.patheffects import Normal
+from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from matplotlib.transforms import Bbox
@@ -47,7 +49,6 @@ _THEME = {
     "lines.markersize": 5,
     "svg.fonttype": "none",
     "svg.hashsalt": "robustbench-lm",
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
 }
 _PAGE_FONT = b"text{font-family:system-ui,'Segoe UI',Helvetica,Arial,sans-serif!important}</style>"
 
@@ -64,16 +65,27 @@ def theme() -> Iterator[None]:
         yield
 
 
-def label(name: str) -> str:
-    """A name that fits beside an axis. The middle goes, since a sweep's names differ at the end."""
-    name, half = one_line(name), _LONGEST_LABEL // 2
-    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
+def label(name: str, longest: int = _LONGEST_LABEL) -> str:
+    """A name of bounded length. The middle goes, since a sweep's names differ at the end."""
+    name, half = one_line(name), longest // 2
+    return name if len(name) <= longest else f"{name[: half - 1]}…{name[-half:]}"
+
+
+def row_label(name: str) -> str:
+    """A name beside an axis, on two lines if it is long."""
+    name = label(name, 2 * _LONGEST_LABEL)
+    if len(name) <= _LONGEST_LABEL:
+        return name
+    fitting = range(len(name) - _LONGEST_LABEL, _LONGEST_LABEL + 1)
+    cut = min(fitting, key=lambda i: (name[i - 1] not in " ,-_[", abs(2 * i - len(name))))
+    return f"{name[:cut].rstrip()}\n{name[cut:]}"
 
 
 def text_width(texts: Iterable[str]) -> float:
-    """The width of the longest text, in inches."""
+    """The width of the longest line, in inches."""
     font = FontProperties(size=FONT_SIZE)
-    return max(text_to_path.get_text_width_height_descent(text, font, False)[0] for text in texts) / 72
+    lines = (line for text in texts for line in text.split("\n"))
+    return max(text_to_path.get_text_width_height_descent(line, font, False)[0] for line in lines) / 72
 
 
 def file_name(*parts: object) -> str:
@@ -92,15 +104,15 @@ def panel(*, height: float = HEIGHT, left: float = 0.58, bottom: float = 0.47) -
 
 def rows_panel(names: Sequence[str], *, above: float = 0.0) -> Axes:
     """A panel with a labelled row for each name. Call `name_rows` once it is drawn."""
-    height = 0.6 + above + max(1.0, len(names) * (0.42 if len(names) <= 6 else 0.27))
-    ax = panel(height=height, left=min(text_width(map(label, names)) + 0.2, WIDTH / 2))
+    height = 0.6 + above + max(1.0, len(names) * min(0.5, max(0.3, 2 / len(names))))
+    ax = panel(height=height, left=min(text_width(map(row_label, names)) + 0.2, WIDTH / 2))
     box = ax.get_position()
     ax.set_position((box.x0, box.y0, box.width, box.height - above / height))
     return ax
 
 
 def name_rows(ax: Axes, names: Sequence[str]) -> None:
-    ax.set_yticks(range(len(names)), [label(name) for name in names])
+    ax.set_yticks(range(len(names)), [row_label(name) for name in names], linespacing=1)
     ax.set(ylim=(len(names) - 0.5, -0.5), ylabel="")
     ax.grid(False, axis="y")
     ax.grid(True, axis="x")
@@ -124,6 +136,9 @@ def _plain(value: float, _: object) -> str:
 
 
 def as_pdf(figure: Figure, **options: Any) -> bytes:
+    """Text becomes outlines: publishers refuse Type 3 fonts, and embedding TrueType triples the time."""
+    for text in figure.findobj(Text):
+        text.set_path_effects([Normal()])
     file = io.BytesIO()
     figure.savefig(file, format="pdf", dpi=200, metadata={"CreationDate": None}, **options)
     return file.getvalue()
@@ -158,7 +173,7 @@ class Canvas:
         """Put the key beneath the figure, and return its height in inches."""
         if not methods:
             return 0.0
-        labels = [label(method) for method in methods]
+        labels = [label(method, 2 * _LONGEST_LABEL) for method in methods]
         columns = max(1, min(len(methods), int(WIDTH / (text_width(labels) + 0.5))))
         handles = [Line2D([], [], color=self.styles[m].colour, marker=self.styles[m].marker) for m in methods]
         legend = figure.legend(

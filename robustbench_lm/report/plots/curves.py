@@ -80,7 +80,7 @@ def against_train_size(canvas: Canvas, scope: Scope) -> list[Chart]:
 def warned_note(study: Study, cell: Cell, measures: Sequence[Measure]) -> str:
     warned = {m for measure in measures for m, found in study.readings(cell, measure).items() if found.signs}
     names = wording.listed(method for method in study.all_methods if method in warned)
-    return f"{wording.WARNED} The audit has warnings on {names}." if warned else ""
+    return f"{wording.WARNED}\xa0The audit has warnings on {names}." if warned else ""
 
 
 def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:

@@ -16,10 +16,14 @@ _SIDE = 2.3
 def projections(canvas: Canvas, cell: Cell) -> list[Chart]:
     study, charts = canvas.study, []
     classes = study.manifest.datasets[cell.dataset].classes
-    for method in study.methods(cell):
-        arrays = study.samples(cell, method)
-        if "features" not in arrays:
-            continue
+    found = {m: arrays for m in study.methods(cell) if "features" in (arrays := study.samples(cell, m))}
+    # One scale for all, so that methods can be compared by eye.
+    extents = (
+        np.abs(np.nan_to_num(arrays["features"], posinf=0, neginf=0)).max(initial=0)
+        for arrays in found.values()
+    )
+    reach = 1.08 * float(max(extents, default=0)) or 1.0
+    for method, arrays in found.items():
         points, labels = arrays["features"], arrays["feature_labels"]
         shown = np.unique(labels)[:MOST_CLASSES]
         kept = np.flatnonzero(np.isin(labels, shown) & np.isfinite(points).all(1))
@@ -30,14 +34,12 @@ def projections(canvas: Canvas, cell: Cell) -> list[Chart]:
         ax = Figure(figsize=(_SIDE, _SIDE)).add_axes((0.02, 0.02, 0.96, 0.96))
         ax.set_axis_off()
         colours = np.array(sns.color_palette("colorblind", MOST_CLASSES))[np.searchsorted(shown, labels)]
-        ax.scatter(*points.T, c=colours, s=7, linewidth=0, alpha=0.75, rasterized=True)
+        ax.scatter(points[:, 0], points[:, 1], c=colours, s=7, linewidth=0, alpha=0.75, rasterized=True)
         for number in np.unique(labels):  # named in place, so that nobody has to tell ten colours apart
             x, y = np.median(points[labels == number], axis=0)
-            name = label(classes[number] if number < len(classes) else str(number))[:12]
+            name = label(classes[number] if number < len(classes) else str(number), 12)
             box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "alpha": 0.75, "linewidth": 0}
             ax.text(x, y, name, ha="center", va="center", fontsize=7.5, bbox=box)
-        # Unit vectors project into the unit disc: one scale for all lets methods be compared by eye.
-        reach = max(1.0, 1.05 * float(np.abs(points).max()))
         ax.set(xlim=(-reach, reach), ylim=(-reach, reach))
         charts.append(canvas.finish(ax, canvas.name(cell, "features", method), method))
     return charts

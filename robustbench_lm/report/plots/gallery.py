@@ -11,7 +11,7 @@ from PIL import Image
 
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Exhibit, Gallery
-from robustbench_lm.report.plots.canvas import Canvas, as_pdf, label, text_width
+from robustbench_lm.report.plots.canvas import Canvas, as_pdf, label, row_label, text_width
 from robustbench_lm.report.study import Cell
 from robustbench_lm.threat import NORMS
 
@@ -99,14 +99,14 @@ def _png(image: Image.Image) -> bytes:
 def _sheet(rows: dict[str, list[_Triple]]) -> bytes:
     """The gallery as one figure for a paper. Lengths are in inches."""
     side, pitch_x, pitch_y = 0.45, 1.5, 0.72
-    left = text_width(map(label, rows)) + 0.2
+    left = text_width(map(row_label, rows)) + 0.2
     width, height = left + pitch_x * max(map(len, rows.values())), pitch_y * len(rows)
     figure = Figure(figsize=(width, height))
     ax = figure.add_axes((0, 0, 1, 1))
     ax.set_axis_off()
     for row, (method, triples) in enumerate(rows.items()):
         top = height - row * pitch_y - 0.04
-        ax.text(left - 0.1, top - side / 2, label(method), ha="right", va="center")
+        ax.text(left - 0.1, top - side / 2, row_label(method), ha="right", va="center")
         for column, triple in enumerate(triples):
             x = left + column * pitch_x
             strip = np.hstack([np.asarray(image.convert("RGB")) for image in triple.images])

@@ -1,6 +1,7 @@
 """How far examples lie from the decision boundary, at the input and at hidden layers."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -39,13 +40,13 @@ def at_hidden_layers(canvas: Canvas, cell: Cell) -> list[Chart]:
     means = {method: values for method, values in means.items() if not np.isnan(values).all()}
     if len(layers) < 2 or not means:
         return []
-    names = [label(measure.layer or "")[-12:] for measure in measures]
+    names = [label(measure.layer or "", 14) for measure in measures]
     slanted = sum(len(name) + 2 for name in names) > 48
     ax = panel(left=0.7, bottom=0.8 if slanted else 0.47)
     for method, values in means.items():
         ax.plot(values, color=canvas.styles[method].colour, marker=canvas.styles[method].marker)
     every = -(-len(names) // _MOST_LAYER_LABELS)
-    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     ax.set_xticks(range(len(names))[::every], names[::every], **slant)
     name = wording.metric_name(measures[0].metric)
     ax.set(xlabel="" if slanted else "Layer", ylabel=name)
@@ -85,7 +86,8 @@ def _distribution(canvas: Canvas, cell: Cell, norm: str, found: Mapping[str, pd.
         legend=False,
         ax=ax,
     )
-    right = 1.02 * max(values.max(initial=0) for values in finite.values())
+    # A few far-flung examples would squeeze every shape into the left of the panel.
+    right = 1.15 * max(stats.quantile(values[values > 0], 0.99) for values in finite.values() if values.any())
     # Quartiles count the unbroken examples too; those beyond the axis end at its edge.
     first, median, third = np.array(
         [[stats.quantile(v, q) for q in (0.25, 0.5, 0.75)] for v in margins.values()]

@@ -1,0 +1,169 @@
+import base64
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import matplotlib
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+from matplotlib import pyplot
+from report_fixtures import HOSTILE, METHODS, make_run
+
+from robustbench_lm.report import palette, write_report
+from robustbench_lm.report.plots import curves, gallery
+from robustbench_lm.report.plots.canvas import Canvas, row_label, theme
+from robustbench_lm.report.study import Study
+from robustbench_lm.runfolder import table
+
+
+def anchors(page):
+    return re.findall(r'<section id="(\w+)"', page.read_text(encoding="utf-8"))
+
+
+def plots(page):
+    found = re.findall(
+        r'alt="Plot: ([^"]*)" src="data:image/svg\+xml;base64,([^"]*)"', page.read_text(encoding="utf-8")
+    )
+    return {title: base64.b64decode(content).decode() for title, content in found}
+
+
+def small_run(**changes):
+    return make_run(
+        ["plain", "wide"], **{"seeds": [0, 1], "extras": False, "threats": {"linf": [0.1]}} | changes
+    )
+
+
+def test_a_full_run_has_every_section_and_stays_small(full_report):
+    assert anchors(full_report) == [
+        *("answer", "leaderboard", "attacks", "audit", "budget", "regimes", "margins"),
+        *("features", "witnesses", "training", "failures", "reproduce"),
+    ]
+    assert full_report.stat().st_size < 5_000_000
+    figures = {path.stem: path.read_bytes() for path in (full_report.parent / "figures").glob("*.pdf")}
+    assert {"accuracy-eps-l2", "accuracy-symmetric-noise", "accuracy-train-size", "witnesses-l2"} <= set(
+        figures
+    )
+    assert all(content.startswith(b"%PDF") and b"/Type3" not in content for content in figures.values())
+
+
+def test_a_section_with_no_data_is_left_out(tmp_path):
+    page = write_report(small_run(threats={}), tmp_path)
+    assert anchors(page) == ["answer", "leaderboard", "reproduce"]
+    assert not (tmp_path / "figures").exists()
+
+
+def test_a_run_in_which_everything_failed_still_has_a_report(tmp_path):
+    page = write_report(
+        make_run(failed=[(method, seed) for method in METHODS for seed in range(3)]), tmp_path
+    )
+    assert "Every trial failed" in page.read_text(encoding="utf-8")
+    assert "the loss became NaN at step 12" in (tmp_path / "summary.md").read_text(encoding="utf-8")
+    assert not plots(page)
+
+
+def test_names_stay_text_in_plots(full_report):
+    drawing = ElementTree.fromstring(plots(full_report)["Measured L2 margins"])
+    texts = {node.text for node in drawing.iter("{http://www.w3.org/2000/svg}text")}
+    assert set(HOSTILE) - {"a|b"} <= texts  # every seed of that one failed
+    assert not any(node.tag.endswith("script") for node in drawing.iter())
+
+
+def test_names_stay_text_in_markdown(full_report):
+    tokens = (
+        MarkdownIt().enable("table").parse((full_report.parent / "summary.md").read_text(encoding="utf-8"))
+    )
+    inlines = [token.children for token in tokens if token.type == "inline"]
+    assert {child.type for children in inlines for child in children} == {
+        "text",
+        "strong_open",
+        "strong_close",
+    }
+    assert set(HOSTILE) <= {children[0].content for children in inlines if children}
+
+
+def test_names_stay_text_in_latex(full_report):
+    text = (full_report.parent / "leaderboard.tex").read_text(encoding="ascii")
+    assert r"\$x\_1\$ & " in text
+    assert r"\_hidden \textbackslash{}frac\{ \& 100\% & " in text
+    body = text.split(r"\toprule")[1].split(r"\bottomrule")[0]
+    assert {len(re.findall(r"(?<!\\)&", line)) for line in body.splitlines() if line.endswith("\\\\")} == {6}
+    assert len(re.findall(r"(?<!\\)\{", text)) == len(re.findall(r"(?<!\\)\}", text))
+
+
+def test_a_method_keeps_its_colour_when_an_earlier_one_failed(full_report):
+    styles = palette.styles([*METHODS, *HOSTILE])
+    for title in (
+        "Under L∞ attacks",
+        "Against symmetric label noise",
+        "Measured L2 margins",
+        "Training loss",
+    ):
+        drawing = plots(full_report)[title]
+        assert styles["$x_1$"].colour in drawing
+        assert styles["a|b"].colour not in drawing
+
+
+def test_twelve_methods_have_twelve_colours_and_long_names_stay_apart():
+    assert len({style.colour for style in palette.styles(map(str, range(12))).values()}) == 12
+    assert row_label("large-margin gamma=100 norm=linf") == "large-margin\ngamma=100 norm=linf"
+
+
+def test_the_budget_curve_passes_through_the_leaderboard_and_shows_the_proved_band(monkeypatch):
+    run = make_run(["net"], kind="eval", seeds=[0], certified=True, threats={"l2": [1.0]})
+    monkeypatch.setattr(Canvas, "finish", lambda self, ax, *names, **rest: ax)
+    study = Study(run)
+    (ax,) = curves.against_eps(Canvas(study), study.scopes[0].main)
+    attacked, proved = (np.interp(1.0, *line.get_data()) / 100 for line in ax.lines)
+    assert attacked == pytest.approx(run.results.query("attack == 'worst_case'").value.item())
+    assert proved == pytest.approx(run.results.query("metric == 'certified_accuracy'").value.item())
+
+
+@pytest.mark.parametrize("shape", [(30,), (5, 7), (1, 8, 8), (2, 8, 8), (3, 224, 224)])
+def test_the_gallery_takes_any_input_shape(shape):
+    study = Study(make_run(["net"], kind="eval", seeds=[0], shape=shape))
+    with theme():
+        found = gallery.galleries(Canvas(study), study.scopes[0].main)[0]
+    exhibits = found.rows[0][1]
+    assert (found.title, len(exhibits), exhibits[0].change) == ("L2 witnesses", 4, "0 → 1")
+    assert all(image.startswith(b"\x89PNG") and len(image) < 30_000 for image in exhibits[0].images)
+
+
+@pytest.mark.parametrize("margin", [0.0, np.inf, 1.0, None])
+def test_degenerate_margins_are_drawn_or_left_out(tmp_path, margin):
+    run = make_run(["net"], kind="eval", seeds=[0], threats={"l2": [1.0]})
+    examples = table("examples") if margin is None else run.examples.assign(margin_upper=margin)
+    found = plots(write_report(replace(run, examples=examples, samples=[]), tmp_path))
+    assert "Under L2 attacks" in found
+    assert ("Measured L2 margins" in found) == (margin == 1.0)
+
+
+def test_writing_is_repeatable_and_leaves_matplotlib_as_it_was(tmp_path):
+    write_report(small_run(), tmp_path / "first")
+    with matplotlib.rc_context({"text.usetex": True, "savefig.bbox": "tight", "font.size": 30}):
+        before = dict(matplotlib.rcParams.copy())
+        write_report(small_run(), tmp_path / "second")
+        assert dict(matplotlib.rcParams.copy()) == before
+    assert not pyplot.get_fignums()
+    for name in ("report.html", "figures/accuracy-eps-linf.pdf"):
+        assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
+
+
+def test_stale_figures_go_and_users_files_stay(tmp_path):
+    write_report(small_run(), tmp_path)
+    figures = tmp_path / "figures"
+    (figures / "my-copy.pdf").write_bytes((figures / "accuracy-eps-linf.pdf").read_bytes())
+    (figures / "attacks-linf.pdf").write_bytes(b"retouched")
+    write_report(small_run(threats={"l2": [1.0]}), tmp_path)
+    left = {path.stem for path in figures.glob("*.pdf")}
+    assert left == {"accuracy-eps-l2", "attacks-l2", "my-copy", "attacks-linf"}
+
+
+def test_importing_the_package_or_the_command_loads_nothing_heavy():
+    code = (
+        "import sys, robustbench_lm.report.escaping, robustbench_lm.cli.report;"
+        "print({'matplotlib', 'seaborn', 'jinja2', 'pandas', 'torch'} & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
