@@ -92,8 +92,8 @@ def key(study: Study, found: Iterable[Table], *, better: str = "▲", worse: str
     entries = [entry for table in found for line in table.lines for entry in line.entries]
     over = "test examples" if study.is_eval else "seeds"
     meanings = {
-        f"With each figure is its 95% interval over {over}.": any(e.detail for e in entries),
-        f"{better} better and {worse} worse than {study.baseline}.": any(
+        f"Ranges are 95% intervals over {over}.": any(e.detail for e in entries),
+        f"{better}\xa0better and {worse}\xa0worse than {study.baseline}.": any(
             e.verdict in ("better", "worse") for e in entries
         ),
         "Bold: the best mean, unless it is in doubt.": any(e.best for e in entries),

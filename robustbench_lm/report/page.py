@@ -14,7 +14,11 @@ from robustbench_lm.report.study import Study
 
 def render(study: Study, sections: Sequence[Section]) -> str:
     environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        autoescape=True,
+        finalize=_keep_together,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters["base64"] = _base64
     script = _source("report.js")
@@ -35,6 +39,15 @@ def render(study: Study, sections: Sequence[Section]) -> str:
         css=_source("report.css"),
         script=script,
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
+    )
+
+
+def _keep_together(value: object) -> object:
+    """No line break inside a budget."""
+    return (
+        value.replace(" ε = ", "\xa0ε\xa0=\xa0").replace("(ε = ", "(ε\xa0=\xa0")
+        if isinstance(value, str)
+        else value
     )
 
 

@@ -19,14 +19,17 @@ def _table(study: Study, table: Table) -> str:
     key = boards.key(study, [table], better=_ARROWS["better"], worse=_ARROWS["worse"])
     rows = []
     for line in table.lines:
+        rows += [r"\addlinespace[2pt]"] * bool(rows)
         rows.append(_row(latex(line.method), *map(_entry, line.entries)))
         if line.remark or any(entry.detail for entry in line.entries):
+            rows[-1] += "[-3pt]"  # an interval belongs to the figure above it
             rows.append(_row(*map(_small, (line.remark, *(entry.detail for entry in line.entries)))))
     return "\n".join(
         [
             r"\begin{table}",
             r"\centering",
             rf"\caption{{{latex(f'{table.title}. {key}'.strip())}}}",
+            r"\smallskip",
             _FIT,
             rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",
             r"\toprule",

@@ -1,5 +1,6 @@
 import base64
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,7 +13,7 @@ from markdown_it import MarkdownIt
 from matplotlib import pyplot
 from report_fixtures import HOSTILE, METHODS, make_run
 
-from robustbench_lm.report import palette, write_report
+from robustbench_lm.report import boards, palette, write_report
 from robustbench_lm.report.plots import curves, gallery
 from robustbench_lm.report.plots.canvas import Canvas, row_label, theme
 from robustbench_lm.report.study import Study
@@ -89,8 +90,41 @@ def test_names_stay_text_in_latex(full_report):
     assert r"\$x\_1\$ & " in text
     assert r"\_hidden \textbackslash{}frac\{ \& 100\% & " in text
     body = text.split(r"\toprule")[1].split(r"\bottomrule")[0]
-    assert {len(re.findall(r"(?<!\\)&", line)) for line in body.splitlines() if line.endswith("\\\\")} == {6}
+    assert {len(re.findall(r"(?<!\\)&", line)) for line in body.splitlines() if " \\\\" in line} == {6}
     assert len(re.findall(r"(?<!\\)\{", text)) == len(re.findall(r"(?<!\\)\}", text))
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on PATH")
+def test_the_latex_table_compiles(full_report, tmp_path):
+    shutil.copy(full_report.parent / "leaderboard.tex", tmp_path)
+    paper = r"\documentclass{article}\usepackage{booktabs,graphicx}"
+    paper += r"\begin{document}\input{leaderboard}\end{document}"
+    (tmp_path / "paper.tex").write_text(paper)
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-draftmode", "paper.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_crossed_regimes_get_a_curve_for_each_noise_and_size():
+    cells = [("none", 0.0), ("symmetric", 0.2), ("symmetric", 0.8), ("asymmetric", 0.4), ("file:worst", None)]
+    rows = [
+        {"dataset": "digits", "model": "mlp", "method": "plain", "seed": 0, "metric": "clean_accuracy"}
+        | {"noise_type": kind, "label_noise": rate, "train_size": size, "value": 0.9, "status": "ok"}
+        for size in (100, 4000)
+        for kind, rate in cells
+    ]
+    study = Study(replace(small_run(), results=table("results", rows)))
+    with theme():
+        charts = curves.against_label_noise(Canvas(study), study.scopes[0])
+    assert study.scopes[0].main[2:] == ("none", 0.0, 4000)
+    assert {chart.name for chart in charts} == {
+        f"accuracy-{kind}-noise{size}" for kind in ("symmetric", "asymmetric") for size in ("", "-100")
+    }
+    names = [
+        column.name for found in boards.regime_boards(study, study.scopes[0]) for column in found.columns
+    ]
+    assert len(set(names)) == len(rows)
+    assert "Labels from worst, 100 training examples" in names
 
 
 def test_a_method_keeps_its_colour_when_an_earlier_one_failed(full_report):

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from matplotlib.patches import Patch
+
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import INK, Canvas, name_rows, rows_panel
@@ -57,15 +59,17 @@ def beside_worst_case(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
             clip_on=False,
         )
     ax.legend(
+        handles=[Patch(color="#8c959f", label="Worst case"), *ax.lines],
         loc="lower right",
         bbox_to_anchor=(1, 1),
-        ncols=3,
+        ncols=4,
         frameon=False,
         borderaxespad=0,
-        handletextpad=0,
+        handlelength=1,
+        handletextpad=0.4,
         columnspacing=1,
     )
     name_rows(ax, names)
     threat = wording.threat_name(worst.norm, worst.eps)
-    ax.set(xlim=(0, 100), xlabel="Accuracy (%); bar: worst case")
+    ax.set(xlim=(0, 100), xlabel=f"Accuracy (%) at {threat}")
     return canvas.finish(ax, canvas.name(cell, "attacks", worst.norm), f"At {threat}")

@@ -39,7 +39,16 @@ def projections(canvas: Canvas, cell: Cell) -> list[Chart]:
             x, y = np.median(points[labels == number], axis=0)
             name = label(classes[number] if number < len(classes) else str(number), 12)
             box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "alpha": 0.75, "linewidth": 0}
-            ax.text(x, y, name, ha="center", va="center", fontsize=7.5, bbox=box)
+            ax.text(
+                x,
+                y,
+                name,
+                ha="center",
+                va="center",
+                fontsize=9 if len(name) < 3 else 7,
+                weight="bold",
+                bbox=box,
+            )
         ax.set(xlim=(-reach, reach), ylim=(-reach, reach))
         charts.append(canvas.finish(ax, canvas.name(cell, "features", method), method))
     return charts
