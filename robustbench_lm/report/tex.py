@@ -17,7 +17,7 @@ def render(study: Study) -> str:
 
 def _table(study: Study, table: Table) -> str:
     key = boards.key(study, [table], better=_ARROWS["better"], worse=_ARROWS["worse"])
-    rows = []
+    rows: list[str] = []
     for line in table.lines:
         rows += [r"\addlinespace[2pt]"] * bool(rows)
         rows.append(_row(latex(line.method), *map(_entry, line.entries)))
