@@ -25,6 +25,10 @@ class TrainingError(BenchError):
     """A training diverged or collapsed."""
 
 
+class WriteError(BenchError):
+    """The disk is full, or a folder cannot be written."""
+
+
 class NotComparableError(BenchError):
     """Two results come from different protocols."""
 

@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -159,6 +159,19 @@ def component(kind: Kind, name: str) -> Component:
     if name not in known:
         raise unknown(kind, name, known)
     return known[name]
+
+
+def plug_ins() -> list[Component]:
+    """Users' components, in a form that can be pickled for a worker."""
+    return [
+        replace(found) for kind in _components for found in components(kind).values() if not found.built_in
+    ]
+
+
+def adopt(sent: Component) -> None:
+    """In a worker, take on a component that only the parent process has registered."""
+    if _components[sent.kind].setdefault(sent.name, sent).version != sent.version:
+        raise InputError(f"the plug-in {sent.kind} {sent.name!r} was edited during the run; run again")
 
 
 @cache

@@ -15,10 +15,10 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from robustbench_lm.errors import BenchError, InputError
+from robustbench_lm.errors import InputError, WriteError
 
 FORMAT = 1
-Shelf = Literal["trainings", "evaluations", "validations", "unfinished"]
+Shelf = Literal["trainings", "evaluations"]
 _HEADER = "robustbench_lm"
 
 
@@ -28,6 +28,10 @@ class Record:
 
     facts: dict[str, Any]
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def under(self, prefix: str) -> dict[str, np.ndarray]:
+        """The arrays whose names start with `prefix`, without it."""
+        return {name.removeprefix(prefix): a for name, a in self.arrays.items() if name.startswith(prefix)}
 
 
 def _plain(value: Any) -> Any:
@@ -62,7 +66,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise BenchError(f"cannot write {path}: {error.strerror or error}") from None
+        raise WriteError(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -131,6 +135,3 @@ class Store:
 
     def put(self, shelf: Shelf, key: str, record: Record) -> None:
         write_record(self.path(shelf, key), record)
-
-    def discard(self, shelf: Shelf, key: str) -> None:
-        self.path(shelf, key).unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -56,6 +57,12 @@ def check_norm(norm: str) -> Norm:
         if str(norm).lower() == known:
             return known
     raise unknown("norm", norm, NORMS)
+
+
+def check_bounds(bounds: Sequence[float]) -> Bounds:
+    if len(bounds) != 2 or not -math.inf < bounds[0] < bounds[1] < math.inf:
+        raise InputError(f"bounds must be two finite numbers, the lower first, not {tuple(bounds)}")
+    return float(bounds[0]), float(bounds[1])
 
 
 def check_eps(eps: float, norm: Norm, bounds: Bounds = (0.0, 1.0)) -> None:

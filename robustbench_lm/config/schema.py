@@ -14,7 +14,7 @@ Rate = Annotated[float, Field(ge=0, le=1)]
 Grid = dict[str, Annotated[Several[Any], Field(min_length=1)]]
 
 
-def _gather(given: Any, own_keys: set[str]) -> Any:
+def gather_settings(given: Any, own_keys: set[str]) -> Any:
     """Move the keys that belong to a component under `settings`."""
     if not isinstance(given, Mapping):
         return given
@@ -31,7 +31,7 @@ class Choice(Settings):
 
     @classmethod
     def expand(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) else _gather(given, set(cls.model_fields))
+        return {"name": given} if isinstance(given, str) else gather_settings(given, set(cls.model_fields))
 
 
 class Augmentation(Settings):
@@ -69,7 +69,7 @@ class Method(Settings):
 
     @classmethod
     def expand(cls, given: Any) -> Any:
-        return {"loss": given} if isinstance(given, str) else _gather(given, set(cls.model_fields))
+        return {"loss": given} if isinstance(given, str) else gather_settings(given, set(cls.model_fields))
 
 
 class AsymmetricNoise(Settings):

@@ -45,8 +45,8 @@ class Split:
         return Split(self.x.to(device), self.y.to(device))
 
     def sample(self, count: int | None) -> Tensor:
-        """A fixed sample of row numbers, in order. A larger sample contains every smaller one."""
-        return torch.randperm(len(self), generator=generator(0, "test sample"))[:count].sort().values
+        """A fixed sample of row numbers, shuffled. A larger sample starts with every smaller one."""
+        return torch.randperm(len(self), generator=generator(0, "test sample"))[:count]
 
 
 @dataclass(frozen=True)

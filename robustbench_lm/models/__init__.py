@@ -5,6 +5,7 @@ from robustbench_lm.models import resnets as resnets
 from robustbench_lm.models import small as small
 from robustbench_lm.models.classifier import Classifier, build_classifier
 from robustbench_lm.models.layers import (
+    at_least_float32,
     forward_with_features,
     forward_with_layers,
     head_of,
@@ -14,6 +15,7 @@ from robustbench_lm.models.layers import (
 
 __all__ = [
     "Classifier",
+    "at_least_float32",
     "build_classifier",
     "forward_with_features",
     "forward_with_layers",

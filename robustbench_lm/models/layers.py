@@ -4,12 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from robustbench_lm.errors import InputError, unknown
 from robustbench_lm.models.classifier import Classifier
 
 INPUT = "input"
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    """Margins are small differences of large numbers, so mixed precision stops at the model's outputs."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _net(model: nn.Module) -> nn.Module:

@@ -1,0 +1,6 @@
+description: The four parts of standard AutoAttack (Croce and Hein 2020). Needs the torchattacks extra.
+attacks:
+  apgd-ce: {attack: "torchattacks:APGD", role: cascade, steps: 100, loss: ce}
+  apgd-t: {attack: "torchattacks:APGDT", role: cascade, steps: 100}
+  fab-t: {attack: "torchattacks:FAB", role: cascade, steps: 100, multi_targeted: true}
+  square: {attack: "torchattacks:Square", role: cascade, n_queries: 5000, resc_schedule: false}

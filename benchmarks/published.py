@@ -1,0 +1,59 @@
+"""Classifiers that others trained, read from the folder that ROBUSTBENCH_LM_TEST_DATA names.
+
+Each function is a model for `run-bench eval benchmarks/published.py:NAME`.
+"""
+
+import json
+import os
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robustbench_lm.data import load_dataset, read_npz
+from robustbench_lm.models import Classifier
+from robustbench_lm.registry import component
+
+
+def folder() -> Path:
+    if "ROBUSTBENCH_LM_TEST_DATA" not in os.environ:
+        raise SystemExit("Set ROBUSTBENCH_LM_TEST_DATA to the folder of test data; see docs/performance.md.")
+    return Path(os.environ["ROBUSTBENCH_LM_TEST_DATA"])
+
+
+def load(name: str) -> nn.Module:
+    arrays = np.load(folder() / "models" / f"{name}.npz")
+    layers: list[nn.Module] = []
+    normalisation = None
+    for layer in json.loads((folder() / "models" / f"{name}.json").read_text())["layers"]:
+        kind = layer.pop("type")
+        if kind == "normalize":
+            normalisation = layer
+            continue
+        weights = {
+            key: torch.from_numpy(arrays[layer.pop(key)]) for key in ("weight", "bias") if key in layer
+        }
+        layers.append(
+            {"conv2d": nn.Conv2d, "linear": nn.Linear, "relu": nn.ReLU, "flatten": nn.Flatten}[kind](**layer)
+        )
+        layers[-1].load_state_dict(weights)
+    net = nn.Sequential(*layers)
+    return (Classifier(net, **normalisation) if normalisation else net).eval()
+
+
+def examples(name: str) -> tuple[Tensor, Tensor]:
+    """The test images of that model's data set, in their published order."""
+    if name.startswith("cifar10"):
+        test = read_npz(folder() / "cifar10-subset.npz")
+    else:
+        test = load_dataset(component("dataset", "mnist").resolve({"root": str(folder() / "mnist")})).test
+    return test.inputs(), test.y
+
+
+mnist_mlp_plain = partial(load, "mnist_mlp_plain")
+mnist_mlp_pgd = partial(load, "mnist_mlp_pgd")
+mnist_mlp_lpd = partial(load, "mnist_mlp_lpd")
+mnist_cnn_wk17a = partial(load, "mnist_cnn_wk17a")
+cifar10_cnn_pgd = partial(load, "cifar10_cnn_pgd")

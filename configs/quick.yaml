@@ -1,0 +1,34 @@
+description: Cross-entropy, L-Softmax and two forms of the large-margin loss on 5,000 MNIST images, in minutes.
+dataset: mnist-5k
+model: cnn-small
+train: {epochs: 8, subset_steps: 200, batch_size: 64, optimizer: adam, lr: 0.005}
+methods:
+  cross-entropy: {loss: cross-entropy}
+  l-softmax: {loss: l-softmax, m: 4}
+  # As its authors' code has it: probabilities, a constant denominator, the input and both conv blocks.
+  large-margin:
+    loss: large-margin
+    norm: l2
+    gamma: 10000
+    layers: [input, conv1, conv2]
+    train: {grad_clip: 5}
+  # The first-order distance in input space, differentiated in full.
+  large-margin-exact:
+    loss: large-margin
+    norm: linf
+    gamma: 0.15
+    alpha: 2
+    layers: input
+    scores: logits
+    denominator: exact
+    train: {grad_clip: 1}
+regimes:
+  label_noise: [0.5]
+  train_size: [100]
+seeds: [0, 1, 2]
+evaluate:
+  suite: [textbook, standard]
+  threats: {linf: [0.05, 0.1], l2: [1, 2]}
+  margins: [l2]
+  examples: 200
+  cells: clean

@@ -1,0 +1,129 @@
+"""Foolbox's attacks: `fgsm`, `pgd`, `cw`, `ddn`, `deepfool`, and any other as `foolbox:NAME`."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable
+from importlib.metadata import version
+from types import ModuleType
+from typing import Any
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from robustbench_lm.attacks.signatures import adopt_settings
+from robustbench_lm.attacks.target import Attack, Target
+from robustbench_lm.errors import InputError, unknown
+from robustbench_lm.registry import Component, Traits, add_family, register
+from robustbench_lm.threat import Norm, Threat
+
+_GRADIENT_FREE = ("Noise", "Contrast", "Blur", "Boundary", "Inversion", "HopSkipJump", "Dataset", "Pointwise")
+
+
+def _foolbox() -> ModuleType:
+    os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # or the import fails where git is not installed
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        import foolbox
+    return foolbox
+
+
+def _adapt(choose: Callable[[Any, Norm], Any]) -> Attack:
+    """`choose(foolbox.attacks, norm)` makes the attack. Only its points are used, never its success flags."""
+
+    def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
+        foolbox = _foolbox()
+        chosen = choose(foolbox.attacks, threat.norm)
+        wrapped = foolbox.PyTorchModel(model, bounds=threat.bounds, device=x.device)
+        budget = (
+            {"epsilon": threat.eps} if isinstance(chosen, foolbox.attacks.base.FixedEpsilonAttack) else {}
+        )
+        return model.in_batches(
+            lambda x, y: chosen.run(wrapped, x, foolbox.Misclassification(y), **budget), x, y
+        )
+
+    return attack
+
+
+@register.attack("fgsm")
+def fgsm() -> Attack:
+    """One step on the cross-entropy (Goodfellow et al. 2015), from Foolbox."""
+    return _adapt(lambda attacks, norm: attacks.FGSM() if norm == "linf" else attacks.FGM())
+
+
+@register.attack("pgd")
+def pgd(
+    *, steps: PositiveInt = 20, step_size: PositiveFloat | None = None, random_start: bool = True
+) -> Attack:
+    """Projected descent on the cross-entropy (Madry et al. 2018), from Foolbox.
+
+    `step_size` is a share of eps, by default 2.5 / steps.
+    """
+    settings = {"steps": steps, "rel_stepsize": step_size or 2.5 / steps, "random_start": random_start}
+    return _adapt(lambda attacks, norm: (attacks.LinfPGD if norm == "linf" else attacks.L2PGD)(**settings))
+
+
+@register.attack("cw", norms=["l2"], minimum_norm=True)
+def cw(
+    *,
+    steps: PositiveInt = 100,
+    searches: PositiveInt = 5,
+    step_size: PositiveFloat = 0.2,
+    initial_c: PositiveFloat = 1.0,
+    confidence: NonNegativeFloat = 0.0,
+) -> Attack:
+    """Carlini and Wagner 2017, from Foolbox: `searches` values of c, with `steps` Adam steps for each.
+
+    Pixels at 0 or 1 start far out in tanh space, so a short run needs a large `step_size` to move them.
+    """
+    return _adapt(
+        lambda attacks, _: attacks.L2CarliniWagnerAttack(
+            searches, steps, step_size, confidence, initial_c, abort_early=False
+        )
+    )
+
+
+@register.attack("ddn", norms=["l2"], minimum_norm=True)
+def ddn(*, steps: PositiveInt = 100) -> Attack:
+    """Decoupled direction and norm (Rony et al. 2019), from Foolbox."""
+    return _adapt(lambda attacks, _: attacks.DDNAttack(steps=steps))
+
+
+@register.attack("deepfool", minimum_norm=True)
+def deepfool(*, steps: PositiveInt = 50) -> Attack:
+    """DeepFool (Moosavi-Dezfooli et al. 2016), from Foolbox."""
+    return _adapt(
+        lambda attacks, norm: (attacks.LinfDeepFoolAttack if norm == "linf" else attacks.L2DeepFoolAttack)(
+            steps=steps
+        )
+    )
+
+
+def _find(name: str) -> Component:
+    foolbox = _foolbox()
+    bases = foolbox.attacks.base
+    known = {
+        title: found
+        for title, found in inspect.getmembers(foolbox.attacks, inspect.isclass)
+        if issubclass(found, bases.FixedEpsilonAttack | bases.MinimizationAttack)
+    }
+    if name not in known:
+        raise unknown("Foolbox attack", name, known)
+    attack: Any = known[name]
+    p = getattr(attack.distance, "p", None)
+    if p is None and issubclass(attack, bases.FixedEpsilonAttack):
+        p = 2 if "L2" in attack.__name__ else None
+    minimum_norm = issubclass(attack, bases.MinimizationAttack)
+    if p not in (2, float("inf")) and not minimum_norm:
+        raise InputError(f"foolbox:{name} has its budget in a norm other than linf or l2")
+    by_p: dict[Any, tuple[Norm, ...]] = {2: ("l2",), float("inf"): ("linf",)}
+
+    def factory(**settings: Any) -> Attack:
+        return _adapt(lambda *_: attack(**settings))
+
+    adopt_settings(factory, attack)
+    traits = Traits(by_p.get(p, ("linf", "l2")), minimum_norm, any(word in name for word in _GRADIENT_FREE))
+    return Component("attack", f"foolbox:{name}", factory, version("foolbox"), traits)
+
+
+add_family("attack", "foolbox", _find)

@@ -1,0 +1,70 @@
+"""A gradient-free attack: random search over patches, in the manner of Andriushchenko et al. 2020."""
+
+import math
+import random
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from robustbench_lm.attacks.geometry import gap_to
+from robustbench_lm.attacks.target import Attack, Target, tolerance
+from robustbench_lm.registry import register
+from robustbench_lm.threat import Threat
+
+
+def _patch(x: Tensor, share: float) -> tuple[tuple[Any, ...], Tensor]:
+    """An index of about `share` of each example, and random signs that broadcast over it.
+
+    An image gets a square with one sign per channel; anything else gets scattered coordinates.
+    """
+    if x.ndim == 4:
+        sides = [max(1, round(size * math.sqrt(share))) for size in x.shape[2:]]
+        corners = [random.randint(0, size - side) for size, side in zip(x.shape[2:], sides, strict=True)]
+        where: tuple[Any, ...] = (..., *(slice(c, c + side) for c, side in zip(corners, sides, strict=True)))
+        shape = (*x.shape[:2], 1, 1)
+    else:
+        chosen = torch.randperm(x[0].numel(), device=x.device)[: max(1, round(share * x[0].numel()))]
+        where, shape = (slice(None), *torch.unravel_index(chosen, x.shape[1:])), (len(x), len(chosen))
+    return where, torch.randint(2, shape, device=x.device) * 2.0 - 1
+
+
+def _propose(point: Tensor, x: Tensor, threat: Threat, done: float) -> Tensor:
+    """A change to one patch. Patches shrink from a fifth of the input to a few pixels."""
+    where, signs = _patch(x, 0.2 * 0.02**done)
+    proposal = point.clone()
+    if threat.norm == "linf":
+        proposal[where] = (x[where] + threat.eps * signs).clamp_(*threat.bounds)
+        return proposal
+    proposal[where] += signs * (threat.eps * 0.6 * 0.25**done / math.sqrt(x[where][0].numel()))
+    return threat.project(proposal, x)
+
+
+def _search(model: Target, x: Tensor, y: Tensor, threat: Threat, queries: int) -> Tensor:
+    points, alive = x.clone(), torch.arange(len(x), device=x.device)
+    point, gap = x.clone(), gap_to(model.logits(x), y)
+    for query in range(queries):
+        proposal = _propose(point, x, threat, query / queries)
+        logits = model.logits(proposal)
+        new_gap = gap_to(logits, y)
+        better = (new_gap <= gap).nonzero()[:, 0]  # a tie is taken too, to cross plateaus
+        point[better], gap[better] = proposal[better], new_gap[better]
+        done = new_gap < -2 * tolerance(logits)
+        if done.any():
+            points[alive[done]] = proposal[done]
+            alive, x, y, point, gap = (t[~done] for t in (alive, x, y, point, gap))
+            if not len(alive):
+                break
+    points[alive] = point
+    return points
+
+
+@register.attack("patch-search", gradient_free=True)
+def patch_search(*, queries: PositiveInt = 100) -> Attack:
+    """Try `queries` random changes to a patch, keeping each one that narrows the logit gap."""
+
+    def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
+        return model.in_batches(lambda x, y: _search(model, x, y, threat, queries), x, y)
+
+    return attack

@@ -1,0 +1,63 @@
+"""The `run-bench` command. Each command imports what it needs when it runs, so that help is instant."""
+
+import signal
+import traceback
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import click
+
+from robustbench_lm import __version__
+from robustbench_lm.cli.check import baseline, check
+from robustbench_lm.cli.evaluate import eval_command
+from robustbench_lm.cli.listing import list_command
+from robustbench_lm.cli.report import report
+from robustbench_lm.cli.run import run
+from robustbench_lm.errors import BenchError
+
+
+class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`run` may be left out."""
+        if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
+            meant = get_close_matches(args[0], self.commands, n=1, cutoff=0.75)
+            if meant and not Path(args[0]).exists():
+                raise click.UsageError(f"no command or preset {args[0]!r}. Did you mean {meant[0]!r}?", ctx)
+            args = ["run", *args]
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except BenchError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(error.exit_code)
+        except KeyboardInterrupt:
+            click.echo("Stopped. Finished work is in the store: run the same command to resume.", err=True)
+            ctx.exit(130)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except Exception:
+            # Python's own exit code for a crash is 1, which here would mean a regression.
+            traceback.print_exc()
+            ctx.exit(BenchError.exit_code)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+@click.group("run-bench", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Compare losses for robustness, evaluate a model, and fail CI when robustness regresses.
+
+    Start with `run-bench quick`, which compares three losses on MNIST in a few minutes.
+
+    Exit codes: 0 done or passed, 1 regression, 2 bad usage or input, 3 failed or not comparable,
+    4 inconclusive under --strict.
+    """
+
+
+for command in (run, eval_command, report, check, baseline, list_command):
+    main.add_command(command)

@@ -1,0 +1,146 @@
+"""`evaluate` and `measure_margins`: the evaluation as two Python calls."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robustbench_lm.attacks import load_suite
+from robustbench_lm.data.dataset import Split, as_split
+from robustbench_lm.errors import InputError
+from robustbench_lm.evaluation.audit import Finding
+from robustbench_lm.evaluation.examination import examine
+from robustbench_lm.evaluation.protocol import Protocol
+from robustbench_lm.threat import Bounds, Norm, check_bounds, check_norm, parse_number
+
+SuiteNames = str | Path | Iterable[str | Path]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What the attacks found on N examples. Tensors are on the device of `x`."""
+
+    norm: Norm
+    eps: tuple[float, ...]
+    #: bool [len(eps), N]: classified correctly, and no attack succeeded.
+    robust: Tensor = field(repr=False)
+    #: Like x: the closest witness found within the largest eps, else the clean input.
+    adversarial: Tensor = field(repr=False)
+    #: bool [N]: the clean input is classified correctly.
+    correct: Tensor = field(repr=False)
+    #: `robust` as each compared attack, such as `fgsm` and `pgd`, would have it alone.
+    by_attack: dict[str, Tensor] = field(repr=False)
+    warnings: list[Finding]
+    #: Examples that went forwards and backwards through the model.
+    forward_passes: int
+    backward_passes: int
+
+    @property
+    def clean_accuracy(self) -> float:
+        return self.correct.double().mean().item()
+
+    @property
+    def robust_accuracy(self) -> list[float]:
+        """The worst case, for each eps."""
+        return self.robust.double().mean(1).tolist()
+
+
+@dataclass(frozen=True)
+class Margins:
+    """Each example's distance to the decision boundary [N]. A misclassified example has margin 0."""
+
+    norm: Norm
+    #: The distance to `adversarial`; infinite where no misclassified point was found.
+    upper: Tensor = field(repr=False)
+    #: The first-order estimate, which is neither bound.
+    estimate: Tensor = field(repr=False)
+    #: The largest radius proved safe. Nothing is proved yet, so it is 0.
+    lower: Tensor = field(repr=False)
+    adversarial: Tensor = field(repr=False)
+    warnings: list[Finding]
+    forward_passes: int
+    backward_passes: int
+
+
+def evaluate(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    *,
+    norm: str = "linf",
+    eps: float | str | Iterable[float | str],
+    suite: SuiteNames = "standard",
+    seed: int = 0,
+    bounds: Bounds = (0.0, 1.0),
+    batch_size: int | None = None,
+) -> Evaluation:
+    """Attack `model` on the inputs `x` [N, ...], which lie within `bounds`, with labels `y` [N].
+
+    It runs on the model's device. The model, its gradients and the global random state are left as they were.
+    """
+    known, bounds = check_norm(norm), check_bounds(bounds)
+    grid = _budgets(eps)
+    protocol = Protocol(load_suite(suite), {known: grid}, bounds=bounds, batch_size=batch_size)
+    data = _checked(model, x, y, bounds)
+    found = examine(model, data, protocol, seed=seed)
+    device, budgets = data.x.device, torch.tensor(grid, dtype=torch.float64)[:, None]
+    beyond = (found.distance[known] > max(grid)).to(device)
+    adversarial = found.witness[known].to(device).clone()
+    adversarial[beyond] = data.inputs(beyond)
+    return Evaluation(
+        norm=known,
+        eps=grid,
+        robust=(found.distance[known] > budgets).to(device),
+        adversarial=adversarial,
+        correct=found.prediction.to(device) == data.y,
+        by_attack={name: (distance > budgets).to(device) for (name, _), distance in found.alone.items()},
+        warnings=list(found.warnings),
+        forward_passes=found.forwards,
+        backward_passes=found.backwards,
+    )
+
+
+def measure_margins(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    *,
+    norm: str = "l2",
+    suite: SuiteNames = "standard",
+    seed: int = 0,
+    bounds: Bounds = (0.0, 1.0),
+    batch_size: int | None = None,
+) -> Margins:
+    """Find each example's closest misclassified point. The arguments are those of `evaluate`."""
+    known, bounds = check_norm(norm), check_bounds(bounds)
+    protocol = Protocol(load_suite(suite), margins=(known,), bounds=bounds, batch_size=batch_size)
+    data = _checked(model, x, y, bounds)
+    found, device = examine(model, data, protocol, seed=seed), data.x.device
+    upper = found.distance[known].float().to(device)
+    return Margins(
+        norm=known,
+        upper=upper,
+        estimate=found.estimate[known].to(device),
+        lower=torch.zeros_like(upper),
+        adversarial=found.witness[known].to(device),
+        warnings=list(found.warnings),
+        forward_passes=found.forwards,
+        backward_passes=found.backwards,
+    )
+
+
+def _budgets(eps: Any) -> tuple[float, ...]:
+    values = [eps] if isinstance(eps, str) or np.ndim(eps) == 0 else list(eps)
+    if not values:
+        raise InputError("eps needs at least one value")
+    return tuple(float(value) if isinstance(value, Tensor) else parse_number(str(value)) for value in values)
+
+
+def _checked(model: Any, x: Any, y: Any, bounds: Bounds) -> Split:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    return as_split(x, y, bounds)

@@ -1,0 +1,121 @@
+"""Signs that a robustness figure is too good (after Carlini et al. 2019 and Athalye et al. 2018)."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from robustbench_lm.errors import EvaluationError
+from robustbench_lm.stats import share_interval
+from robustbench_lm.threat import Norm, format_eps
+
+#: Counts for a norm and eps; with eps None, for the norm; with both None, for the model.
+Evidence = dict[tuple[Norm | None, float | None], Counter[str]]
+
+# A sign is raised when the share of examples that show it is above its limit with 95% confidence.
+MASKED = 0.10
+DEAD = 0.10
+ONE_STEP = 0.02
+BLACK_BOX = 0.01
+UNCONVERGED = 0.01
+UNLIMITED = 0.05
+ONE_CLASS = 0.98
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One sign, explained in a sentence. `norm` and `eps` say which figures it affects; None means all."""
+
+    sign: str
+    message: str
+    norm: Norm | None = None
+    eps: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.sign}: {self.message}"
+
+
+def _clearly_above(hits: int, total: int, limit: float) -> bool:
+    return share_interval(hits, total, alpha=0.1).low > limit
+
+
+def distrusts_gradients(at_threat: Counter[str], of_model: Counter[str], examples: int) -> bool:
+    """Whether to escalate. That costs only time, so it takes less evidence than a warning does."""
+    late = at_threat["black_box"] + at_threat["recheck"]
+    return late > max(1, examples * BLACK_BOX / 2) or of_model["dead_ours"] > DEAD * of_model["gradients"]
+
+
+def audit_model(
+    prediction: Tensor, y: Tensor, classes: int, counts: Counter[str], squashed: bool
+) -> Iterator[Finding]:
+    examples, correct = len(y), int((prediction == y).sum())
+    commonest = int(prediction.bincount().max())
+    if commonest >= ONE_CLASS * examples > int(y.bincount().max()) and examples >= 10:
+        yield Finding("collapsed", f"The model gives one class to {commonest} of {examples} examples.")
+    elif examples >= 50 and share_interval(correct, examples).low <= 1 / classes:
+        yield Finding(
+            "collapsed",
+            f"Clean accuracy is {correct / examples:.1%}, and chance is {1 / classes:.1%}. Check the input "
+            "normalisation, and that the labels follow the order of the model's outputs.",
+        )
+    if squashed:
+        yield Finding(
+            "probability-output",
+            "The model ends in a softmax, log-softmax or sigmoid. Textbook attacks expect logits and may be "
+            "weakened; the worst case attacks the logits beneath.",
+        )
+    if _clearly_above(counts["dead_textbook"], counts["gradients"], DEAD):
+        yield Finding(
+            "zero-gradients",
+            f"The cross-entropy's gradient is zero or not finite on {counts['dead_textbook']} of "
+            f"{counts['gradients']} examples tried, so textbook attacks cannot move them.",
+        )
+
+
+def audit_norm(norm: Norm, counts: Counter[str]) -> Iterator[Finding]:
+    if counts["invalid"] and counts["invalid"] == counts["claims"]:
+        raise EvaluationError(f"every {norm} attack returned NaN or infinite points, so there is no score")
+    if counts["invalid"]:
+        message = (
+            f"{counts['invalid']} points from {norm} attacks were NaN or infinite, and count as failures."
+        )
+        yield Finding("invalid-points", message, norm)
+    if _clearly_above(counts["unlimited_left"], counts["unlimited"], UNLIMITED):
+        yield Finding(
+            "unlimited-budget",
+            f"With no limit on the {norm} budget, {counts['unlimited_left']} of {counts['unlimited']} examples "
+            "tried stayed unbroken, so the attacks are failing on this model.",
+            norm,
+        )
+
+
+def audit_threat(
+    norm: Norm, eps: float, robust: Tensor, alone: dict[str, Tensor], counts: Counter[str]
+) -> Iterator[Finding]:
+    """`robust` is the worst case per example, and `alone` what each compared attack leaves."""
+    examples, at = len(robust), f"At {norm} {format_eps(eps)}"
+
+    def shows(hits: int | Tensor, limit: float) -> bool:
+        return _clearly_above(int(hits), examples, limit)
+
+    if "pgd" in alone and shows((alone["pgd"] & ~robust).sum(), MASKED):
+        left, truth = alone["pgd"].float().mean(), robust.float().mean()
+        message = (
+            f"{at}, PGD leaves {left:.1%} accuracy and the worst case {truth:.1%}: gradients are masked."
+        )
+        yield Finding("masked-gradients", message, norm, eps)
+    if {"fgsm", "pgd"} <= set(alone) and shows(only := (alone["pgd"] & ~alone["fgsm"]).sum(), ONE_STEP):
+        message = f"{at}, one FGSM step breaks {int(only)} of {examples} examples that PGD's many steps miss."
+        yield Finding("one-step-beats-many", message, norm, eps)
+    if shows(counts["black_box"], BLACK_BOX):
+        message = (
+            f"{at}, {counts['black_box']} of {examples} examples fell only to attacks that do not use the "
+            "model's gradients, so more may be breakable."
+        )
+        yield Finding("black-box-beats-white-box", message, norm, eps)
+    if shows(counts["recheck"], UNCONVERGED):
+        message = (
+            f"{at}, longer runs broke {counts['recheck']} more of {examples} examples, so more may follow."
+        )
+        yield Finding("not-converged", message, norm, eps)

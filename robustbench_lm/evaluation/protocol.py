@@ -1,0 +1,38 @@
+"""Everything about an evaluation except the model and the examples."""
+
+import math
+from dataclasses import dataclass, field
+
+from robustbench_lm.attacks import Suite
+from robustbench_lm.errors import InputError
+from robustbench_lm.threat import NORMS, Bounds, Norm, check_eps
+
+#: Raise this when a change to the referee, the cascade or the audit can change a result.
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Protocol:
+    suite: Suite
+    threats: dict[Norm, tuple[float, ...]] = field(default_factory=dict)
+    margins: tuple[Norm, ...] = ()
+    bounds: Bounds = (0.0, 1.0)
+    batch_size: int | None = None
+    version: int = VERSION
+
+    def __post_init__(self) -> None:
+        for norm, grid in self.threats.items():
+            self.suite.require(norm)
+            for eps in grid:
+                check_eps(eps, norm, self.bounds)
+        if self.batch_size is not None and self.batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, not {self.batch_size}")
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        return tuple(norm for norm in NORMS if norm in self.threats or norm in self.margins)
+
+
+def default_batch_size(input_shape: tuple[int, ...]) -> int:
+    """The batch size is part of a result, so its default depends on the input alone, not on the machine."""
+    return max(8, min(256, 2**21 // math.prod(input_shape)))

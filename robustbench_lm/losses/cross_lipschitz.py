@@ -1,0 +1,28 @@
+"""Cross-Lipschitz regularisation (Hein and Andriushchenko, NeurIPS 2017)."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat
+from torch import Tensor, nn
+
+from robustbench_lm.losses.basic import Loss
+from robustbench_lm.models import at_least_float32
+from robustbench_lm.registry import register
+
+
+@register.loss("cross-lipschitz")
+def cross_lipschitz(*, weight: NonNegativeFloat = 0.01) -> Loss:
+    """Cross-entropy plus `weight` times the mean over class pairs of |grad f_l - grad f_m|^2 at the input."""
+
+    @torch.enable_grad()
+    def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
+        x = x.detach().requires_grad_()
+        logits = at_least_float32(model(x))
+        classes = logits.shape[1]
+        # The sum over pairs is 2K times the sum of squared distances from the mean gradient.
+        centred = (logits - logits.mean(1, keepdim=True)).sum(0)
+        gradients = (torch.autograd.grad(logit, x, create_graph=True)[0] for logit in centred)
+        spread = sum(gradient.flatten(1).square().sum(1) for gradient in gradients)
+        return F.cross_entropy(logits, y, reduction="none") + weight * 2 / classes * spread
+
+    return loss

@@ -1,0 +1,68 @@
+"""L-Softmax (Liu, Wen, Yu and Yang, ICML 2016)."""
+
+import math
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor, nn
+
+from robustbench_lm.losses.basic import Loss
+from robustbench_lm.models import at_least_float32, forward_with_features, head_of
+from robustbench_lm.registry import register
+
+
+def psi(cosine: Tensor, m: float) -> Tensor:
+    """(-1)^k cos(m theta) - 2k for theta in [k pi/m, (k+1) pi/m]: cos(m theta), made to keep falling."""
+    if m == int(m):
+        # Chebyshev's recurrence keeps arccos, whose slope is infinite at both ends, out of the gradient.
+        theta = cosine.detach().clamp(-1, 1).acos()
+        previous, cos_m = torch.ones_like(cosine), cosine
+        for _ in range(int(m) - 1):
+            previous, cos_m = cos_m, 2 * cosine * cos_m - previous
+    else:
+        limit = 1 - torch.finfo(cosine.dtype).eps
+        theta = cosine.clamp(-limit, limit).acos()
+        cos_m = (m * theta).cos()
+    k = (theta.detach() * (m / math.pi)).floor().clamp_max(math.ceil(m) - 1)
+    return (1 - 2 * (k % 2)) * cos_m - 2 * k
+
+
+def l_softmax_logits(features: Tensor, weight: Tensor, y: Tensor, *, m: float, lam: float = 0.0) -> Tensor:
+    """Logits [N, K] of a head `weight` [K, F] on `features` [N, F], with the margin on each label's."""
+    return _with_margin(features @ weight.T, features, weight, y, m, lam)
+
+
+def _with_margin(logits: Tensor, features: Tensor, weight: Tensor, y: Tensor, m: float, lam: float) -> Tensor:
+    rows = weight[y]
+    lengths = rows.norm(dim=1) * features.norm(dim=1)
+    cosine = (rows * features).sum(1) / lengths.clamp_min(1e-12)
+    change = lengths * (psi(cosine, m) - cosine) / (1 + lam)
+    return logits.scatter_add(1, y[:, None], change[:, None])
+
+
+@register.loss("l-softmax")
+def l_softmax(
+    *,
+    m: Annotated[float, Field(ge=1, le=64)] = 4.0,
+    lambda_start: NonNegativeFloat = 100.0,
+    lambda_min: NonNegativeFloat = 5.0,
+    anneal: Annotated[float, Field(ge=0, le=1)] = 0.5,
+) -> Loss:
+    """Cross-entropy with the label's angle multiplied by `m`, any real number from 1.
+
+    The margin is blended in with weight 1 / (1 + lambda), and 1 + lambda falls geometrically from
+    `lambda_start` to `lambda_min` over the first `anneal` of the training. A bias in the head is left as it is.
+    """
+    start = 1 + max(lambda_start, lambda_min)
+
+    def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
+        done = min(1.0, progress / anneal) if anneal else 1.0
+        lam = start * ((1 + lambda_min) / start) ** done - 1
+        logits, features = map(at_least_float32, forward_with_features(model, x))
+        return F.cross_entropy(
+            _with_margin(logits, features, head_of(model).weight, y, m, lam), y, reduction="none"
+        )
+
+    return loss

@@ -1,0 +1,85 @@
+"""The large-margin loss (Elsayed, Krishnan, Mobahi, Regan and Bengio, NeurIPS 2018)."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from robustbench_lm.config.settings import Several
+from robustbench_lm.losses.basic import Loss
+from robustbench_lm.models import at_least_float32, forward_with_layers, layer_names
+from robustbench_lm.registry import register
+from robustbench_lm.threat import DUAL, LossNorm, length
+
+
+def boundary_distances(
+    scores: Tensor,
+    layers: Sequence[Tensor],
+    y: Tensor,
+    *,
+    norm: LossNorm = "l2",
+    top_k: int = 1,
+    exact: bool = False,
+    epsilon: float = 1e-6,
+) -> Tensor:
+    """First-order distances [layers, top_k, N] to the boundaries with the `top_k` best wrong classes.
+
+    Each is the gap in `scores` [N, K] over the dual norm of that gap's gradient at one of `layers`, which
+    are tensors that `scores` was computed from. Unless `exact`, the denominator gets no gradient.
+    """
+    wrong = scores.detach().scatter(1, y[:, None], -torch.inf)
+    rivals = wrong.topk(min(top_k, scores.shape[1] - 1)).indices
+    gaps = scores.gather(1, y[:, None]) - scores.gather(1, rivals)
+    distances = []
+    for gap in gaps.unbind(1):
+        gradients = torch.autograd.grad(gap.sum(), list(layers), retain_graph=True, create_graph=exact)
+        slopes = torch.stack([length(at_least_float32(gradient), DUAL[norm]) for gradient in gradients])
+        distances.append(gap / (epsilon + slopes))
+    return torch.stack(distances, dim=1)
+
+
+@register.loss("large-margin")
+def large_margin(
+    *,
+    norm: LossNorm = "l2",
+    gamma: PositiveFloat = 10000.0,
+    alpha: Annotated[float, Field(ge=1)] | None = 4.0,
+    layers: Annotated[Several[str], Field(min_length=1)] = ("all",),
+    top_k: PositiveInt = 1,
+    aggregate: Literal["max", "sum"] = "max",
+    scores: Literal["probabilities", "logits"] = "probabilities",
+    denominator: Literal["constant", "exact"] = "constant",
+    scale_by_size: bool = False,
+    ce_weight: NonNegativeFloat = 0.0,
+    epsilon: NonNegativeFloat = 1e-6,
+) -> Loss:
+    """How far the distance to the boundary falls short of `gamma`, averaged over `layers`.
+
+    A distance below gamma * (1 - alpha) is clipped and gets no gradient, which is how mislabelled points are
+    ignored; `alpha=None` clips nothing. `layers` takes `input`, `hidden`, `all` and layer names.
+    `scale_by_size` multiplies each distance by its layer's size, as the authors do for linf.
+    """
+    wanted = [layers] if isinstance(layers, str) else layers
+    floor = None if alpha is None else gamma * (1 - alpha)
+
+    def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
+        every = layer_names(model)
+        groups = {"all": every, "hidden": every[1:] or every}
+        names = list(dict.fromkeys(name for entry in wanted for name in groups.get(entry, [entry])))
+        with torch.enable_grad():
+            logits, activations = forward_with_layers(model, x, names)
+            logits = at_least_float32(logits)
+            values = logits.softmax(1) if scores == "probabilities" else logits
+            distances = boundary_distances(
+                values, activations, y, norm=norm, top_k=top_k, exact=denominator == "exact", epsilon=epsilon
+            )
+        if scale_by_size:
+            distances = torch.stack([d * h[0].numel() for d, h in zip(distances, activations, strict=True)])
+        shortfall = gamma - distances.clamp(floor, gamma)
+        total = (shortfall.amax(1) if aggregate == "max" else shortfall.sum(1)).mean(0)
+        return total + ce_weight * F.cross_entropy(logits, y, reduction="none") if ce_weight else total
+
+    return loss

@@ -1,0 +1,40 @@
+"""A trained classifier in one safetensors file that says how to rebuild it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from robustbench_lm.errors import InputError, located
+from robustbench_lm.models.classifier import Classifier, Shape, build_classifier
+from robustbench_lm.registry import Spec, component
+from robustbench_lm.seeds import seeded
+from robustbench_lm.store import Record, read_record, write_record
+
+
+def restore(spec: Spec, input_shape: Shape, classes: int, weights: Mapping[str, np.ndarray]) -> Classifier:
+    with seeded(0, "weights that are overwritten"):
+        model = build_classifier(spec, input_shape, classes)
+    model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    return model.eval()
+
+
+def save_checkpoint(
+    path: Path, spec: Spec, input_shape: Shape, classes: Sequence[str], weights: Mapping[str, np.ndarray]
+) -> None:
+    """The arrays are the state dict, so `safetensors.torch.load_file` reads them too."""
+    settings = component("model", spec.name).schema(**spec.settings).model_dump(mode="json")
+    facts = {"model": spec.name, "settings": settings, "input_shape": input_shape, "classes": classes}
+    write_record(path, Record(facts, dict(weights)))
+
+
+def load_checkpoint(path: str | Path) -> Classifier:
+    """The classifier that `run` saved, in eval mode. It takes inputs in [0, 1]."""
+    record = read_record(Path(path))
+    with located(path):
+        if record is None or "model" not in record.facts:
+            raise InputError("damaged, or not a checkpoint that `run` wrote; other weights go with --weights")
+        facts = record.facts
+        spec = component("model", facts["model"]).resolve(facts["settings"])
+        return restore(spec, tuple(facts["input_shape"]), len(facts["classes"]), record.arrays)

@@ -1,0 +1,96 @@
+"""What run.json says about a benchmark: the resolved config, and notes on how it was run."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic_core import to_jsonable_python
+
+from robustbench_lm.config import Choice
+from robustbench_lm.plan import Plan
+from robustbench_lm.plan.methods import tuning_budget
+from robustbench_lm.registry import Kind, component
+from robustbench_lm.runfolder import Manifest
+from robustbench_lm.store import Store
+from robustbench_lm.threat import format_eps
+from robustbench_lm.trial.facts import device_name, protocol_facts, versions
+
+
+def command_line(config: str | Path | Mapping[str, Any], overrides: Sequence[str]) -> str:
+    if isinstance(config, Mapping):
+        return "robustbench_lm.run(config)"
+    return shlex.join(["run-bench", str(config), *(word for item in overrides for word in ("--set", item))])
+
+
+def benchmark_manifest(plan: Plan, command: str, device: torch.device, store: Store) -> Manifest:
+    config = plan.config
+    return Manifest(
+        kind="run",
+        name=config.name,
+        command=command,
+        config=_resolved(plan),
+        methods=list(plan.methods),
+        seeds=list(config.seeds),
+        datasets=plan.datasets,
+        protocol=protocol_facts(config.evaluate.suite, plan.protocol, transfer=config.evaluate.transfer),
+        versions=versions(),
+        device=device_name(device),
+        notes=[*_transfer_notes(plan, store), *_selection_notes(plan)],
+    )
+
+
+def _resolved(plan: Plan) -> dict[str, Any]:
+    """The config with every default spelt out and sweeps expanded. It is itself a valid config."""
+    config = plan.config
+
+    def choices(kind: Kind, given: tuple[Choice, ...]) -> list[dict[str, Any]]:
+        return [{"name": c.name, **component(kind, c.name).resolve(c.settings).settings} for c in given]
+
+    shared, methods = config.train.model_dump(), {}
+    for name, (first, *_) in plan.methods.items():
+        own = {key: value for key, value in first.train.model_dump().items() if value != shared[key]}
+        methods[name] = {"loss": first.loss.name, **first.loss.settings, "train": own, "tune": first.grid}
+        methods[name] = {key: value for key, value in methods[name].items() if value != {}}
+    resolved: dict[str, Any] = config.model_dump() | {
+        "methods": methods,
+        "validation": plan.selection and plan.selection.split,
+    }
+    resolved["tuning"]["tune"] = {}  # each method now carries its whole grid
+    resolved |= {"dataset": choices("dataset", config.dataset), "model": choices("model", config.model)}
+    return to_jsonable_python(resolved, fallback=str)
+
+
+def _transfer_notes(plan: Plan, store: Store) -> Iterator[str]:
+    sources = {g.measurement.source.key: g.labels for g in plan.groups if g.measurement.source}
+    if sources:
+        yield "Transferred examples come from PGD on an independently seeded cross-entropy model (clean data)."
+    for key, labels in sources.items():
+        if (record := store.get("trainings", key)) and "failure" in record.facts:
+            yield f"That model failed for {labels['model']} on {labels['dataset']}, so nothing was transferred there."
+
+
+def _selection_notes(plan: Plan) -> Iterator[str]:
+    if plan.selection is None:
+        return
+    split, protocol, score = (
+        plan.selection.split,
+        plan.selection.protocol,
+        plan.selection.metric.replace("_", " "),
+    )
+    if protocol:
+        norm = protocol.norms[0]
+        score += f" ({norm} {format_eps(protocol.threats[norm][0])})" if protocol.threats else f" ({norm})"
+    labels = (
+        "as noisy as the training labels"
+        if split.labels == "noisy"
+        else "clean, whatever the training labels"
+    )
+    yield f"{split.fraction:.0%} of the training examples are held out for validation. Their labels are {labels}."
+    evaluated = "last checkpoint" if split.checkpoint == "last" else "selected checkpoint"
+    yield f"The selected checkpoint is the one with the best validation {score}. The {evaluated} is the one evaluated."
+    if budget := tuning_budget(plan.config):
+        yield f"Tuning chose by validation {score}, with {budget} trainings for each tuned method in each cell."
+        if fixed := [name for name, candidates in plan.methods.items() if not candidates[0].repeats]:
+            yield f"Not tuned, for want of a grid: {', '.join(fixed)}."

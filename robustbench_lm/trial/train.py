@@ -1,0 +1,146 @@
+"""Train one model and store it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+
+from robustbench_lm.data import Split, TrainingSet, training_set
+from robustbench_lm.errors import EvaluationError, InputError, TrainingError
+from robustbench_lm.evaluation import examine
+from robustbench_lm.evaluation.accuracy import accuracy, predict
+from robustbench_lm.evaluation.protocol import default_batch_size
+from robustbench_lm.models import Classifier, build_classifier, mode
+from robustbench_lm.models.checkpoint import restore
+from robustbench_lm.seeds import seeded
+from robustbench_lm.stats import quantile
+from robustbench_lm.store import Record, Store
+from robustbench_lm.training import Trainer, peak_memory
+from robustbench_lm.trial.figures import figure
+from robustbench_lm.trial.specs import Selection, Training
+
+# How many examples set the normalisation, feed the training curve, and are attacked for a validation score.
+_NORMALISATION_SAMPLE = 2000
+_CURVE_SAMPLE = 256
+_ATTACKED_SAMPLE = 200
+
+
+def train_job(training: Training, store: Store, device: torch.device) -> None:
+    """A divergence is stored like any other outcome, since running again would only repeat it."""
+    try:
+        record = _train(training, device)
+    except (TrainingError, EvaluationError) as error:
+        record = Record({"failure": str(error)})
+    store.put("trainings", training.key, record)
+
+
+def rehearse(training: Training) -> None:
+    """Take one tiny step, so that a wrong layer name or model shape is an error before any training starts."""
+    full = training.data.load().train
+    try:
+        with seeded(0, "rehearsal"):
+            _trainer(training, full.take(full.sample(2)), torch.device("cpu")).gradients(torch.arange(2), 0.0)
+    except InputError:
+        raise
+    except Exception:  # any other fault is for the trial itself to meet and record
+        return
+
+
+def trained_model(training: Training, record: Record, checkpoint: str, device: torch.device) -> Classifier:
+    data = training.data
+    return _placed(
+        restore(training.model, data.input_shape, data.classes, record.under(f"{checkpoint}/")), device
+    )
+
+
+def _placed(model: Classifier, device: torch.device) -> Classifier:
+    """On the device. Built-in models go channels last, which pools several times faster."""
+    model.to(device)
+    if all(type(module).__module__.startswith(("torch.", "robustbench_lm.")) for module in model.modules()):
+        model.to(memory_format=torch.channels_last)
+    return model
+
+
+def _trainer(training: Training, train: Split, device: torch.device) -> Trainer:
+    with seeded(training.seed, "initialisation"):
+        model = build_classifier(training.model, train.input_shape, training.data.classes)
+    model.fit_normalisation(train.inputs(train.sample(_NORMALISATION_SAMPLE)))
+    return Trainer(
+        _placed(model, device), training.loss.build(), train.to(device), training.settings, training.seed
+    )
+
+
+def _train(training: Training, device: torch.device) -> Record:
+    selection, data = training.selection, training.data
+    given = training_set(
+        data.load().train,
+        data.classes,
+        training.regime,
+        selection.split if selection else None,
+        training.seed,
+    )
+    batch_size = default_batch_size(data.input_shape)
+    trainer = _trainer(training, given.train, device)
+    trained = trainer.run(
+        training.steps,
+        accuracy=partial(
+            accuracy, data=given.train.take(given.train.sample(_CURVE_SAMPLE)), batch_size=batch_size
+        ),
+        validate=_scorer(selection, given.validation, batch_size) if selection and given.validation else None,
+    )
+    checkpoints = {"last": trained.last, "selected": trained.selected}
+    trainer.model.load_state_dict(checkpoints[training.checkpoint])
+    figures = [
+        *_fit(trainer.model, given, batch_size),
+        figure("train_seconds", trained.seconds),
+        figure("train_steps", training.steps),
+        figure("peak_memory_mb", _step_memory(trainer)),
+    ]
+    scores = [leg["validation_score"] for leg in trained.history]
+    score = max(scores) if training.checkpoint == "selected" else scores[-1]
+    arrays = {
+        f"{kind}/{name}": w.numpy() for kind, weights in checkpoints.items() for name, w in weights.items()
+    }
+    return Record({"figures": figures, "history": trained.history, "validation_score": score}, arrays)
+
+
+def _scorer(selection: Selection, data: Split, batch_size: int) -> Callable[[nn.Module], float]:
+    protocol = selection.protocol
+    if protocol is None:
+        return partial(accuracy, data=data, batch_size=batch_size)
+    sample, (norm,) = data.take(data.sample(_ATTACKED_SAMPLE)), protocol.norms
+
+    def score(model: nn.Module) -> float:
+        distance = examine(model, sample, protocol, witnesses=0).distance[norm]
+        if selection.metric == "median_margin":
+            # An unbroken example means that the attack failed, which must not win the selection.
+            return quantile(distance.nan_to_num(posinf=0), 0.5)
+        return (distance > protocol.threats[norm][0]).double().mean().item()
+
+    return score
+
+
+def _fit(model: nn.Module, given: TrainingSet, batch_size: int) -> list[dict]:
+    """How noisy the labels really were, and how many of the wrong ones the model learnt."""
+    predicted, labels = predict(model, given.train, batch_size), given.train.y
+    if len(predicted.unique()) == 1:
+        raise TrainingError(
+            f"collapsed: the model predicts class {int(predicted[0])} for every training example"
+        )
+    wrong = labels != given.true_labels
+    if not wrong.any():
+        return []
+    return [
+        figure("realised_noise", wrong.double().mean(), n=len(wrong)),
+        figure("memorised_noise", (predicted == labels)[wrong].double().mean(), n=int(wrong.sum())),
+    ]
+
+
+def _step_memory(trainer: Trainer) -> float:
+    """Megabytes for the weights, the optimiser's state, and the peak of one more step, which is thrown away."""
+    state = [value for values in trainer.optimizer.state.values() for value in values.values()]
+    held = sum(tensor.nbytes for tensor in (*trainer.parameters, *state) if isinstance(tensor, torch.Tensor))
+    rows = next(trainer.batches())
+    with seeded(0, "memory", device=rows.device), mode(trainer.model, training=True):
+        return round(held / 1e6 + peak_memory(lambda: trainer.gradients(rows, 1.0)), 2)
