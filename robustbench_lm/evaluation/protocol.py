@@ -7,7 +7,7 @@ from robustbench_lm.attacks import Suite
 from robustbench_lm.errors import InputError
 from robustbench_lm.threat import NORMS, Bounds, Norm, check_eps
 
-#: Raise this when a change to the referee, the cascade or the audit can change a result.
+#: Raise this when a change to the referee, the cascade, the bounds or the audit can change a result.
 VERSION = 1
 
 
@@ -18,6 +18,9 @@ class Protocol:
     margins: tuple[Norm, ...] = ()
     bounds: Bounds = (0.0, 1.0)
     batch_size: int | None = None
+    #: Whether to prove lower bounds, and the exact step's time limit per example and eps (None: no such step).
+    certify: bool = False
+    exact_seconds: float | None = None
     version: int = VERSION
 
     def __post_init__(self) -> None:
@@ -27,6 +30,16 @@ class Protocol:
                 check_eps(eps, norm, self.bounds)
         if self.batch_size is not None and self.batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {self.batch_size}")
+        if self.exact_seconds is not None:
+            self._check_exact(self.exact_seconds)
+
+    def _check_exact(self, seconds: float) -> None:
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+            raise InputError(f"the exact step needs a time limit in seconds above 0, not {seconds!r}")
+        if not self.certify:
+            raise InputError("the exact step is a part of certification, so it needs certify as well")
+        if "linf" not in self.threats:
+            raise InputError("the exact step decides linf budgets only, and no linf eps was given")
 
     @property
     def norms(self) -> tuple[Norm, ...]:
