@@ -35,7 +35,8 @@ class Cascade:
         # Per threat, the least share of each example's gap that any claim left: who is nearest to breaking.
         self._gap_left: dict[Threat, Tensor] = defaultdict(lambda: torch.ones_like(y, dtype=x.dtype))
 
-    def run(self) -> None:
+    def run(self, safe: dict[Norm, Tensor] | None = None) -> None:
+        """`safe` is a proved radius per example. The cascade spends nothing on budgets within it."""
         protocol, suite = self.protocol, self.protocol.suite
         correct = self.referee.correct.nonzero()[:, 0]
         self._count_dead_gradients(correct[:_GRADIENT_SAMPLE])
@@ -49,14 +50,13 @@ class Cascade:
             if self.transfer:
                 self.alone["transfer", norm] = self.referee.unbroken()
             # Largest first: surviving is the costly outcome, and each example then pays for it only once.
+            settled = torch.zeros_like(self.referee.correct)
             for threat in reversed(threats):
-                self._worst_case(threat, settled=self._settled(threat, threats))
+                proved = safe[norm] >= threat.eps if safe and norm in safe else False
+                self._worst_case(threat, skipped=settled | proved)
+                settled = self.referee.distance[norm] > threat.eps
             if threats:
                 self._try_unlimited(threats[-1])
-
-    def _settled(self, threat: Threat, threats: list[Threat]) -> float:
-        """The next larger budget. What survived that is not attacked again at this one."""
-        return min((other.eps for other in threats if other.eps > threat.eps), default=math.inf)
 
     def _attack(self, entry: Entry, rows: Tensor, threat: Threat, referee: Referee | None = None) -> Ruling:
         referee = referee or self.referee
@@ -83,9 +83,8 @@ class Cascade:
             rows = (distance > threat.eps).nonzero()[:, 0]
             distance[rows] = distance[rows].minimum(self._attack(entry, rows, threat).distance)
 
-    def _worst_case(self, threat: Threat, settled: float) -> None:
+    def _worst_case(self, threat: Threat, skipped: Tensor) -> None:
         suite, counts = self.protocol.suite, self.evidence[threat.norm, threat.eps]
-        skipped = self.referee.distance[threat.norm] > settled
         for entry in suite.select(threat.norm, "cascade", "recheck"):
             broke = self._in_waves(entry, threat, skipped)
             counts["black_box"] += broke if entry.gradient_free else 0
