@@ -1,13 +1,23 @@
 """The keys of a benchmark config. Components' own settings are checked by the registry."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from pydantic import field_validator as on_field
 from pydantic import model_validator as on_model
 
 from robustbench_lm.config.settings import Settings, Several
+from robustbench_lm.errors import InputError
 from robustbench_lm.threat import NORMS, Norm, check_eps
 
 Rate = Annotated[float, Field(ge=0, le=1)]
@@ -34,6 +44,19 @@ class Choice(Settings):
         return {"name": given} if isinstance(given, str) else gather_settings(given, set(cls.model_fields))
 
 
+def _as_files(given: Any) -> Any:
+    """`{path: FILE}`, and a name that can only be a path, stand for the data set `files`."""
+    given = {"name": given} if isinstance(given, str) else given
+    if not isinstance(given, Mapping):
+        return given
+    name = given.get("name")
+    if name is None and "path" in given:
+        return {**given, "name": "files"}
+    if isinstance(name, str) and "path" not in given and re.search(r"[/\\]|\.(npz|[ct]sv)$", name.lower()):
+        return {**given, "name": "files", "path": name}
+    return given
+
+
 class Augmentation(Settings):
     """Random shifts of up to `shift` pixels, and random left-right flips."""
 
@@ -56,6 +79,7 @@ class TrainSettings(Settings):
     grad_clip: PositiveFloat | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     augment: Augmentation = Augmentation()
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
 
 class Method(Settings):
@@ -158,6 +182,8 @@ class EvaluateSettings(Settings):
     measures: Several[Measure] = ("features", "verification", "layer-margins")
     gaussian_noise: Several[PositiveFloat] = ()
     pairs: PairsFile | None = None
+    certify: bool = False
+    exact_seconds: PositiveFloat | None = None
 
 
 class Config(Settings):
@@ -166,7 +192,7 @@ class Config(Settings):
     name: str = "benchmark"
     description: str = ""
     plugins: Several[str] = ()
-    dataset: Annotated[Several[Choice], Field(min_length=1)]
+    dataset: Annotated[Several[Annotated[Choice, BeforeValidator(_as_files)]], Field(min_length=1)]
     model: Annotated[Several[Choice], Field(min_length=1)] = (Choice(name="cnn-small"),)
     train: TrainSettings = TrainSettings()
     methods: Annotated[dict[str, Method], Field(min_length=1)]
@@ -175,6 +201,18 @@ class Config(Settings):
     validation: ValidationSettings | None = None
     tuning: TuningSettings = TuningSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        """The default model needs images, so a table has a default of its own."""
+        if not isinstance(given, Mapping):
+            return given
+        if "label" in given:
+            raise InputError("`label` goes inside `dataset`, as in dataset: {path: table.csv, label: NAME}")
+        listed = given.get("dataset")
+        sources = map(_as_files, listed if isinstance(listed, list) else [listed])
+        paths = [str(source.get("path")).lower() for source in sources if isinstance(source, Mapping)]
+        return {"model": "mlp", **given} if any(path.endswith((".csv", ".tsv")) for path in paths) else given
 
     @on_field("name", mode="before")
     @classmethod
