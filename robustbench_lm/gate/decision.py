@@ -1,11 +1,11 @@
 """From measured drops to verdicts, with the reason for each."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from robustbench_lm import stats
 from robustbench_lm.gate import drops
 from robustbench_lm.gate.limits import Limits
 from robustbench_lm.gate.pairing import Measurement
@@ -14,6 +14,11 @@ from robustbench_lm.gate.result import FigureVerdict, Finding
 #: The most that luck with the seed is assumed to move an accuracy, and a margin as a share of itself.
 SEED_NOISE = 0.10
 MARGIN_SEED_NOISE = 0.25
+#: The level of the whole check. Seeds leave one point of the 5% to the collapse rule's false alarms.
+LEVEL = {"examples": 0.05, "seeds": 0.04}
+#: Equally good models disagree far more under attack than on clean inputs, so robust accuracy is the
+#: noisiest figure as well as the main one. A method's robust accuracies together weigh at least this.
+ROBUST_WEIGHT = 4
 
 
 def decide(measurements: Sequence[Measurement], limits: Limits) -> tuple[Finding, ...]:
@@ -21,13 +26,14 @@ def decide(measurements: Sequence[Measurement], limits: Limits) -> tuple[Finding
 
     The intervals need no correction: the check passes only if every one of them does.
     """
-    findings = []
-    for found, p in zip(measurements, stats.holm([one.drop.p for one in measurements]), strict=True):
+    findings, weights = [], _weights(measurements)
+    corrected = drops.weighted_holm([found.drop.p for found in measurements], weights)
+    for found, p, weight in zip(measurements, corrected, weights, strict=True):
         tolerance, floor, drop = limits.tolerance(found.figure), limits.floor(found.figure), found.drop
         verdict, reason = _judge(found, p, tolerance, floor)
         needed = None
         if verdict == "inconclusive" and not math.isnan(drop.estimate):
-            needed, advice = _advise(found, tolerance, stats.ALPHA / len(measurements))
+            needed, advice = _advise(found, tolerance, LEVEL[found.paired_by] * weight / sum(weights))
             reason += f"; {advice}"
         findings.append(
             Finding(
@@ -52,6 +58,14 @@ def decide(measurements: Sequence[Measurement], limits: Limits) -> tuple[Finding
     return tuple(findings)
 
 
+def _weights(measurements: Sequence[Measurement]) -> list[float]:
+    budgets = Counter(found.subject for found in measurements if found.figure.eps is not None)
+    return [
+        1 if found.figure.eps is None else max(1, ROBUST_WEIGHT / budgets[found.subject])
+        for found in measurements
+    ]
+
+
 def _judge(found: Measurement, p: float, tolerance: float, floor: float | None) -> tuple[FigureVerdict, str]:
     figure, drop = found.figure, found.drop
     allowed = f"the tolerance of {figure.format_change(tolerance)}"
@@ -65,7 +79,7 @@ def _judge(found: Measurement, p: float, tolerance: float, floor: float | None) 
         if drop.high <= tolerance:
             return "passed", f"any drop is within {allowed}"
         return "inconclusive", f"a drop beyond {allowed} cannot be ruled out"
-    if p < stats.ALPHA:
+    if p < LEVEL[found.paired_by]:
         chance = "p < 0.0001" if p < 1e-4 else f"p = {p:.2g}"
         return "regression", f"the drop is beyond {allowed} and statistically supported ({chance})"
     noise = MARGIN_SEED_NOISE if figure.is_margin else SEED_NOISE
