@@ -26,7 +26,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Line:
-    """One method's row. `remark` tells of failed seeds."""
+    """One method's row. `remark` tells of failed or missing seeds."""
 
     method: str
     entries: tuple[Entry, ...]

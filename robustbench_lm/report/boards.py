@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from robustbench_lm import tables
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Column, Entry, Line, Table
-from robustbench_lm.report.study import CLEAN, TEXTBOOK, WORST_CASE, Cell, Measure, Scope, Study
+from robustbench_lm.report.study import CLEAN, ITERATIVE, TEXTBOOK, WORST_CASE, Cell, Measure, Scope, Study
 
 #: More columns of figures than this do not fit on a printed page, so the table is continued.
 MAX_COLUMNS = 7
-#: PGD or CW is highlighted if it leaves this much more accuracy than the worst case. FGSM nearly always does.
-OVERSTATEMENT = 0.05
-_ITERATIVE = ("pgd", "cw")
+#: PGD or CW is highlighted if it leaves this much more accuracy than the worst case.
+OVERSTATEMENT = 0.1
 
 
 @dataclass(frozen=True)
@@ -120,11 +119,17 @@ def folded(found: Iterable[Table], when: bool = True) -> list[Table]:
     return [replace(table, folded=when) for table in found]
 
 
-def failure_remark(study: Study, cell: Cell, method: str) -> str:
+def _failures(study: Study, cell: Cell, method: str) -> str:
     failed = study.failed(cell, method)
     if failed and study.is_eval:
         return "failed"
     return f"{failed} of {wording.counted(study.trials(cell, method), 'seed')} failed" if failed else ""
+
+
+def _remark(study: Study, cell: Cell, method: str) -> str:
+    trials = study.trials(cell, method)
+    fewer = trials < len(study.manifest.seeds) and not study.is_eval
+    return _failures(study, cell, method) or f"only {wording.counted(trials, 'seed')}" * fewer
 
 
 def _in_points(detail: str) -> str:
@@ -151,7 +156,7 @@ def _tabulate(
             Line(
                 method,
                 tuple(entry(study, source, method) for source in part),
-                failure_remark(study, cells[0], method) if len(cells) == 1 else "",
+                _remark(study, cells[0], method) if len(cells) == 1 else "",
             )
             for method in study.all_methods
             if method in tried
@@ -162,8 +167,7 @@ def _tabulate(
 
 
 def _absent(study: Study, cell: Cell, method: str) -> Entry:
-    failed = study.failed(cell, method)
-    return Entry("failed" if failed and failed == study.trials(cell, method) else "n/a")
+    return Entry("failed" if method in study.lost(cell) else "n/a")
 
 
 def _figure(study: Study, source: Source, method: str) -> Entry:
@@ -172,13 +176,14 @@ def _figure(study: Study, source: Source, method: str) -> Entry:
     if not (reading := readings.get(method)):
         return _absent(study, cell, method)
     comparison = study.comparison(cell, method, measure)
-    remark = failure_remark(study, cell, method)
+    remark = _failures(study, cell, method)
     hints = [f"Audit warning: {', '.join(reading.signs)}" if reading.signs else "", remark]
     # Nothing measured here is negative but an angular margin, whatever a t interval says.
     low = max(reading.low, 0.0) if measure.metric != "angular_margin" else reading.low
+    varies = wording.number(measure.metric, low) != wording.number(measure.metric, reading.high)
     return Entry(
         wording.number(measure.metric, reading.mean) + (wording.FAILED if remark else ""),
-        wording.interval(measure.metric, low, reading.high) if low != reading.high else "",
+        wording.interval(measure.metric, low, reading.high) if varies else "",
         reading.mean,
         verdict=comparison.verdict if comparison and comparison.verdict != "inconclusive" else "",
         warned=bool(reading.signs),
@@ -221,5 +226,5 @@ def _attack(study: Study, source: Source, method: str) -> Entry:
     return replace(
         entry,
         detail=wording.number(source.measure.metric, gap, signed=True),
-        overstated=source.measure.attack in _ITERATIVE and gap >= OVERSTATEMENT,
+        overstated=source.measure.attack in ITERATIVE and gap >= OVERSTATEMENT,
     )

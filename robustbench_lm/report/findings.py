@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from robustbench_lm.report import wording
-from robustbench_lm.report.study import CLEAN, TEXTBOOK, Cell, Measure, Scope, Study
+from robustbench_lm.report.study import CLEAN, ITERATIVE, Cell, Measure, Scope, Study
 from robustbench_lm.report.wording import amount, counted, listed
 from robustbench_lm.threat import format_eps
 
@@ -23,7 +23,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Answer:
-    """What was found for one data set and model: the gist, then the figures behind it."""
+    """What was found for one data set and model: the gist, a statement per line, then the figures."""
 
     title: str
     lead: str
@@ -44,8 +44,12 @@ def answers(study: Study) -> list[Answer]:
     found = []
     for scope in study.scopes:
         topics = _topics(study, scope)
-        findings = (Finding(wording.sentence_case(topic.name), _finding(study, topic)) for topic in topics)
-        found.append(Answer(wording.scope_name(scope.main), _lead(study, scope, topics), tuple(findings)))
+        findings = tuple(
+            Finding(wording.sentence_case(topic.name), _finding(study, topic) + _lost(study, topic.cell))
+            for topic in topics
+        )
+        lead = _lead(study, scope, topics) + (_losses(study, scope) if topics else "")
+        found.append(Answer(wording.scope_name(scope.main), lead, findings))
     return found
 
 
@@ -62,9 +66,12 @@ def certainty(study: Study) -> str:
         if len(study.all_methods) > 1:
             text += " For a verdict between two models, paired by example, use run-bench check."
         return text
-    seeds = len(study.manifest.seeds)
-    if seeds < 2:
+    counts = {
+        study.trials(cell, m) for scope in study.scopes for cell in scope.cells for m in study.methods(cell)
+    }
+    if max(counts, default=0) < 2:
         return "One seed gives no interval and no verdict. Run three or more to compare methods."
+    seeds = " to ".join(map(str, sorted({min(counts), max(counts)})))  # merged runs may be uneven
     text = f"Intervals are 95% t intervals over {seeds} seeds."
     if any(study.compares(scope.main) for scope in study.scopes):
         text += (
@@ -96,7 +103,9 @@ def _topics(study: Study, scope: Scope) -> list[_Topic]:
         topics.append(_Topic(f"median {margin}", f"in {margin}", main, measure))
     noisy = [cell for cell in scope.regimes if cell.noisy and cell.train_size == main.train_size]
     small = [cell for cell in scope.regimes if not cell.noisy]
-    for cell in [*sorted(noisy, key=lambda cell: cell.label_noise or 0)[-1:], *small[-1:]]:
+    by_rate = sorted(noisy, key=lambda cell: cell.label_noise or 0)
+    noisiest = {(cell.noise_type or "").partition(":")[0]: cell for cell in by_rate}
+    for cell in [*noisiest.values(), *small[-1:]]:
         regime = f"with {wording.regime_name(scope, cell)}"
         topics.append(_Topic(f"accuracy {regime}", regime, cell, CLEAN))
     return [topic for topic in topics if study.readings(topic.cell, topic.measure)]
@@ -107,6 +116,20 @@ def _judged(study: Study, topic: _Topic, verdict: str) -> list[str]:
     found = {m: study.comparison(topic.cell, m, topic.measure) for m in study.methods(topic.cell)}
     sizes = {method: abs(c.difference) for method, c in found.items() if c and c.verdict == verdict}
     return sorted(sizes, key=lambda method: -sizes[method])
+
+
+def _lost(study: Study, cell: Cell) -> str:
+    return f" Failed: {names}." if (names := listed(study.lost(cell))) else ""
+
+
+def _losses(study: Study, scope: Scope) -> str:
+    """A method that cannot train somewhere has no verdict there, and would otherwise look unbeaten."""
+    places = defaultdict(list)
+    for method in study.all_methods:
+        if cells := [cell for cell in scope.cells if method in study.lost(cell)]:
+            regimes = listed((f"with {wording.regime_name(scope, cell)}" for cell in cells), most=2)
+            places["" if len(cells) == len(scope.cells) else f" {regimes}"].append(method)
+    return "".join(f"\n{listed(methods)} failed on every seed{where}." for where, methods in places.items())
 
 
 def _lead(study: Study, scope: Scope, topics: list[_Topic]) -> str:
@@ -139,8 +162,8 @@ def _lead(study: Study, scope: Scope, topics: list[_Topic]) -> str:
         )
     finished = study.readings(topics[0].cell, topics[0].measure)
     if rest := [method for method in finished if method not in (*records, study.baseline)]:
-        sentences.append(f"There is no verdict on {listed(rest)}.")
-    return " ".join(sentences)
+        sentences.append(f"For {listed(rest)}, the main figures give no verdict.")
+    return "\n".join(sentences)
 
 
 def _lead_for_many(study: Study, scope: Scope, topics: list[_Topic]) -> str:
@@ -153,14 +176,14 @@ def _lead_for_many(study: Study, scope: Scope, topics: list[_Topic]) -> str:
     text = (
         f"Of {counted(rivals, 'method')}, {better or 'none'} {'are' if better > 1 else 'is'} better than "
         f"{study.baseline} on at least one main figure, "
-        f"and {worse or 'none'} {'are' if worse > 1 else 'is'} worse."
+        f"and {worse or 'none'} {'are' if worse > 1 else 'is'} shown to be worse."
     )
     leaders = defaultdict(list)
     for topic in topics:
         if winners := _judged(study, topic, "better"):
             leaders[winners[0]].append(topic.phrase)
     gains = [f"{method} {listed(phrases, most=6)}" for method, phrases in leaders.items()]
-    return f"{text} The largest gains with a verdict: {'; '.join(gains)}." if gains else text
+    return f"{text}\nThe largest gains with a verdict: {'; '.join(gains)}." if gains else text
 
 
 def _lead_without_verdicts(study: Study, scope: Scope, topics: list[_Topic]) -> str:
@@ -201,11 +224,10 @@ def _finding(study: Study, topic: _Topic) -> str:
     better, worse = _judged(study, topic, "better"), _judged(study, topic, "worse")
     sentences = []
     if rivals[0] not in (*better, *worse):
-        doubt = found.note if (found := study.comparison(cell, rivals[0], measure)) else None
         ahead = readings[rivals[0]].mean > readings[study.baseline].mean
         role = "has the highest mean" if rivals[0] == ranked[0] else "is ahead" if ahead else "comes closest"
         sentences.append(
-            f"{rivals[0]} {role}, {_against(study, topic, rivals[0])}: {doubt or 'inconclusive'}."
+            f"{rivals[0]} {role}, {_against(study, topic, rivals[0])}: {_doubt(study, topic, rivals[0])}."
         )
     if better:
         sentences.append(f"{better[0]} is better, {_against(study, topic, better[0])}.")
@@ -216,6 +238,10 @@ def _finding(study: Study, topic: _Topic) -> str:
     elif worse:
         sentences.append(f"{worse[0]} is worse, {_against(study, topic, worse[0])}.")
         sentences += [f"Also worse: {listed(worse[1:])}."] * (len(worse) > 1)
+    last = study.comparison(cell, rivals[-1], measure)
+    if rivals[1:] and last and last.high < 0 and last.verdict == "inconclusive" and not last.note:
+        trailing = _with_difference(study, topic, rivals[-1])
+        sentences.append(f"{trailing} is furthest behind: {_doubt(study, topic, rivals[-1])}.")
     blocked = (m for m in rivals[1:] if (found := study.comparison(cell, m, measure)) and found.note)
     if names := listed(f"{method} ({_value(study, topic, method)})" for method in blocked):
         sentences.append(f"A warning or a failed seed blocks the verdict on {names}.")
@@ -223,6 +249,15 @@ def _finding(study: Study, topic: _Topic) -> str:
     if names := listed(f"{method} ({_value(study, topic, method)})" for method in unpaired):
         sentences.append(f"Too few finite results for a verdict: {names}.")
     return " ".join(sentences)
+
+
+def _doubt(study: Study, topic: _Topic, method: str) -> str:
+    """Why there is no verdict, which needs saying where the interval seems to give one."""
+    found = study.comparison(topic.cell, method, topic.measure)
+    if found and found.note:
+        return found.note
+    excludes_zero = found and (found.low > 0 or found.high < 0)
+    return "inconclusive after Holm's correction" if excludes_zero else "inconclusive"
 
 
 def _value(study: Study, topic: _Topic, method: str) -> str:
@@ -281,20 +316,20 @@ def _audit(study: Study) -> str:
 
 
 def _widest_gap(study: Study) -> str:
-    """The plainest case of masked gradients: where even the best textbook attack misses the most."""
+    """The plainest case of masked gradients: where PGD or CW misses the most."""
     widest, text = 0.0, ""
     for cell in (scope.main for scope in study.scopes):
         for worst in study.worst_cases(cell):
-            attacks = {name: study.readings(cell, worst._replace(attack=name)) for name in TEXTBOOK}
+            attacks = {name: study.readings(cell, worst._replace(attack=name)) for name in ITERATIVE}
             for method, reading in study.readings(cell, worst).items():
                 left = [(found[method].mean, name) for name, found in attacks.items() if method in found]
                 if (
                     "masked-gradients" not in reading.signs
                     or not left
-                    or min(left)[0] - reading.mean <= widest
+                    or max(left)[0] - reading.mean <= widest
                 ):
                     continue
-                accuracy, attack = min(left)
+                accuracy, attack = max(left)
                 widest = accuracy - reading.mean
                 where = f" for {wording.scope_name(cell)}" * (len(study.scopes) > 1)
                 text = (

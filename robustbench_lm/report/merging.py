@@ -56,6 +56,13 @@ def _origins(run: Run) -> list[dict[str, Any]]:
 
 def _recipe_differences(first: Run, second: Run) -> Iterator[str]:
     """One name must mean one thing, or a mean over seeds would mix two recipes."""
+    ours, theirs = (
+        {tables.key(row, tables.GROUP): row["settings"] for row in tables.rows(run.tuning) if row["chosen"]}
+        for run in (first, second)
+    )
+    for group, settings in ours.items():
+        if theirs.get(group, settings) != settings:
+            yield f"Tuning chose differently for {group[-1]}: {settings} against {theirs[group]}."
     for a, b in itertools.product(_origins(first), _origins(second)):
         for dataset, model, method in a["trained"]:
             if not any(names[:2] == [dataset, model] for names in b["trained"]):

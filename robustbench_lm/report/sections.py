@@ -37,8 +37,8 @@ def sections(study: Study) -> list[Section]:
             "attacks",
             "Textbook attacks and the worst case",
             contents.attacks,
-            "Papers often report FGSM, PGD or CW alone. Where even the strongest of them leaves clearly more "
-            "accuracy than the worst case, suspect masked gradients. Each plot shows the "
+            "Papers often report FGSM, PGD or CW alone. Where PGD or CW leaves clearly more accuracy than "
+            "the worst case, it overstates the method: suspect masked gradients. Each plot shows the "
             "budget with the widest such gap. In the tables, the small figure is the excess over the worst "
             f"case, shaded for PGD and CW from {100 * boards.OVERSTATEMENT:g} points.",
         ),
@@ -89,7 +89,8 @@ def sections(study: Study) -> list[Section]:
             "training",
             "Training and cost",
             contents.training,
-            "Curves are means over the seeds that finished. Times depend on what else the machine was doing.",
+            "Curves are means over the seeds that finished. "
+            "Times depend on what else the machine was doing, and memory counts tensors only.",
         ),
         (
             "tuning",

@@ -17,6 +17,8 @@ from robustbench_lm.threat import NORMS
 
 WORST_CASE = "worst_case"
 TEXTBOOK = ("fgsm", "pgd", "cw")
+#: The textbook attacks that should come close to the worst case. One step of FGSM seldom does.
+ITERATIVE = ("pgd", "cw")
 
 
 class Cell(NamedTuple):
@@ -133,6 +135,10 @@ class Study:
 
     def failed(self, cell: Cell, method: str) -> int:
         return len(self._failed.get((cell, method), ()))
+
+    def lost(self, cell: Cell) -> list[str]:
+        """The methods of which every seed failed."""
+        return [m for m in self.methods(cell) if self.failed(cell, m) == self.trials(cell, m)]
 
     def count(self, cell: Cell, method: str, measure: Measure) -> int | None:
         """How many examples the figure was measured on."""

@@ -27,7 +27,7 @@ def short_leaderboard(study: Study) -> tuple[list[str], list[list[str]]]:
                 failed = sum(study.failed(cell, method) for cell in scope.cells)
                 row.append(f"{failed} of {trials}" if failed else "")
             rows.append([wording.scope_name(scope.main), *row] if len(cells) > 1 else row)
-    return ["setting"] * (len(cells) > 1) + header + ["failed"] * any_failed, rows
+    return ["setting"] * (len(cells) > 1) + header + ["failed trials"] * any_failed, rows
 
 
 def _heading(measure: Measure) -> str:

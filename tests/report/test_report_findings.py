@@ -39,6 +39,15 @@ def test_the_answer_names_the_winner_with_the_difference_in_comparisons_csv(run)
     assert text["Clean accuracy"].endswith("inconclusive.")
 
 
+def test_an_interval_that_excludes_zero_without_a_verdict_is_explained():
+    run = make_run(threats={}, extras=False)
+    values = [0.9, 0.9, 0.9, 0.935, 0.95, 0.965, 0.865, 0.85, 0.835]  # p = 0.029 each, and 0.057 corrected
+    text = said(replace(run, results=run.results.assign(value=values)))
+    assert text["lead"].startswith("No method is shown to be better or worse")
+    assert text["Clean accuracy"].count("inconclusive after Holm's correction") == 2
+    assert f"wide ({wording.MINUS}5.0 points) is furthest behind" in text["Clean accuracy"]
+
+
 def test_the_answer_follows_the_baseline(run):
     reversed_run = replace(run, manifest=run.manifest.model_copy(update={"methods": list(METHODS[::-1])}))
     text = said(reversed_run)
@@ -91,7 +100,15 @@ def test_failed_seeds_are_shown_and_block_a_win():
     assert {entry.text for entry in lines["masking"].entries} == {"failed"}
     assert said(lossy)["Failed trials"].startswith("5 of 12 trials failed")
     header, rows = headline(lossy)
-    assert [header[-1], *(row[-1] for row in rows)] == ["failed", "", "4 of 4", "1 of 4"]
+    assert [header[-1], *(row[-1] for row in rows)] == ["failed trials", "", "4 of 4", "1 of 4"]
+
+
+def test_a_winner_that_cannot_train_under_noise_is_said_to_have_failed(run):
+    results = run.results.copy()
+    results.loc[(results.method == "wide") & (results.label_noise == 0.5), "status"] = "failed"
+    text = said(replace(run, results=results))
+    assert text["lead"].endswith("wide failed on every seed with 50% label noise.")
+    assert text["Accuracy with 50% label noise"].endswith("Failed: wide.")
 
 
 def test_a_failed_baseline_is_given_as_the_reason_for_no_verdict():

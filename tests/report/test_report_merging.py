@@ -7,9 +7,10 @@ from report_fixtures import make_run
 
 from robustbench_lm.cli.report import report
 from robustbench_lm.errors import InputError, NotComparableError
-from robustbench_lm.report import headline
+from robustbench_lm.report import boards, findings, headline
 from robustbench_lm.report.merging import merge
-from robustbench_lm.runfolder import read_run, write_run
+from robustbench_lm.report.study import Study
+from robustbench_lm.runfolder import read_run, table, write_run
 
 
 def small(methods=("plain", "masking"), **changes):
@@ -83,6 +84,22 @@ def test_a_merged_run_remembers_each_recipe():
     assert merged(both, small(datasets=["other"], lr=0.1, seeds=[1])).manifest.seeds == [0, 1]
     with pytest.raises(NotComparableError, match="lr differs"):
         merged(both, small(datasets=["other"], seeds=[1]))
+
+
+def test_seeds_that_were_tuned_to_different_settings_are_not_averaged():
+    def tuned(seed, settings):
+        run = small(["plain"], seeds=[seed])
+        return replace(run, tuning=table("tuning", run.results[:1].assign(settings=settings, chosen=1)))
+
+    assert len(merged(tuned(0, '{"m": 2}'), tuned(1, '{"m": 2}')).tuning) == 1
+    with pytest.raises(NotComparableError, match="Tuning chose differently for plain"):
+        merged(tuned(0, '{"m": 2}'), tuned(1, '{"m": 4}'))
+
+
+def test_uneven_seeds_are_owned_up_to():
+    study = Study(merged(small(["plain"], seeds=[0, 1, 2]), small(["wide"], seeds=[0, 1])))
+    assert "over 2 to 3 seeds" in findings.certainty(study)
+    assert [line.remark for line in boards.published(study)[0].lines] == ["", "only 2 seeds"]
 
 
 def test_two_attack_seeds_of_one_model_are_not_averaged():

@@ -7,13 +7,13 @@ from matplotlib.patches import Patch
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import INK, Canvas, name_rows, rows_panel
-from robustbench_lm.report.study import TEXTBOOK, Cell, Measure, Reading, Study
+from robustbench_lm.report.study import ITERATIVE, TEXTBOOK, Cell, Measure, Reading, Study
 
 _MARKERS = {"fgsm": "o", "pgd": "x", "cw": "|"}
 
 
 def most_telling(study: Study, cell: Cell) -> list[Measure]:
-    """For each norm, the worst case at the budget where the textbook attacks miss the most."""
+    """For each norm, the worst case at the budget where PGD or CW misses the most."""
     by_norm = defaultdict(list)
     for worst in study.worst_cases(cell):
         if _textbook(study, cell, worst):
@@ -26,11 +26,9 @@ def _textbook(study: Study, cell: Cell, worst: Measure) -> dict[str, dict[str, R
 
 
 def _gap(study: Study, cell: Cell, worst: Measure) -> float:
-    attacks = _textbook(study, cell, worst).values()
-    return max(
-        min((found[method].mean for found in attacks if method in found), default=0.0) - reading.mean
-        for method, reading in study.readings(cell, worst).items()
-    )
+    floor = study.readings(cell, worst)
+    attacks = (study.readings(cell, worst._replace(attack=name)) for name in ITERATIVE)
+    return max((found[m].mean - floor[m].mean for found in attacks for m in found if m in floor), default=0.0)
 
 
 def beside_worst_case(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:

@@ -56,7 +56,9 @@ def against_label_noise(canvas: Canvas, scope: Scope) -> list[Chart]:
         subset = None if size == scope.main.train_size else size
         title = f"Against {kind} label noise" + (f", with {subset:,} examples" if subset else "")
         name = canvas.name(scope.main, "accuracy", kind, "noise", subset)
-        charts.append(canvas.finish(ax, name, title, note=_bars_note(methods), legend=methods))
+        charts.append(
+            canvas.finish(ax, name, title, note=_regime_note(study, cells, methods), legend=methods)
+        )
     return charts
 
 
@@ -73,7 +75,9 @@ def against_train_size(canvas: Canvas, scope: Scope) -> list[Chart]:
         suffix = noise if cells[0].noisy else None
         title = "Against the amount of data" + (f", with {suffix}" if suffix else "")
         name = canvas.name(scope.main, "accuracy-train-size", suffix)
-        charts.append(canvas.finish(ax, name, title, note=_bars_note(methods), legend=methods))
+        charts.append(
+            canvas.finish(ax, name, title, note=_regime_note(study, cells, methods), legend=methods)
+        )
     return charts
 
 
@@ -118,6 +122,12 @@ def _has_intervals(study: Study) -> bool:
 
 def _bars_note(methods: Sequence[str]) -> str:
     return "" if len(methods) <= MOST_WITH_INTERVALS else "Intervals are in the tables."
+
+
+def _regime_note(study: Study, cells: Sequence[Cell], methods: Sequence[str]) -> str:
+    lost = wording.listed(dict.fromkeys(method for cell in cells for method in study.lost(cell)))
+    gaps = f"Points are missing for {lost}, where every seed failed." if lost else ""
+    return f"{gaps} {_bars_note(methods)}".strip()
 
 
 def _reach(examples: Mapping[str, list[pd.DataFrame]], largest_eps: float) -> float:

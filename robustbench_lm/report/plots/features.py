@@ -34,7 +34,15 @@ def projections(canvas: Canvas, cell: Cell) -> list[Chart]:
         ax = Figure(figsize=(_SIDE, _SIDE)).add_axes((0.02, 0.02, 0.96, 0.96))
         ax.set_axis_off()
         colours = np.array(sns.color_palette("colorblind", MOST_CLASSES))[np.searchsorted(shown, labels)]
-        ax.scatter(points[:, 0], points[:, 1], c=colours, s=7, linewidth=0, alpha=0.75, rasterized=True)
+        ax.scatter(
+            points[:, 0],
+            points[:, 1],
+            c=colours,
+            s=7 if len(points) > 300 else 13,
+            linewidth=0,
+            alpha=0.75,
+            rasterized=True,
+        )
         for number in np.unique(labels):  # named in place, so that nobody has to tell ten colours apart
             x, y = np.median(points[labels == number], axis=0)
             name = label(classes[number] if number < len(classes) else str(number), 12)
