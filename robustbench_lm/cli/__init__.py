@@ -14,7 +14,16 @@ from robustbench_lm.cli.evaluate import eval_command
 from robustbench_lm.cli.listing import list_command
 from robustbench_lm.cli.report import report
 from robustbench_lm.cli.run import run
+from robustbench_lm.cli.store import store_command
 from robustbench_lm.errors import BenchError
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which is how Slurm and container runtimes press Ctrl-C."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
 
 
 class _Commands(click.Group):
@@ -28,15 +37,15 @@ class _Commands(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        previous = signal.signal(signal.SIGTERM, _terminate)
         try:
             return super().invoke(ctx)
         except BenchError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(error.exit_code)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as stop:
             click.echo("Stopped. Finished work is in the store: run the same command to resume.", err=True)
-            ctx.exit(130)
+            ctx.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except Exception:
@@ -59,5 +68,5 @@ def main() -> None:
     """
 
 
-for command in (run, eval_command, report, check, baseline, list_command):
+for command in (run, eval_command, report, check, baseline, list_command, store_command):
     main.add_command(command)

@@ -1,10 +1,16 @@
 """`run-bench run`."""
 
-from pathlib import Path
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from robustbench_lm.cli.shared import device_option, out_option, show_outcome, store_option
+from robustbench_lm.errors import BenchError
+
+if TYPE_CHECKING:
+    from robustbench_lm.runner import Outlook, ShardResult
 
 
 @click.command()
@@ -19,41 +25,60 @@ from robustbench_lm.cli.shared import device_option, out_option, show_outcome, s
     "--workers",
     type=click.IntRange(1),
     metavar="N",
-    help="Processes.  [default: one per core up to 8, or per GPU]",
+    help="Processes in all.  [default: one per core up to 8, or one to four per GPU]",
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
+@click.option("--shard", metavar="I/N", help="Do only part I of N. The last to end writes the run folder.")
+@click.option(
+    "--save-every",
+    type=click.FloatRange(0),
+    default=30,
+    metavar="SECONDS",
+    help="How often a training saves its state, to resume from.  [default: 30]",
 )
 @click.option("--dry-run", is_flag=True, help="Show what is cached and what remains, and do nothing.")
-def run(
-    config: str,
-    out: Path | None,
-    store: Path | None,
-    overrides: tuple[str, ...],
-    device: str,
-    workers: int | None,
-    dry_run: bool,
-) -> None:
+def run(config: str, shard: str | None, dry_run: bool, **options: Any) -> None:
     """Train, attack and compare the methods of a preset or YAML file.
 
     Running it again resumes it. The word `run` may be left out.
     """
     from robustbench_lm.config import load_config
+    from robustbench_lm.engines import Shard, check_device_name
 
-    load_config(config, overrides)  # most mistakes show here, before the wait for torch
+    # Most mistakes show here, before the wait for torch.
+    load_config(config, options["overrides"])
+    check_device_name(options["device"])
+    part = str(Shard() if shard is None else Shard.parse(shard))
     from robustbench_lm import runner
 
-    if not dry_run:
-        show_outcome(
-            runner.run(
-                config,
-                out=out,
-                store=store,
-                overrides=overrides,
-                device=device,
-                workers=workers,
-                progress=True,
-            )
+    if dry_run:
+        _show_outlook(
+            runner.outlook(config, store=options["store"], overrides=options["overrides"], shard=part)
         )
-        return
-    outlook = runner.outlook(config, store=store, overrides=overrides)
+    elif shard is None:
+        show_outcome(runner.run(config, progress=True, **options))
+    else:
+        _show_shard(part, runner.run_shard(config, part, progress=True, **options))
+
+
+def _show_outlook(outlook: Outlook) -> None:
     click.echo(f"{outlook.name}: {outlook.trials} trials")
     for stage, (cached, total) in outlook.stages.items():
         click.echo(f"  {stage:<11}{cached:>6} cached{total - cached:>7} remaining")
+
+
+def _show_shard(shard: str, result: ShardResult) -> None:
+    click.echo(
+        f"Shard {shard}: {result.trials - len(result.failures)} of its {result.trials} trials are done."
+    )
+    if result.run:
+        show_outcome(result.run)
+        return
+    for failure in result.failures:
+        click.echo("Failed: {method}, seed {seed}: {reason}".format_map(failure))
+    click.echo(
+        f"The study still lacks {result.outstanding} trials. The shard that completes it writes the run folder; "
+        "so does this command without --shard, after doing whatever is left."
+    )
+    if result.failures:
+        click.get_current_context().exit(BenchError.exit_code)

@@ -1,7 +1,25 @@
-"""Where jobs run: in this process, or in worker processes."""
+"""Where jobs run: in this process, in worker processes, or on a Dask cluster.
 
-from robustbench_lm.engines.devices import default_workers, find_devices
+Importing this package does not load torch, because a Dask scheduler and its workers import it too.
+"""
+
+from robustbench_lm.engines.cluster import ClusterEngine
+from robustbench_lm.engines.devices import check_device_name, default_workers, find_devices
+from robustbench_lm.engines.dispatch import Engine, dispatch
 from robustbench_lm.engines.jobs import Job, Setup
-from robustbench_lm.engines.local import LocalEngine
+from robustbench_lm.engines.local import InProcessEngine, LocalEngine
+from robustbench_lm.engines.shards import Shard
 
-__all__ = ["Job", "LocalEngine", "Setup", "default_workers", "find_devices"]
+__all__ = [
+    "ClusterEngine",
+    "Engine",
+    "InProcessEngine",
+    "Job",
+    "LocalEngine",
+    "Setup",
+    "Shard",
+    "check_device_name",
+    "default_workers",
+    "dispatch",
+    "find_devices",
+]

@@ -1,31 +1,58 @@
 """Which devices to use, and how many workers to start on them."""
 
-import os
+from __future__ import annotations
 
-import torch
+import os
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from robustbench_lm.errors import InputError, unknown
 
+if TYPE_CHECKING:
+    import torch
+
 #: Each worker holds its own torch and its own copy of the data.
 _MOST_BY_DEFAULT = 8
+#: One process cannot launch a small model's kernels as fast as a GPU finishes them.
+_SHARING_A_GPU = 4
+
+
+def check_device_name(name: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name.lower()):
+        raise unknown("device", name, ["auto", "cpu", "cuda", "cuda:0"])
 
 
 def find_devices(name: str = "auto") -> list[torch.device]:
     """`auto` is every visible GPU, else the CPU. `cuda` is every GPU, and `cuda:1` that one."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    import torch
+
+    check_device_name(name)
     kind, _, index = name.lower().partition(":")
-    if kind not in ("auto", "cpu", "cuda"):
-        raise unknown("device", name, ["auto", "cpu", "cuda", "cuda:0"])
-    if kind == "cpu" or (kind == "auto" and not gpus):
+    count = torch.cuda.device_count() if kind != "cpu" and torch.cuda.is_available() else 0
+    if kind != "cuda" and not count:
         return [torch.device("cpu")]
-    chosen = [gpu for gpu in gpus if index in ("", str(gpu.index))]
+    chosen = [torch.device("cuda", number) for number in range(count) if not index or number == int(index)]
     if not chosen:
-        raise InputError(f"--device {name}: torch sees {len(gpus) or 'no'} CUDA devices. Use --device cpu.")
+        seen = f"only cuda:0 to cuda:{count - 1}" if count else "no CUDA device"
+        why = "" if torch.backends.cuda.is_built() else ", as this build of torch has no CUDA"
+        raise InputError(
+            f"--device {name}: torch sees {seen}{why}. Use --device {'cuda' if count else 'cpu'}."
+        )
     return chosen
 
 
-def default_workers(devices: list[torch.device]) -> int:
-    if devices[0].type == "cuda":
-        return len(devices)
+def default_workers(devices: Sequence[torch.device], *, small_models: bool = False) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_BY_DEFAULT)
+    if devices[0].type != "cuda":
+        return min(cores, _MOST_BY_DEFAULT)
+    each = min(_SHARING_A_GPU, cores // len(devices)) if small_models else 1
+    return len(devices) * max(1, each)
+
+
+def only(device: torch.device) -> dict[str, str]:
+    """The environment in which `device` is the only GPU. A process takes memory on every GPU that it touches."""
+    if device.type != "cuda":
+        return {}
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return {"CUDA_VISIBLE_DEVICES": listed.split(",")[device.index].strip() if listed else str(device.index)}

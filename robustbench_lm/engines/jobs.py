@@ -1,44 +1,88 @@
 """A unit of work, and what a process needs in order to do it."""
 
+from __future__ import annotations
+
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
-import torch
 
-from robustbench_lm import registry
-from robustbench_lm.errors import WriteError, describe
+from robustbench_lm import __version__, registry
+from robustbench_lm.errors import InputError, WriteError, describe
 from robustbench_lm.store import Store
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt at a job ended. `busy` means that another run is doing the same job."""
+
+    error: str | None = None
+    busy: bool = False
 
 
 @dataclass(frozen=True)
 class Job:
-    """`work(subject, store, device)` leaves its result in the store under `subject.key`."""
+    """`work(subject, store, device)` leaves its result in the store, after which `done(subject, store)` holds.
+
+    `after` are the keys of the jobs whose results it reads.
+    """
 
     work: Callable[[Any, Store, torch.device], None]
+    done: Callable[[Any, Store], bool]
     subject: Any
+    after: tuple[str, ...] = ()
 
-    def do(self, store: Store, device: torch.device) -> str | None:
-        """Returns what went wrong, if anything. Only a store that cannot be written stops the other jobs."""
-        threads = torch.get_num_threads()
+    @property
+    def key(self) -> str:
+        return self.subject.key
+
+    def do(self, store: Store, device: torch.device) -> Outcome:
+        """Only a store that cannot be written stops the other jobs."""
+        import torch
+
+        with store.claim(self.key) as ours, _repeatable(device):
+            if not ours:
+                return Outcome(busy=True)
+            try:
+                if not self.done(self.subject, store):
+                    self.work(self.subject, store, device)
+            except WriteError:
+                raise
+            except (torch.OutOfMemoryError, MemoryError):
+                return Outcome("out of memory; use fewer --workers or a smaller batch_size, and run again")
+            except (Exception, SystemExit) as error:
+                return Outcome(describe(error))
+        return Outcome()
+
+
+@contextmanager
+def _repeatable(device: torch.device) -> Iterator[None]:
+    import torch
+
+    with ExitStack() as stack:
         # One thread each, because sums depend on how they are split and results must not depend on workers.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         # Saturated softmaxes make subnormal numbers, on which a CPU can be many times slower.
+        stack.callback(torch.set_flush_denormal, False)
         torch.set_flush_denormal(True)
-        try:
-            self.work(self.subject, store, device)
-        except WriteError:
-            raise
-        except Exception as error:
-            return describe(error)
-        finally:
-            torch.set_flush_denormal(False)
-            torch.set_num_threads(threads)
-        return None
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.callback(torch.cuda.empty_cache)  # other workers may share the GPU
+        yield
+
+
+def _releases() -> str:
+    return f"robustbench-lm {__version__} with torch {version('torch').partition('+')[0]}"
 
 
 @dataclass(frozen=True)
@@ -48,13 +92,17 @@ class Setup:
     path: tuple[str, ...]
     files: tuple[Path, ...]
     components: bytes
+    releases: str
 
     @classmethod
-    def capture(cls, files: tuple[Path, ...], used: set[tuple[str, str]]) -> "Setup":
+    def capture(cls, files: tuple[Path, ...], used: set[tuple[str, str]]) -> Setup:
         needed = [found for found in registry.plug_ins() if (found.kind, found.name) in used]
-        return cls(tuple(sys.path), files, cloudpickle.dumps(needed))
+        path = tuple(str(Path(entry).absolute()) for entry in sys.path)
+        return cls(path, files, cloudpickle.dumps(needed), _releases())
 
     def apply(self) -> None:
+        if _releases() != self.releases:
+            raise InputError(f"a worker has {_releases()}, and this run has {self.releases}")
         sys.path += [entry for entry in self.path if entry not in sys.path]
         for file in self.files:
             registry.import_file(file)

@@ -1,4 +1,7 @@
-"""A worker process: reads pickled jobs from its standard input and answers on its standard output."""
+"""A worker process: reads pickled jobs from its standard input and answers on its standard output.
+
+It is run as a file and imports the package late, so that it heeds its parent from its first moment.
+"""
 
 import os
 import pickle
@@ -6,36 +9,45 @@ import queue
 import signal
 import sys
 import threading
-from typing import Any
-
-from robustbench_lm.errors import BenchError
+from typing import Any, BinaryIO
 
 
-def _listen(inbox: "queue.SimpleQueue[Any]") -> None:
+def _listen(messages: BinaryIO, inbox: "queue.SimpleQueue[Any]") -> None:
     """Pass messages on. The input closes when the parent ends, however it ends, and so does this process."""
     try:
         while True:
-            inbox.put(pickle.load(sys.stdin.buffer))
+            inbox.put(pickle.load(messages))
     finally:
         os._exit(0)
 
 
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a plug-in prints must stay out of the answers
+    messages, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # Whatever a plug-in reads or prints must stay out of the messages.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(inbox,), daemon=True).start()
-    setup, store, device = pickle.loads(inbox.get())
+    threading.Thread(target=_listen, args=(messages, inbox), daemon=True).start()
+    sys.path[:] = inbox.get()
+
+    import robustbench_lm.trial  # noqa: F401  (seconds of imports, spent while the parent rehearses)
+    from robustbench_lm.engines.devices import find_devices
+    from robustbench_lm.errors import BenchError, describe
+
+    setup, store, name = pickle.loads(inbox.get())
+    device = None
     while True:
         message = inbox.get()
         try:
-            if setup:
+            if device is None:
                 setup.apply()
-                setup = None
+                device = find_devices(name)[0]
             answer = pickle.loads(message).do(store, device)
         except BenchError as error:
             answer = error
+        except Exception as error:
+            answer = BenchError(f"a worker cannot take this run's jobs: {describe(error)}")
         pickle.dump(answer, answers)
         answers.flush()
 

@@ -1,6 +1,7 @@
 """The two commands that make a run folder: `run` for a benchmark, and `assess` for one given model."""
 
 from robustbench_lm.runner.assessment import Assessment, assess
-from robustbench_lm.runner.benchmark import Outlook, outlook, run
+from robustbench_lm.runner.benchmark import ShardResult, run, run_shard
+from robustbench_lm.runner.looking_ahead import Outlook, needed_keys, outlook
 
-__all__ = ["Assessment", "Outlook", "assess", "outlook", "run"]
+__all__ = ["Assessment", "Outlook", "ShardResult", "assess", "needed_keys", "outlook", "run", "run_shard"]

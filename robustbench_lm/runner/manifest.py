@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic_core import to_jsonable_python
 
 from robustbench_lm.config import Choice
@@ -15,7 +14,8 @@ from robustbench_lm.registry import Kind, component
 from robustbench_lm.runfolder import Manifest
 from robustbench_lm.store import Store
 from robustbench_lm.threat import format_eps
-from robustbench_lm.trial.facts import device_name, protocol_facts, versions
+from robustbench_lm.trial import Trial
+from robustbench_lm.trial.facts import protocol_facts, versions
 
 
 def command_line(config: str | Path | Mapping[str, Any], overrides: Sequence[str]) -> str:
@@ -24,8 +24,10 @@ def command_line(config: str | Path | Mapping[str, Any], overrides: Sequence[str
     return shlex.join(["run-bench", str(config), *(word for item in overrides for word in ("--set", item))])
 
 
-def benchmark_manifest(plan: Plan, command: str, device: torch.device, store: Store) -> Manifest:
+def benchmark_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Store) -> Manifest:
     config = plan.config
+    # The devices that did the work, which on a cluster or in a shared store are not this machine's.
+    devices = {(store.facts("trainings", trial.training.key) or {}).get("device") for trial in trials}
     return Manifest(
         kind="run",
         name=config.name,
@@ -36,8 +38,8 @@ def benchmark_manifest(plan: Plan, command: str, device: torch.device, store: St
         datasets=plan.datasets,
         protocol=protocol_facts(config.evaluate.suite, plan.protocol, transfer=config.evaluate.transfer),
         versions=versions(),
-        device=device_name(device),
-        notes=[*_transfer_notes(plan, store), *_selection_notes(plan)],
+        device="; ".join(sorted(filter(None, devices))) or "unknown",
+        notes=[*_transfer_notes(plan, store), *_selection_notes(plan), *_memory_notes(trials, store)],
     )
 
 
@@ -67,8 +69,18 @@ def _transfer_notes(plan: Plan, store: Store) -> Iterator[str]:
     if sources:
         yield "Transferred examples come from PGD on an independently seeded cross-entropy model (clean data)."
     for key, labels in sources.items():
-        if (record := store.get("trainings", key)) and "failure" in record.facts:
+        if "failure" in (store.facts("trainings", key) or {}):
             yield f"That model failed for {labels['model']} on {labels['dataset']}, so nothing was transferred there."
+
+
+def _memory_notes(trials: Sequence[Trial], store: Store) -> Iterator[str]:
+    found = ((store.facts("evaluations", trial.key) or {}).get("reduced_batch_size") for trial in trials)
+    if sizes := [size for size in found if size]:
+        yield (
+            f"Memory ran out in {len(sizes)} of {len(trials)} evaluations, which went on in batches as small as "
+            f"{min(sizes)}. Their figures are valid, and may differ slightly on a machine with more memory; "
+            f"evaluate.batch_size: {min(sizes)} makes them repeatable."
+        )
 
 
 def _selection_notes(plan: Plan) -> Iterator[str]:

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -13,10 +14,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from robustbench_lm.errors import InputError
 from robustbench_lm.report import write_report
 from robustbench_lm.runfolder import Run, check_destination, write_run
-from robustbench_lm.store import writing
+from robustbench_lm.store import DEFAULT_STORE, PARTIAL, waiting_for, writing
 
 REPORTS = Path("reports")
-STORE = REPORTS / ".store"
+STORE = DEFAULT_STORE
 
 
 def file_name(text: str) -> str:
@@ -34,26 +35,38 @@ def destination(out: str | Path | None, name: str) -> Path:
     return folder
 
 
-def publish(run: Run, folder: Path) -> Run:
-    with writing(folder):
+def publish(run: Run, folder: Path, *, then: Callable[[], None] | None = None) -> Run:
+    """Write the tables, whatever `then` adds, and the report. Runs that share the folder take turns."""
+    with writing(folder), waiting_for(folder / ".lock"):
+        for leftover in (*folder.glob(PARTIAL), *folder.glob(f"*/{PARTIAL}")):
+            if leftover.parent == folder or leftover.parent.name in ("checkpoints", "figures"):
+                leftover.unlink(missing_ok=True)
         write_run(run, folder)
+        if then:
+            then()
         write_report(run, folder)
     return replace(run, folder=folder)
 
 
 @contextmanager
-def progress_bar(title: str, total: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each amount done. The bar goes to standard error."""
+def progress_bars(totals: Mapping[str, int], *, shown: bool) -> Iterator[Callable[[str, int], None]]:
+    """Gives a function to call with a bar's title and each amount done. The bars go to standard error."""
     columns = ("{task.description:<11}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left")
-    console = Console(stderr=True)
     with Progress(
         *columns,
         TimeRemainingColumn(),
-        console=console,
-        disable=not (shown and total),
+        console=Console(stderr=True),
+        disable=not (shown and any(totals.values())),
         refresh_per_second=2,
         speed_estimate_period=24 * 3600,
-    ) as bar:
-        task = bar.add_task(title, total=total)
-        bar.advance(task, 0)  # the first sample, without which the time left stays unknown for two jobs
-        yield lambda done: bar.advance(task, done)
+    ) as bars:
+        tasks = {title: bars.add_task(title, total=total) for title, total in totals.items()}
+        for task in tasks.values():
+            bars.advance(task, 0)  # the first sample, without which the time left stays unknown for two jobs
+        yield lambda title, done: bars.advance(tasks[title], done)
+
+
+@contextmanager
+def progress_bar(title: str, total: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
+    with progress_bars({title: total}, shown=shown) as advance:
+        yield partial(advance, title)

@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,10 +19,15 @@ from robustbench_lm.errors import InputError, TrainingError
 from robustbench_lm.losses import Loss
 from robustbench_lm.models import head_of, mode
 from robustbench_lm.seeds import generator, seeded
+from robustbench_lm.store import Record
+from robustbench_lm.training import state
+from robustbench_lm.training.precision import arithmetic
 from robustbench_lm.training.recipe import augment, lr_factor, make_optimizer
+from robustbench_lm.training.state import Course, Saver
 
 #: A training is cut into this many equal legs. The loss is checked and the model scored after each.
 LEGS = 20
+_STAGED = 1000
 
 
 def step_count(settings: TrainSettings, full_size: int, *, subset: bool) -> int:
@@ -47,7 +53,9 @@ class Trainer:
     def __init__(self, model: nn.Module, loss: Loss, data: Split, settings: TrainSettings, seed: int) -> None:
         self.model, self.loss, self.data, self.settings, self.seed = model, loss, data, settings, seed
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.batch_size = min(settings.batch_size, len(data))
+        self.batch_size, self.device = min(settings.batch_size, len(data)), data.y.device
+        if isinstance(loss, nn.Module):
+            loss.to(self.device)
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -75,10 +83,10 @@ class Trainer:
         return loss
 
     def batches(self) -> Iterator[Tensor]:
-        """Row numbers, epoch after epoch. An epoch's incomplete last batch is left out."""
+        """Row numbers on the CPU, epoch after epoch. An epoch's incomplete last batch is left out."""
         random, size = generator(self.seed, "batch order"), self.batch_size
         while True:
-            order = torch.randperm(len(self.data), generator=random).to(self.data.y.device)
+            order = torch.randperm(len(self.data), generator=random)
             yield from order[: len(order) // size * size].split(size)
 
     def run(
@@ -87,35 +95,70 @@ class Trainer:
         *,
         accuracy: Callable[[nn.Module], float],
         validate: Callable[[nn.Module], float] | None = None,
+        saver: Saver | None = None,
+        saved: Record | None = None,
     ) -> Trained:
-        """Take `steps` steps. `accuracy` feeds the history, and `validate` selects a checkpoint."""
+        """Take `steps` steps. `accuracy` feeds the history, and `validate` selects a checkpoint.
+
+        `saved` is a state that a `saver` was given during an earlier attempt at the same training.
+        """
         self.optimizer.zero_grad()  # making the first optimiser imports much of torch, which is not training time
-        batches, history, seconds = self.batches(), [], 0.0
-        selected, best, done = {}, -math.inf, 0
-        for end in sorted({math.ceil(steps * leg / LEGS) for leg in range(1, LEGS + 1)}):
-            started = time.perf_counter()
-            loss = self._leg(batches, range(done, end), steps)
-            seconds, done = seconds + time.perf_counter() - started, end
+        saved = saved if saved and state.is_usable(saved, self.device) else None
+        course = state.restore(saved, self._stateful, self.optimizer, self.device) if saved else Course()
+        batches = islice(self.batches(), course.step, None)
+        ends = sorted({math.ceil(steps * leg / LEGS) for leg in range(1, LEGS + 1)})
+        for end in ends[len(course.history) :]:
+            with self.training_mode(), seeded(self.seed, "training", course.step, device=self.device):
+                if saved and course.losses:
+                    state.restore_random(saved, self.device)
+                loss = self._leg(course, batches, end, steps, saver)
             score = validate(self.model) if validate else None
-            history.append(
+            if score is not None and all(score >= leg["validation_score"] for leg in course.history):
+                course.selected = self._weights()
+            course.history.append(
                 {"step": end, "loss": loss, "train_accuracy": accuracy(self.model), "validation_score": score}
             )
-            if score is not None and score >= best:
-                selected, best = self._weights(), score
-        return Trained(self._weights(), selected, history, seconds)
+        return Trained(self._weights(), course.selected, course.history, course.seconds)
 
-    def _leg(self, batches: Iterator[Tensor], leg: range, steps: int) -> float:
+    @contextmanager
+    def training_mode(self) -> Iterator[None]:
+        """The model as a step needs it: in train mode, with the settings' precision and dropout."""
         with ExitStack() as stack:
             stack.enter_context(mode(self.model, training=True))
-            stack.enter_context(seeded(self.seed, "training", leg.start, device=self.data.y.device))
+            stack.enter_context(arithmetic(self.model, self.settings.precision, self.device))
             if self.settings.dropout:
                 stack.enter_context(head_of(self.model).register_forward_pre_hook(self._drop_features))
-            loss = torch.stack([self.step(next(batches), step / steps) for step in leg]).mean().item()
-        if not (math.isfinite(loss) and all(parameter.isfinite().all() for parameter in self.parameters)):
-            raise TrainingError(
-                f"diverged: the loss or a weight was not finite by step {leg.stop} of {steps}"
-            )
+            yield
+
+    def staged(self, batches: Iterator[Tensor], count: int) -> Iterator[Tensor]:
+        """The next `count` batches on the device. A copy makes the host wait, so many go over at once."""
+        for start in range(0, count, _STAGED):
+            yield from torch.stack(list(islice(batches, min(_STAGED, count - start)))).to(self.device)
+
+    def _leg(
+        self, course: Course, batches: Iterator[Tensor], end: int, steps: int, saver: Saver | None
+    ) -> float:
+        """Go on to step `end`. Returns the leg's mean loss."""
+        started = time.perf_counter()
+        for rows in self.staged(batches, end - course.step):
+            course.losses.append(self.step(rows, course.step / steps))
+            course.step += 1
+            if saver and saver.due():
+                course.losses[-1].item()  # what the device still has to do is training time
+                course.seconds += time.perf_counter() - started
+                saver.save(lambda: state.capture(course, self._stateful, self.optimizer, self.device))
+                started = time.perf_counter()
+        loss, course.losses = torch.stack(course.losses).mean().item(), []
+        finite = torch.stack([parameter.isfinite().all() for parameter in self.parameters]).all()
+        if not (math.isfinite(loss) and finite):
+            raise TrainingError(f"diverged: the loss or a weight was not finite by step {end} of {steps}")
+        course.seconds += time.perf_counter() - started
         return loss
+
+    @property
+    def _stateful(self) -> dict[str, nn.Module]:
+        """A loss that remembers anything from step to step must be a module, and keep it in buffers."""
+        return {"model": self.model} | ({"loss": self.loss} if isinstance(self.loss, nn.Module) else {})
 
     def _drop_features(self, head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         return F.dropout(inputs[0], self.settings.dropout, head.training)

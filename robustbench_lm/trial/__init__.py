@@ -2,7 +2,7 @@
 
 from robustbench_lm.trial.evaluate import evaluate_job
 from robustbench_lm.trial.specs import Data, Measurement, PairsSource, Selection, Training, Trial
-from robustbench_lm.trial.train import rehearse, train_job
+from robustbench_lm.trial.train import parameter_count, rehearse, train_job
 
 __all__ = [
     "Data",
@@ -12,6 +12,7 @@ __all__ = [
     "Training",
     "Trial",
     "evaluate_job",
+    "parameter_count",
     "rehearse",
     "train_job",
 ]

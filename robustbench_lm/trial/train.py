@@ -1,5 +1,6 @@
 """Train one model and store it."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -15,8 +16,10 @@ from robustbench_lm.models import Classifier, build_classifier, mode
 from robustbench_lm.models.checkpoint import restore
 from robustbench_lm.seeds import seeded
 from robustbench_lm.stats import quantile
-from robustbench_lm.store import Record, Store
-from robustbench_lm.training import Trainer, peak_memory
+from robustbench_lm.store import Record, Store, content_key
+from robustbench_lm.training import Saver, Trainer, peak_memory
+from robustbench_lm.training.precision import arithmetic
+from robustbench_lm.trial.facts import device_name
 from robustbench_lm.trial.figures import figure
 from robustbench_lm.trial.specs import Selection, Training
 
@@ -26,13 +29,21 @@ _CURVE_SAMPLE = 256
 _ATTACKED_SAMPLE = 200
 
 
-def train_job(training: Training, store: Store, device: torch.device) -> None:
+def train_job(
+    training: Training, store: Store, device: torch.device, *, save_every: float = math.inf
+) -> None:
     """A divergence is stored like any other outcome, since running again would only repeat it."""
+    saver = Saver(partial(store.put, "unfinished", training.key), save_every)
     try:
-        record = _train(training, device)
+        record = _train(training, device, saver, store.get("unfinished", training.key))
     except (TrainingError, EvaluationError) as error:
+        if isinstance(error.__cause__, torch.OutOfMemoryError):  # says nothing about the next attempt
+            raise
         record = Record({"failure": str(error)})
-    store.put("trainings", training.key, record)
+    store.put(
+        "trainings", training.key, Record(record.facts | {"device": device_name(device)}, record.arrays)
+    )
+    store.discard("unfinished", training.key)
 
 
 def rehearse(training: Training) -> None:
@@ -40,11 +51,19 @@ def rehearse(training: Training) -> None:
     full = training.data.load().train
     try:
         with seeded(0, "rehearsal"):
-            _trainer(training, full.take(full.sample(2)), torch.device("cpu")).gradients(torch.arange(2), 0.0)
+            trainer = _trainer(training, full.take(full.sample(2)), torch.device("cpu"))
+            with trainer.training_mode():
+                trainer.gradients(torch.arange(2), 0.0)
     except InputError:
         raise
     except Exception:  # any other fault is for the trial itself to meet and record
         return
+
+
+def parameter_count(training: Training) -> int:
+    with seeded(0, "weights that are only counted"):
+        model = build_classifier(training.model, training.data.input_shape, training.data.classes)
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def trained_model(training: Training, record: Record, checkpoint: str, device: torch.device) -> Classifier:
@@ -71,7 +90,7 @@ def _trainer(training: Training, train: Split, device: torch.device) -> Trainer:
     )
 
 
-def _train(training: Training, device: torch.device) -> Record:
+def _train(training: Training, device: torch.device, saver: Saver, saved: Record | None) -> Record:
     selection, data = training.selection, training.data
     given = training_set(
         data.load().train,
@@ -88,6 +107,8 @@ def _train(training: Training, device: torch.device) -> Record:
             accuracy, data=given.train.take(given.train.sample(_CURVE_SAMPLE)), batch_size=batch_size
         ),
         validate=_scorer(selection, given.validation, batch_size) if selection and given.validation else None,
+        saver=saver,
+        saved=saved,
     )
     checkpoints = {"last": trained.last, "selected": trained.selected}
     trainer.model.load_state_dict(checkpoints[training.checkpoint])
@@ -102,7 +123,8 @@ def _train(training: Training, device: torch.device) -> Record:
     arrays = {
         f"{kind}/{name}": w.numpy() for kind, weights in checkpoints.items() for name, w in weights.items()
     }
-    return Record({"figures": figures, "history": trained.history, "validation_score": score}, arrays)
+    facts = {"figures": figures, "history": trained.history, "validation_score": score}
+    return Record(facts | {"weights": content_key(arrays)}, arrays)
 
 
 def _scorer(selection: Selection, data: Split, batch_size: int) -> Callable[[nn.Module], float]:
@@ -141,6 +163,7 @@ def _step_memory(trainer: Trainer) -> float:
     """Megabytes for the weights, the optimiser's state, and the peak of one more step, which is thrown away."""
     state = [value for values in trainer.optimizer.state.values() for value in values.values()]
     held = sum(tensor.nbytes for tensor in (*trainer.parameters, *state) if isinstance(tensor, torch.Tensor))
-    rows = next(trainer.batches())
-    with seeded(0, "memory", device=rows.device), mode(trainer.model, training=True):
+    model, device = trainer.model, trainer.device
+    rows, precision = next(trainer.batches()).to(device), trainer.settings.precision
+    with seeded(0, "memory", device=device), mode(model, training=True), arithmetic(model, precision, device):
         return round(held / 1e6 + peak_memory(lambda: trainer.gradients(rows, 1.0)), 2)

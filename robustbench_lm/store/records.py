@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -18,7 +18,8 @@ from safetensors.numpy import save
 from robustbench_lm.errors import InputError, WriteError
 
 FORMAT = 1
-Shelf = Literal["trainings", "evaluations"]
+#: The names of files that are being written, or whose writer was killed.
+PARTIAL = f".{'[0-9a-f]' * 32}.partial"
 _HEADER = "robustbench_lm"
 
 
@@ -100,38 +101,8 @@ def read_record(path: Path) -> Record | None:
                 return None
             check_format(int(header[_HEADER]), FORMAT, path)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError):
+    except (OSError, SafetensorError, TypeError, ValueError):  # the last two: a damaged type or shape
         return None
     if header.get("checksum") != content_key(header.get("facts"), arrays):
         return None
     return Record(json.loads(header["facts"]), arrays)
-
-
-@dataclass(frozen=True)
-class Store:
-    """A folder of records. Runs may share one: equal keys mean equal work, so either write may win."""
-
-    root: Path
-
-    @classmethod
-    def open(cls, root: str | Path, *, create: bool = True) -> "Store":
-        root = Path(root).expanduser().resolve()
-        marker = root / "store.json"
-        if marker.is_file():
-            try:
-                found = int(json.loads(marker.read_bytes())["format"])
-            except (ValueError, KeyError, TypeError):
-                raise InputError(f"{marker} is damaged. Delete it; the records are kept.") from None
-            check_format(found, FORMAT, f"the store {root}")
-        elif create:
-            write_atomically(marker, json.dumps({"format": FORMAT}).encode())
-        return cls(root)
-
-    def path(self, shelf: Shelf, key: str) -> Path:
-        return self.root / shelf / f"{key}.safetensors"
-
-    def get(self, shelf: Shelf, key: str) -> Record | None:
-        return read_record(self.path(shelf, key))
-
-    def put(self, shelf: Shelf, key: str, record: Record) -> None:
-        write_record(self.path(shelf, key), record)

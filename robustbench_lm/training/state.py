@@ -1,0 +1,103 @@
+"""A training's state between two steps, as a record from which it goes on as if it had never stopped."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+
+from robustbench_lm.store import Record
+
+#: Raise this when the layout below changes. A state of another layout is ignored, and its training starts over.
+LAYOUT = 1
+#: Saving never takes more than about this share of a training's time.
+_SAVING_SHARE = 0.05
+
+
+@dataclass
+class Course:
+    """How far a training has come. `losses` are those of the steps so far in the current leg."""
+
+    step: int = 0
+    seconds: float = 0.0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    selected: dict[str, Tensor] = field(default_factory=dict)
+    losses: list[Tensor] = field(default_factory=list)
+
+
+class Saver:
+    """Hands the state to `write` every so many seconds. It asks only the host's clock, so no step waits."""
+
+    def __init__(self, write: Callable[[Record], None], every: float = math.inf) -> None:
+        self.write, self.every, self.next = write, every, time.monotonic() + every
+
+    def due(self) -> bool:
+        return time.monotonic() >= self.next
+
+    def save(self, state: Callable[[], Record]) -> None:
+        started = time.monotonic()
+        self.write(state())
+        now = time.monotonic()
+        self.next = now + max(self.every, (now - started) / _SAVING_SHARE)
+
+
+def capture(
+    course: Course, modules: Mapping[str, nn.Module], optimizer: optim.Optimizer, device: torch.device
+) -> Record:
+    """Schedules and annealing need no entry, since they are functions of the step."""
+    tensors = {"losses": torch.stack(course.losses), "random/cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        tensors["random/cuda"] = torch.cuda.get_rng_state(device)
+    groups = {name: module.state_dict() for name, module in modules.items()} | {"selected": course.selected}
+    groups |= {f"optimizer/{number}": state for number, state in optimizer.state_dict()["state"].items()}
+    for group, values in groups.items():
+        tensors |= {f"{group}/{name}": value for name, value in values.items() if isinstance(value, Tensor)}
+    kind, words, *rest = np.random.get_state()
+    facts = {"layout": LAYOUT, "device": device.type, "step": course.step, "seconds": course.seconds}
+    facts |= {"history": list(course.history), "python": random.getstate()}
+    facts |= {"numpy": [kind, np.asarray(words).tolist(), *rest]}
+    return Record(
+        facts, {name: value.detach().to("cpu", copy=True).numpy() for name, value in tensors.items()}
+    )
+
+
+def is_usable(saved: Record, device: torch.device) -> bool:
+    """A GPU's random stream cannot be continued on a CPU, nor the reverse."""
+    return (saved.facts.get("layout"), saved.facts.get("device")) == (LAYOUT, device.type)
+
+
+def restore(
+    saved: Record, modules: Mapping[str, nn.Module], optimizer: optim.Optimizer, device: torch.device
+) -> Course:
+    """Everything but the random state, which `restore_random` sets once the leg has been seeded."""
+
+    def tensors(group: str) -> dict[str, Tensor]:
+        return {name: torch.tensor(array) for name, array in saved.under(f"{group}/").items()}
+
+    for name, module in modules.items():
+        module.load_state_dict(module.state_dict() | tensors(name))
+    state = {}
+    for number, parameter in enumerate(optimizer.param_groups[0]["params"]):
+        # A fused optimiser walks a weight and its moments in memory order, so they must share one layout.
+        if moments := tensors(f"optimizer/{number}"):
+            state[number] = {
+                name: value if name == "step" else torch.empty_like(parameter.detach()).copy_(value)
+                for name, value in moments.items()
+            }
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    facts, losses = saved.facts, torch.tensor(saved.arrays["losses"], device=device)
+    return Course(facts["step"], facts["seconds"], list(facts["history"]), tensors("selected"), list(losses))
+
+
+def restore_random(saved: Record, device: torch.device) -> None:
+    torch.set_rng_state(torch.tensor(saved.arrays["random/cpu"]))
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(torch.tensor(saved.arrays["random/cuda"]), device)
+    version, words, spare = saved.facts["python"]
+    random.setstate((version, tuple(words), spare))
+    np.random.set_state(tuple(saved.facts["numpy"]))
