@@ -31,19 +31,47 @@ def _numbers(_context: click.Context, option: click.Parameter, text: str | None)
         return tuple(map(parse_number, words))
 
 
+def _size(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (sides := re.fullmatch(r"(\d{1,9})(?:\s*[x,]\s*(\d{1,9}))?", text.strip().lower())):
+        raise InputError(f"--image-size: expected 224, or height and width as in 96x128, not {text!r}")
+    return int(sides[1]), int(sides[2] or sides[1])
+
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
 @click.command("eval")
 @click.argument("model")
 @click.option(
-    "--data", required=True, help="A built-in data set, or an .npz with x and y (or x_test and y_test)."
+    "--data", required=True, help="An .npz, a CSV table, a folder of images by class, or a built-in data set."
 )
 @click.option(
     "--data-root", type=FOLDER, metavar="DIR", help="A folder with a copy of the built-in data set."
 )
+@click.option(
+    "--classes",
+    metavar="NAMES",
+    help="The classes in the order of the model's outputs (cat,dog), pairs (cat=3,dog=5), "
+    "a .txt or .json file of either, `sorted` or `imagenet`.",
+)
+@click.option("--label", metavar="COLUMN", help="A table's label column.  [default: label]")
+@click.option("--ignore", multiple=True, metavar="COLUMN", help="A column that is no feature. Repeatable.")
+@click.option("--train-data", type=_FILE, help="The training table, whose ranges are the unit of eps.")
+@click.option(
+    "--image-size",
+    callback=_size,
+    metavar="N|HxW",
+    help="For a folder.  [default: the model's, else the images']",
+)
+@click.option(
+    "--channels", type=click.Choice([1, 3]), help="For a folder: grey or colour.  [default: likewise]"
+)
 @click.option("--norm", type=click.Choice(NORMS, case_sensitive=False), default="linf", show_default=True)
 @click.option("--eps", callback=_numbers, metavar="LIST", help="Budgets, as in 0.05,8/255.")
-@click.option(
-    "--weights", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="A safetensors file."
-)
+@click.option("--weights", type=_FILE, help="A safetensors file, or a torch state dict or checkpoint.")
+@click.option("--weights-key", metavar="KEY", help="Which weights, where the file holds several sets.")
 @click.option(
     "--suite",
     multiple=True,
@@ -56,16 +84,27 @@ def _numbers(_context: click.Context, option: click.Parameter, text: str | None)
 )
 @click.option("--margins", is_flag=True, help="Also find each example's distance to the boundary.")
 @click.option(
+    "--certify",
+    is_flag=True,
+    help="Also prove lower bounds: certified accuracy, and margin_lower per example.",
+)
+@click.option(
+    "--exact",
+    "exact_seconds",
+    type=float,
+    metavar="SECONDS",
+    help="Decide what the bounds leave open with a MILP solver, for at most this long per example and eps. "
+    "For small ReLU nets in linf; implies --certify.",
+)
+@click.option(
     "--mean", callback=_numbers, metavar="LIST", help="Subtracted from each channel before the model."
 )
 @click.option("--std", callback=_numbers, metavar="LIST", help="Each channel is then divided by this.")
 @click.option(
     "--bounds",
     callback=_numbers,
-    default="0,1",
-    show_default=True,
     metavar="LOW,HIGH",
-    help="The inputs' range.",
+    help="The inputs' range. A table is then not scaled.  [default: 0,1]",
 )
 @click.option("--batch-size", type=click.IntRange(1), metavar="N", help="[default: by the size of an input]")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the attacks.  [default: 0]")
@@ -76,12 +115,13 @@ def _numbers(_context: click.Context, option: click.Parameter, text: str | None)
 def eval_command(out: Path | None, store: Path | None, device: str, **options: Any) -> None:
     """Attack and audit one model.
 
-    MODEL is file.py:function or package.module:function, which returns a torch.nn.Module, or a checkpoint
-    that `run` wrote.
+    MODEL is file.py:function or package.module:function, which returns a torch.nn.Module; a .pt2 export;
+    timm:NAME; or a checkpoint that `run` wrote. Python files and .pt2 files are code: use only those you trust.
     """
     from robustbench_lm.runner import Assessment, assess
 
     command = shlex.join(["run-bench", *sys.argv[1:]])
-    show_outcome(
-        assess(Assessment(**options), command=command, out=out, store=store, device=device, progress=True)
-    )
+    run = assess(Assessment(**options), command=command, out=out, store=store, device=device, progress=True)
+    for note in run.manifest.notes:
+        click.echo(f"Note: {note}")
+    show_outcome(run)

@@ -55,6 +55,12 @@ def _components(kind: Any, plugins: tuple[Path, ...]) -> Iterator[tuple[str, str
             (inspect.getdoc(found.factory) or "").partition("\n")[0],
             "  ".join(settings).replace('"', ""),
         )
+    if kind == "model":
+        yield (
+            "timm:NAME",
+            "Any model of timm. Needs the extra.",
+            "pretrained=true if NAME has a tag, else false",
+        )
     if kind == "attack":
         yield "foolbox:NAME", "Any attack class of Foolbox, with its own settings.", ""
         yield (

@@ -1,25 +1,34 @@
 """Examples with labels, as the rest of the package sees them."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import data as torch_data
 
+from robustbench_lm.data.scaling import Scale
+from robustbench_lm.data.stream import Stream
+from robustbench_lm.data.torch_dataset import stream_dataset
 from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.registry import Spec
 from robustbench_lm.seeds import generator, seeded
 from robustbench_lm.store import content_key
 from robustbench_lm.threat import Bounds
 
+MAX_CLASSES = 1_000_000
+
 
 @dataclass(frozen=True)
 class Split:
-    """Inputs `x` [N, ...], floats or uint8 pixels, and int64 labels `y` [N]."""
+    """Inputs `x` [N, ...], floats or uint8 pixels, and int64 labels `y` [N].
 
-    x: Tensor
+    `x` may be a stream, which is not in memory: reach the inputs through `inputs`, a batch at a time.
+    """
+
+    x: Tensor | Stream
     y: Tensor
 
     def __len__(self) -> int:
@@ -31,11 +40,13 @@ class Split:
 
     @cached_property
     def fingerprint(self) -> str:
-        return content_key(self.x.cpu().numpy(), self.y.cpu().numpy())
+        x = self.x.digest() if isinstance(self.x, Stream) else self.x.cpu().numpy()
+        return content_key(x, self.y.cpu().numpy())
 
     def inputs(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """Those rows as floats. Pixels stay uint8 until here, which quarters their memory."""
-        x = self.x[rows]
+        chosen = self.x[rows]
+        x = chosen.read() if isinstance(chosen, Stream) else chosen
         return x / 255 if x.dtype == torch.uint8 else x
 
     def take(self, rows: Tensor) -> "Split":
@@ -51,18 +62,24 @@ class Split:
 
 @dataclass(frozen=True)
 class Dataset:
-    """A training split, a test split, and the classes' names in label order."""
+    """A training split, a test split, and the classes' names in label order.
+
+    `scale` is how features were brought to [0, 1], and `notes` tell the reader what else was done to the data.
+    """
 
     train: Split
     test: Split
     classes: tuple[str, ...]
+    scale: Scale | None = None
+    notes: tuple[str, ...] = ()
 
 
 def as_tensor(values: Any, what: str) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
     try:
-        return torch.from_numpy(np.array(values, order="C"))
+        array = np.array(values, order="C")
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
     except (TypeError, ValueError):
         raise InputError(f"{what} must be an array of numbers, not {values!r:.60}") from None
 
@@ -83,7 +100,18 @@ def as_labels(y: Any, count: int) -> Tensor:
 
 
 def as_split(x: Any, y: Any, bounds: Bounds = (0.0, 1.0)) -> Split:
-    """Check inputs and labels as a user hands them over. uint8 inputs are pixels, and stand for x / 255."""
+    """Check inputs and labels as a user hands them over. uint8 inputs are pixels, and stand for x / 255.
+
+    `x` may be a torch Dataset of (input, label) pairs, with `y` None.
+    """
+    if isinstance(x, torch_data.Dataset | torch_data.DataLoader):
+        if y is not None:
+            raise InputError("a Dataset holds its own labels, so leave y out")
+        return Split(*stream_dataset(x, partial(_checked_item, bounds=bounds)))
+    if y is None:
+        raise InputError("the labels y are missing; only a torch Dataset holds its own")
+    if isinstance(x, Stream):
+        return Split(x, as_labels(y, len(x)))
     x = as_tensor(x, "the inputs")
     if x.ndim < 2 or x.numel() == 0:
         raise InputError(f"expected inputs of shape [examples, ...] and got {tuple(x.shape)}")
@@ -115,18 +143,29 @@ def as_split(x: Any, y: Any, bounds: Bounds = (0.0, 1.0)) -> Split:
     return Split(x if low <= least and most <= high else x.clamp(low, high), y)
 
 
+def _checked_item(x: Any, y: Any, bounds: Bounds) -> tuple[Tensor, Tensor]:
+    x = as_tensor(x, "the input")
+    if x.dtype == torch.uint8 and bounds == (0, 1):
+        x = x / 255  # here, since one dark image says nothing about the range of the rest
+    one = as_split(x[None], as_tensor(y, "the label")[None], bounds)
+    return one.inputs()[0], one.y[0]
+
+
 def load_dataset(spec: Spec) -> Dataset:
-    """Build a registered data set, which may be a plug-in's four arrays."""
-    with located(f"data set {spec.name}"), seeded(0, "data set"):
+    """Build a registered data set, which may be a plug-in's four arrays or two torch Datasets."""
+    with located("dataset" if spec.name == "files" else f"data set {spec.name}"), seeded(0, "data set"):
         try:
             built = spec.build()
         except Exception as error:
             raise InputError(describe(error)) from error
         if isinstance(built, Dataset):
             return built
-        if not (isinstance(built, tuple | list) and len(built) == 4):
-            raise InputError("the factory must return (x_train, y_train, x_test, y_test)")
-        return from_arrays(*built)
+        match built:
+            case (torch_data.Dataset() as train, torch_data.Dataset() as test):
+                return from_arrays(train, None, test, None)
+            case (x_train, y_train, x_test, y_test):
+                return from_arrays(x_train, y_train, x_test, y_test)
+        raise InputError("the factory must return (x_train, y_train, x_test, y_test), or two torch Datasets")
 
 
 def from_arrays(x_train: Any, y_train: Any, x_test: Any, y_test: Any) -> Dataset:
@@ -136,6 +175,8 @@ def from_arrays(x_train: Any, y_train: Any, x_test: Any, y_test: Any) -> Dataset
     classes = int(train.y.max()) + 1
     if classes < 2:
         raise InputError("the training labels have only one class")
+    if classes > MAX_CLASSES:
+        raise InputError(f"the label {classes - 1} is beyond the limit of {MAX_CLASSES:,} classes")
     if test.y.max() >= classes:
         raise InputError(f"the test label {int(test.y.max())} is beyond the {classes} training classes")
     return Dataset(train, test, tuple(map(str, range(classes))))

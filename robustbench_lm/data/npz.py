@@ -1,35 +1,81 @@
-"""Test examples from a NumPy archive."""
+"""Examples from a NumPy archive."""
 
+import zlib
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
+import torch
 
-from robustbench_lm.data.dataset import Split, as_split
+from robustbench_lm.data.dataset import Split, as_labels, as_split, as_tensor
+from robustbench_lm.data.examples import Examples, Part, numbered
 from robustbench_lm.errors import InputError, located
 from robustbench_lm.threat import Bounds
 
+_PAIRS = (("x", "y"), ("images", "labels"))
+_PATTERNS = {
+    "train": ("{}_train", "train_{}"),
+    "test": ("{}_test", "test_{}", "{}_val", "val_{}"),
+    "whole": ("{}", "{}_train", "train_{}"),
+}
+
 
 def read_npz(path: Path, bounds: Bounds = (0.0, 1.0)) -> Split:
-    """`x_test` and `y_test`, or else `x` and `y`, with images turned channels first."""
+    """The test examples of an archive whose labels are class numbers, with images turned channels first."""
     with located(path):
-        try:
-            with np.load(path, allow_pickle=False) as archive:
-                names = {name.lower(): name for name in archive.files}
-                pair = next((p for p in (("x_test", "y_test"), ("x", "y")) if set(p) <= set(names)), ())
-                arrays = [archive[names[name]] for name in pair]
-        except FileNotFoundError:
-            raise InputError("no such file") from None
-        except (OSError, ValueError, TypeError, EOFError, BadZipFile):
-            raise InputError("not an .npz archive of plain numeric arrays") from None
-        if not arrays:
-            raise InputError(f"expected arrays x and y, or x_test and y_test; found {', '.join(names)}")
-        return as_split(_channels_first(arrays[0]), arrays[1], bounds)
+        x, y = next(filter(None, (_arrays(path, part) for part in ("test", "whole"))))
+        return as_split(_channels_first(x), y, bounds)
+
+
+def read_archive(path: Path, part: Part, shape: tuple[int, ...] | None = None) -> Examples | None:
+    """That part of the archive, or None if it has no such part. Inputs already of `shape` stay as they are."""
+    if (arrays := _arrays(path, part)) is None:
+        return None
+    stored, y = arrays
+    x = as_tensor(stored if stored.shape[1:] == shape else _channels_first(stored), "the inputs")
+    if x.ndim < 2 or x.numel() == 0:
+        raise InputError(f"expected inputs of shape [examples, ...] and got {tuple(x.shape)}")
+    what = "example" if part == "whole" else f"{part} example"
+    if x.is_floating_point() and not (finite := x.flatten(1).isfinite().all(1)).all():
+        raise InputError(f"{what} {int((~finite).nonzero()[0])} holds NaN or infinity")
+    if y.dtype.kind in "US":
+        as_labels(torch.zeros(y.shape), len(x))
+        labels = y.astype(str).ravel().tolist()
+    else:
+        labels = list(map(str, as_labels(y, len(x)).tolist()))
+    return Examples(x, *numbered(labels), lambda row: f"{what} {row}")
+
+
+def _arrays(path: Path, part: str) -> tuple[np.ndarray, np.ndarray] | None:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            names = {name.lower(): name for name in archive.files}
+            found = {kind: pair for kind in _PATTERNS if (pair := _pair(names, kind))}
+            if part in found and (part != "train" or "test" in found):
+                return archive[found[part][0]], archive[found[part][1]]
+    except FileNotFoundError:
+        raise InputError("no such file") from None
+    except MemoryError:
+        raise InputError("its arrays do not fit in memory; a folder of images is streamed") from None
+    except (OSError, ValueError, TypeError, EOFError, BadZipFile, zlib.error):
+        raise InputError(
+            "not an .npz archive of plain arrays. Arrays of Python objects are refused, as they are pickled."
+        ) from None
+    if part == "whole":
+        raise InputError(
+            f"expected arrays x and y, or x_train, y_train, x_test and y_test; found {', '.join(names)}"
+        )
+    return None
+
+
+def _pair(names: dict[str, str], part: str) -> list[str] | None:
+    pairs = ([pattern.format(name) for name in pair] for pattern in _PATTERNS[part] for pair in _PAIRS)
+    return next(([names[name] for name in pair] for pair in pairs if set(pair) <= set(names)), None)
 
 
 def _channels_first(x: np.ndarray) -> np.ndarray:
     if x.ndim == 3:
         return x[:, None]
-    if x.ndim == 4 and x.shape[3] in (1, 3, 4) and x.shape[1] > 4:
+    if x.ndim == 4 and x.shape[3] in (1, 3, 4) and x.shape[1] not in (1, 3) and x.shape[1] >= x.shape[3]:
         return x.transpose(0, 3, 1, 2)
     return x

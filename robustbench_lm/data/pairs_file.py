@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
+from robustbench_lm.data.images import read_image
 from robustbench_lm.errors import InputError, describe, located
 
 FOLDS = 10
@@ -59,7 +58,7 @@ def read_pairs(file: Path, folder: Path, shape: tuple[int, ...]) -> tuple[Tensor
         fold = torch.arange(len(pairs)) % FOLDS
         if len(header) == 2 and header[0].isdecimal() and int(header[0]) > 1:
             fold = torch.arange(len(pairs)) * int(header[0]) // len(pairs)
-        return torch.stack([_read_image(path, shape) for path in rows]), Pairs(
+        return torch.stack([read_image(path, shape) for path in rows]), Pairs(
             first, second, same.bool(), fold
         )
 
@@ -72,12 +71,3 @@ def _image_path(folder: Path, name: str, number: str) -> Path:
     if not found:
         raise InputError(f"there is no image {person / stem}.*")
     return found[0]
-
-
-def _read_image(path: Path, shape: tuple[int, ...]) -> Tensor:
-    try:
-        with Image.open(path) as image:
-            fitted = ImageOps.fit(image.convert("L" if shape[0] == 1 else "RGB"), (shape[2], shape[1]))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {describe(error)}") from None
-    return torch.from_numpy(np.array(fitted)).reshape(*shape[1:], -1).permute(2, 0, 1)

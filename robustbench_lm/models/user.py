@@ -2,38 +2,109 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
-from safetensors.torch import load_file
+import torch
 from torch import nn
 
+from robustbench_lm.data.files import framing_for
+from robustbench_lm.data.images import Framing
+from robustbench_lm.data.intake import Intake
+from robustbench_lm.data.scaling import Scale
 from robustbench_lm.errors import InputError, describe, located, unknown
-from robustbench_lm.models.checkpoint import load_checkpoint
+from robustbench_lm.models.checkpoint import intake_from, open_checkpoint
 from robustbench_lm.models.classifier import Classifier
+from robustbench_lm.models.exported import load_exported
+from robustbench_lm.models.timm_adapter import PREFIX, Framed, load_timm
+from robustbench_lm.models.weights import load_weights, read_weights, under_key
 from robustbench_lm.registry import import_file
 from robustbench_lm.seeds import seeded
 
 
-def load_model(reference: str, weights: Path | None = None) -> nn.Module:
-    """`file.py:function`, `package.module:function`, or a checkpoint that `run` wrote."""
-    if reference.endswith(".safetensors"):
+@dataclass(frozen=True)
+class UserModel:
+    """`takes_scaled` is for a checkpoint, whose features are scaled before it; others take a table's own values."""
+
+    module: nn.Module
+    intake: Intake
+    takes_scaled: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def framing(self) -> Framing:
+        """What the model tells about the images that it takes. A first convolution tells their channels."""
+        first = next((weight for weight in self.module.parameters() if weight.ndim > 1), torch.empty(0))
+        channels = first.shape[1] if first.ndim == 4 and first.shape[1] in (1, 3) else None
+        return self.intake.framing or framing_for(self.intake.shape) or Framing(channels)
+
+    def resizes(self, shape: tuple[int, ...]) -> bool:
+        """Whether images of that shape must first pass through the model's own resizing."""
+        return self.framing.fit is not None and len(shape) == 3 and shape != self.intake.shape
+
+    def fitted(
+        self, shape: tuple[int, ...], scale: Scale | None, mean: Sequence[float], std: Sequence[float]
+    ) -> nn.Module:
+        """The model behind all of its preprocessing, so that eps is in the units of the inputs as attacked."""
+        model, fit = self.module, self.framing.fit
+        if (mean or std) and self.intake.origin:
+            raise InputError(
+                "a model that `run` trained does its own normalisation; leave out --mean and --std"
+            )
+        if (mean or std) and fit and isinstance(model, Classifier):
+            mean, std, model = mean or model.mean.tolist(), std or model.std.tolist(), model.net
+        model = normalised(model, mean, std, (self.intake.shape or shape)[0])
+        if fit and self.intake.shape and self.resizes(shape):
+            return Framed(model, fit, self.intake.shape[0])
+        if self.intake.shape not in (None, shape):
+            raise InputError(f"the model takes inputs of shape {self.intake.shape}, and the data has {shape}")
+        if scale and not self.takes_scaled:
+            offsets = [-low / span for low, span in zip(scale.low, scale.span, strict=True)]
+            return Classifier(model, offsets, [1 / span for span in scale.span])
+        return model
+
+
+def load_model(
+    reference: str,
+    weights: Path | None = None,
+    *,
+    weights_key: str | None = None,
+    device: torch.device | None = None,
+) -> UserModel:
+    """`file.py:function`, `package.module:function`, `timm:NAME`, a .pt2 export, or a checkpoint of `run`."""
+    suffix = Path(reference).suffix.lower()
+    if weights_key and not weights:
+        raise InputError("--weights-key goes with --weights")
+    if suffix in (".safetensors", ".pt2"):
         if not Path(reference).is_file():
             raise InputError(f"{reference}: no such file")
-        model: nn.Module = load_checkpoint(reference)
+        if weights:
+            raise InputError(f"{reference} holds its own weights, so --weights does not apply")
+        if suffix == ".pt2":
+            return UserModel(*load_exported(Path(reference), device or torch.device("cpu")))
+        classifier, facts = open_checkpoint(Path(reference))
+        return UserModel(classifier, intake_from(facts), takes_scaled=True)
+    with located(weights):
+        tensors = under_key(read_weights(weights), weights_key) if weights else None
+    if reference.startswith(PREFIX):
+        with seeded(0, "user's model"):
+            classifier, intake = load_timm(reference.removeprefix(PREFIX), tensors)
+        model, net = UserModel(classifier, intake), classifier.net
     else:
-        model = _call(reference)
-    if weights:
-        with located(weights):
-            try:
-                model.load_state_dict(load_file(weights))
-            except Exception as error:
-                raise InputError(f"cannot load these safetensors weights: {describe(error)}") from error
-    return model
+        net = _call(reference)
+        model = UserModel(net, Intake())
+    with located(weights):
+        return replace(model, notes=load_weights(net, tensors)) if tensors else model
 
 
 def _call(reference: str) -> nn.Module:
     source, colon, name = reference.rpartition(":")
+    if not colon and Path(reference).suffix.lower() in (".pt", ".pth", ".ckpt", ".bin"):
+        raise InputError(
+            f"{reference} can only give weights. Name the architecture too: "
+            f"model.py:build --weights {reference}, or timm:NAME --weights {reference}"
+        )
     if not colon:
         raise InputError(f"{reference}: name the function that returns the model, as in model.py:build")
     if source.endswith(".py"):

@@ -1,7 +1,7 @@
 """Check a config against the registry and the data, and list its work."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from robustbench_lm.attacks import Suite, load_suite
 from robustbench_lm.attacks.suite import make_entry
 from robustbench_lm.config import Choice, Config, LoadedConfig, TrainSettings, ValidationSettings
 from robustbench_lm.data import Dataset, Regime, load_dataset
+from robustbench_lm.data.intake import Origin
 from robustbench_lm.data.pairs_file import read_pairs
 from robustbench_lm.errors import located
 from robustbench_lm.evaluation import Protocol
@@ -56,6 +57,9 @@ class Plan:
     selection: Selection | None
     datasets: dict[str, DatasetFacts]
     groups: list[Group]
+    #: By data set, what its checkpoints must remember; and what was done to the data, for the report.
+    origins: dict[str, Origin] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def config(self) -> Config:
@@ -85,7 +89,14 @@ def make_plan(loaded: LoadedConfig) -> Plan:
         with located("evaluate.suite"):
             wanted = config.evaluate
             suite = load_suite(wanted.suite, folder)
-            protocol = Protocol(suite, wanted.threats.by_norm(), wanted.margins, batch_size=wanted.batch_size)
+            protocol = Protocol(
+                suite,
+                wanted.threats.by_norm(),
+                wanted.margins,
+                batch_size=wanted.batch_size,
+                certify=wanted.certify or wanted.exact_seconds is not None,
+                exact_seconds=wanted.exact_seconds,
+            )
         plan = Plan(loaded, plugins, methods, protocol, _selection(config, protocol), {}, [])
         for name, spec in sources.items():
             dataset = load_dataset(spec)
@@ -93,23 +104,30 @@ def make_plan(loaded: LoadedConfig) -> Plan:
                 regimes = regimes_for(dataset, config.regimes, folder)
             check_size(per_cell * len(regimes) * len(sources), "trainings")
             plan.datasets[name] = dataset_facts(dataset.test, wanted.examples, dataset)
+            plan.origins[name] = Origin(dataset.train.fingerprint, dataset.scale)
+            plan.notes.extend(f"{name}: {note}" for note in dataset.notes)
             plan.groups.extend(_groups(plan, name, spec, dataset, models, regimes))
     return plan
 
 
 def _named(kind: Kind, choices: tuple[Choice, ...], folder: Path) -> dict[str, Spec]:
     """Each choice under its name in the tables, which shows its settings where the name alone is not enough."""
-    specs, names = {}, [choice.name for choice in choices]
-    for choice in choices:
+    specs, names = {}, list(map(_short_name, choices))
+    for choice, name in zip(choices, names, strict=True):
         settings = dict(choice.settings)
         shown = ", ".join(f"{key}={value}" for key, value in settings.items())
-        for key in _PATH_SETTINGS if kind == "dataset" else ():
+        paths = ("path", "test") if choice.name == "files" else _PATH_SETTINGS
+        for key in paths if kind == "dataset" else ():
             if isinstance(settings.get(key), str):
                 settings[key] = str(folder / Path(settings[key]).expanduser())
         with located(kind):
-            title = f"{choice.name}({shown})" if shown and names.count(choice.name) > 1 else choice.name
+            title = f"{name}({shown})" if shown and names.count(name) > 1 else name
             specs[title] = component(kind, choice.name).resolve(settings)
     return specs
+
+
+def _short_name(choice: Choice) -> str:
+    return (choice.name == "files" and Path(str(choice.settings.get("path", ""))).stem) or choice.name
 
 
 def _selection(config: Config, protocol: Protocol) -> Selection | None:

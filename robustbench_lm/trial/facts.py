@@ -7,6 +7,7 @@ import torch
 
 from robustbench_lm import __version__, runfolder
 from robustbench_lm.data import Dataset, Split
+from robustbench_lm.data.scaling import range_unit
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.store import content_key
 from robustbench_lm.threat import Bounds
@@ -26,14 +27,20 @@ def dataset_facts(
         train_size=len(dataset.train) if dataset else None,
         input_shape=list(test.input_shape),
         classes=list(dataset.classes) if dataset else [str(label) for label in range(int(test.y.max()) + 1)],
-        eps_unit=f"{values} in [{bounds[0]:g}, {bounds[1]:g}]",
+        eps_unit=range_unit("the training split")
+        if dataset and dataset.scale
+        else f"{values} in [{bounds[0]:g}, {bounds[1]:g}]",
     )
 
 
 def protocol_facts(names: tuple[str, ...], protocol: Protocol, *, transfer: bool) -> runfolder.Protocol:
+    # Bounds change no attack's figure, but the exact step's counterexamples lower robust accuracy.
+    exact = [] if protocol.exact_seconds is None else [protocol.exact_seconds]
     return runfolder.Protocol(
         suite=list(names),
-        suite_fingerprint=content_key(protocol.suite, protocol.batch_size, protocol.version, transfer),
+        suite_fingerprint=content_key(
+            protocol.suite, protocol.batch_size, protocol.version, transfer, *exact
+        ),
         threats={norm: list(grid) for norm, grid in protocol.threats.items()},
         margins=list(protocol.margins),
         bounds=protocol.bounds,

@@ -1,0 +1,35 @@
+"""`run-bench export`."""
+
+from pathlib import Path
+
+import click
+
+from robustbench_lm.cli.shared import plugin_option
+from robustbench_lm.errors import InputError
+
+
+@click.command()
+@click.argument("checkpoint", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="The .pt2 file.  [default: beside the checkpoint]",
+)
+@plugin_option
+def export(checkpoint: Path, out: Path | None, plugins: tuple[Path, ...]) -> None:
+    """Turn a checkpoint that `run` wrote into a file that plain torch loads."""
+    out = out or checkpoint.with_suffix(".pt2")
+    if out.suffix != ".pt2":
+        raise InputError(f"--out must end in .pt2, which {out} does not")
+    from robustbench_lm.models.exported import export_checkpoint
+    from robustbench_lm.registry import import_file
+
+    for path in plugins:
+        import_file(path)
+    intake = export_checkpoint(checkpoint, out)
+    values = "features as the table has them" if intake.origin and intake.origin.scale else "values in [0, 1]"
+    names = [name for name, *_ in intake.outputs]
+    click.echo(f"Wrote {out}. Load it with torch.export.load({str(out)!r}).module()")
+    click.echo(f"It takes float32 [N, {', '.join(map(str, intake.shape or ()))}]: {values}.")
+    click.echo(f"It gives logits for: {', '.join(names[:20])}{', ...' * (len(names) > 20)}")

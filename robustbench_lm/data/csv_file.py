@@ -1,0 +1,80 @@
+"""A CSV file as people save it: with any of four delimiters, a title above the header, and empty rows."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from robustbench_lm.errors import InputError, unknown
+
+_DELIMITERS = ",;\t|"
+_ROWS_ABOVE_HEADER = 20
+_NUMBER = re.compile(r"[-+\d.,e\s]*", re.IGNORECASE)
+
+Row = tuple[int, list[str]]
+
+
+def column_key(name: str) -> str:
+    """What two spellings of one column's name have in common."""
+    return " ".join(name.split()).casefold()
+
+
+@dataclass(frozen=True)
+class CsvFile:
+    """`columns` are the header's names. Unnamed columns before them, as pandas and R write, are left out."""
+
+    path: Path
+    delimiter: str
+    header_line: int
+    margin: int
+    columns: tuple[str, ...]
+
+    def position(self, column: str) -> int:
+        keys = [column_key(name) for name in self.columns]
+        if column_key(column) not in keys:
+            raise unknown("column", column, self.columns)
+        if keys.count(column_key(column)) > 1:
+            raise InputError(f"line {self.header_line}: two columns are named {column!r}")
+        return keys.index(column_key(column))
+
+    def rows(self) -> Iterator[Row]:
+        """Each line's number, and one cell for each of `columns`."""
+        end = self.margin + len(self.columns)
+        for line, cells in _rows(self.path, self.delimiter):
+            if line <= self.header_line:
+                continue
+            if len(cells) < end or any(cells[end:]):
+                raise InputError(f"line {line}: {len(cells)} cells under {end} column names")
+            yield line, cells[self.margin : end]
+
+
+def open_csv(path: Path, column: str) -> CsvFile:
+    """The table whose header names `column`. Of several such rows, the one with the most names is the header."""
+    tops = {mark: list(islice(_rows(path, mark), _ROWS_ABOVE_HEADER + 1)) for mark in _DELIMITERS}
+    rows = [(mark, line, cells) for mark, top in tops.items() for line, cells in top]
+    if not rows:
+        raise InputError("the file is empty")
+    naming = [row for row in rows if column_key(column) in map(column_key, row[2])]
+    mark, line, cells = max(naming or rows, key=lambda row: sum(not _NUMBER.fullmatch(c) for c in row[2]))
+    named = [position for position, cell in enumerate(cells) if cell]
+    table = CsvFile(path, mark, line, named[0], tuple(cells[named[0] : named[-1] + 1]))
+    table.position(column)
+    return table
+
+
+def _rows(path: Path, delimiter: str) -> Iterator[Row]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            reader, line = csv.reader(file, delimiter=delimiter, skipinitialspace=True), 1
+            for cells in reader:
+                if any(cells := [cell.strip() for cell in cells]):
+                    yield line, cells
+                line = reader.line_num + 1
+    except OSError as error:
+        raise InputError(error.strerror) from None
+    except UnicodeDecodeError:
+        raise InputError("not UTF-8 text; save it as CSV UTF-8") from None
+    except csv.Error as error:
+        raise InputError(f"line {line}: {error}; is a quotation mark left open?") from None

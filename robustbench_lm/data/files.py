@@ -1,0 +1,135 @@
+"""A user's archive, table or folder, and the data set that `run` makes of it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from robustbench_lm.config.settings import Several
+from robustbench_lm.data import table
+from robustbench_lm.data.class_names import class_key
+from robustbench_lm.data.dataset import Dataset, as_split
+from robustbench_lm.data.examples import Examples, Part
+from robustbench_lm.data.folder import read_folder
+from robustbench_lm.data.images import Framing
+from robustbench_lm.data.npz import read_archive
+from robustbench_lm.data.scaling import Scale, clipped
+from robustbench_lm.errors import InputError, located
+from robustbench_lm.registry import register
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a file. Each kind of file takes the settings that concern it."""
+
+    label: str | None = None
+    ignore: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    framing: Framing = Framing()  # noqa: RUF009  (it is frozen)
+    shape: tuple[int, ...] | None = None
+
+    def like(self, examples: Examples) -> "Reading":
+        """For a second file, which must give the same inputs as the first."""
+        shape = tuple(examples.x.shape[1:])
+        return replace(
+            self, columns=examples.columns, framing=framing_for(shape) or self.framing, shape=shape
+        )
+
+
+def framing_for(shape: tuple[int, ...] | None) -> Framing | None:
+    """None unless `shape` is that of a grey or colour image."""
+    return (
+        Framing(shape[0], (shape[1], shape[2])) if shape and len(shape) == 3 and shape[0] in (1, 3) else None
+    )
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in table.SUFFIXES and not path.is_dir()
+
+
+def read_part(path: Path, part: Part, reading: Reading) -> Examples | None:
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    if path.is_dir():
+        return read_folder(path, part, reading.framing)
+    with located(path):
+        if path.suffix.lower() == ".npz":
+            return read_archive(path, part, reading.shape)
+        if not is_table(path):
+            raise InputError("expected an .npz archive, a .csv or .tsv table, or a folder of images")
+        return (
+            table.read_table(path, reading.label, reading.ignore, reading.columns)
+            if part == "whole"
+            else None
+        )
+
+
+def read_either(path: Path, part: Part, reading: Reading) -> tuple[Examples, bool]:
+    """That part, or all the examples of a file that has no parts; and whether it was all of them."""
+    found = read_part(path, part, reading)
+    whole = found or read_part(path, "whole", reading)
+    if whole is None:
+        raise InputError(f"{path} has no {part} examples")
+    return whole, found is None
+
+
+@register.dataset("files")
+def files(
+    *,
+    path: str,
+    test: str | None = None,
+    label: str | None = None,
+    ignore: Several[str] = (),
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None,
+    channels: Literal[1, 3] | None = None,
+) -> Dataset:
+    """An .npz archive, a CSV table or a folder of images by class. Write it as {path: FILE_OR_FOLDER}."""
+    size = (image_size, image_size) if isinstance(image_size, int) else image_size
+    reading, source = Reading(label, ignore, framing=Framing(channels, size)), Path(path)
+    check_options(source, table=bool(label or ignore), images=bool(size or channels))
+    train, whole = read_either(source, "train", reading)
+    if whole and not test:
+        train, held = train.four_to_one()
+    else:
+        held = read_either(Path(test or path), "test", reading.like(train))[0]
+    with located(path):
+        return _dataset(train, held, label)
+
+
+def check_options(path: Path, *, table: bool, images: bool) -> None:
+    """A setting that has no effect is more likely a mistake than harmless."""
+    if table and path.exists() and not is_table(path):
+        raise InputError(f"`label` and `ignore` name columns of a table, and {path} is none")
+    if images and path.is_file():
+        raise InputError(f"an image size and channels are for a folder of images, and {path} is none")
+
+
+def _dataset(train: Examples, test: Examples, label: str | None) -> Dataset:
+    if len(train.y.unique()) < 2:
+        raise InputError("the training labels have only one class")
+    if train.columns and len(train.names) > max(20, len(train.y) / 2):
+        raise InputError(f"{len(train.y):,} training examples have {len(train.names):,} different labels")
+    if train.x.shape[1:] != test.x.shape[1:]:
+        raise InputError(
+            f"training inputs are {tuple(train.x.shape[1:])} and test inputs {tuple(test.x.shape[1:])}"
+        )
+    numbers = {class_key(name): number for number, name in enumerate(train.names)}
+    if strange := [name for name in test.names if class_key(name) not in numbers]:
+        raise InputError(
+            f"{test.first_of(strange[0])}: the test class {strange[0]!r} has no training examples"
+        )
+    y = torch.tensor([numbers[class_key(name)] for name in test.names])[test.y]
+    x_train, x_test, scale, notes = train.x, test.x, None, tuple(dict.fromkeys(train.notes + test.notes))
+    if isinstance(x_train, Tensor) and isinstance(x_test, Tensor) and (train.columns or _unscaled(x_train)):
+        scale = Scale.fit(x_train, train.columns, label)
+        x_train, (x_test, clipping) = scale.apply(x_train), clipped(scale.apply(x_test))
+        notes += clipping
+    return Dataset(as_split(x_train, train.y), as_split(x_test, y), train.names, scale, notes)
+
+
+def _unscaled(x: Tensor) -> bool:
+    """Whether an array holds features in units of their own, as a table does."""
+    return x.ndim == 2 and x.dtype != torch.uint8 and bool(x.min() < -1e-6 or x.max() > 1 + 1e-6)

@@ -1,0 +1,156 @@
+"""Models as `torch.export` saves them: reading anyone's, and writing ours."""
+
+import io
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from robustbench_lm.data.intake import Intake
+from robustbench_lm.data.scaling import Scale
+from robustbench_lm.errors import InputError, describe, located
+from robustbench_lm.models.checkpoint import intake_from, open_checkpoint
+from robustbench_lm.store import check_format, write_atomically
+
+FORMAT = 1
+_FACTS = "robustbench_lm.json"
+
+_aten = torch.ops.aten
+# Attacks recognise torch's public functions, and an exported graph calls the operators beneath them.
+_SQUASHING: dict[Any, Callable[..., Tensor]] = {
+    _aten.softmax.int: torch.softmax,
+    _aten.log_softmax.int: torch.log_softmax,
+    _aten.sigmoid.default: torch.sigmoid,
+}
+_PUBLIC = {
+    _aten.relu.default: torch.relu,
+    _aten.relu_.default: torch.relu_,
+    _aten.linear.default: F.linear,
+    _aten.conv2d.default: F.conv2d,
+    **{getattr(_aten, name).default: getattr(torch, name) for name in ("round", "floor", "ceil", "trunc")},
+}
+
+
+class Exported(nn.Module):
+    """An exported graph that takes batches of any size, and lets `train` and `eval` be called."""
+
+    def __init__(self, graph: fx.GraphModule, example: Tensor) -> None:
+        super().__init__()
+        self.graph, self.batch, self.training = graph, len(example), False
+        # Applied to the whole batch, so that attacks find the logits of every example beneath it.
+        self.ending = _cut_ending(graph)
+        self.any_batch = self._takes_any_batch(example)
+        for node in graph.graph.nodes:
+            node.target = (_PUBLIC | _SQUASHING).get(node.target, node.target)
+        graph.recompile()
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    def forward(self, x: Tensor) -> Any:
+        return self.ending(self.graph(x) if self.any_batch else self._in_exported_batches(x))
+
+    def _in_exported_batches(self, x: Tensor) -> Tensor:
+        padded = torch.cat([x, x[:1].detach().expand(-len(x) % self.batch, *x.shape[1:])])
+        outputs = [self.graph(batch) for batch in padded.split(self.batch)]
+        return torch.cat([getattr(out, "logits", out).reshape(self.batch, -1) for out in outputs])[: len(x)]
+
+    @torch.no_grad()
+    def _takes_any_batch(self, example: Tensor) -> bool:
+        """A graph that was exported for one batch size often never uses that size."""
+        random = torch.Generator().manual_seed(0)
+        x = torch.rand(self.batch + 1, *example.shape[1:], generator=random).to(example)
+        try:
+            expected = self._in_exported_batches(x)
+            tolerance = 1e-4 * expected.abs().max().item()
+            return all(
+                self.graph(x[:count]).reshape(count, -1).sub(expected[:count]).abs().max() <= tolerance
+                for count in (1, len(x))
+            )
+        except (RuntimeError, AttributeError):
+            return False
+
+
+def _cut_ending(graph: fx.GraphModule) -> Callable[[Any], Any]:
+    """Take a final softmax or sigmoid out of the graph, and return it."""
+    output = graph.graph.output_node()
+    last = output.all_input_nodes[0]
+    if len(output.all_input_nodes) > 1 or last.target not in _SQUASHING:
+        return lambda out: out
+    function, settings = _SQUASHING[last.target], last.args[1:]
+    output.replace_input_with(last, last.all_input_nodes[0])
+    graph.graph.eliminate_dead_code(lambda node: node is not last or bool(node.users))
+    graph.recompile()
+    return lambda out: function(out, *settings)
+
+
+def load_exported(path: Path, device: torch.device) -> tuple[nn.Module, Intake]:
+    from torch.export.passes import move_to_device_pass
+
+    extra, log = {_FACTS: ""}, logging.getLogger("torch.export")
+    with located(path):
+        was_disabled, log.disabled = log.disabled, True  # it logs a traceback for a file that is no export
+        try:
+            with path.open("rb") as file:
+                program = move_to_device_pass(torch.export.load(file, extra_files=extra), device)
+        except Exception as error:
+            raise InputError(f"not a model that torch.export.save wrote: {describe(error)}") from None
+        finally:
+            log.disabled = was_disabled
+        graph: Any = program.module(check_guards=False)
+        graph.validate_inputs = False  # they would refuse every batch size but the exported one
+        inputs = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        if len(inputs) != 1 or not isinstance(inputs[0], Tensor) or inputs[0].ndim < 2:
+            raise InputError("the exported model must take one tensor, a batch of inputs")
+        if any(map(_uses_batch_statistics, graph.graph.nodes)):
+            raise InputError("it was exported in training mode; call model.eval() before torch.export.export")
+        sizes = [size if isinstance(size, int) else size.node.hint or 2 for size in inputs[0].shape]
+        fixed = all(isinstance(size, int) for size in inputs[0].shape[1:])
+        model = Exported(graph, torch.empty(sizes, dtype=inputs[0].dtype, device=device))
+        if not extra[_FACTS]:
+            return model, Intake(shape=tuple(sizes[1:]) if fixed else None)
+        facts = json.loads(extra[_FACTS])
+        check_format(facts["format"], FORMAT, "the export")
+        return model, intake_from(facts)
+
+
+def _uses_batch_statistics(node: fx.Node) -> bool:
+    # Without running statistics, batch norm uses the batch's in either mode.
+    return node.target is _aten.batch_norm.default and node.args[3] is not None and node.args[5] is True
+
+
+class _RawFeatures(nn.Module):
+    """Scales and clips a table's own values as `run` did."""
+
+    low: Tensor
+    span: Tensor
+
+    def __init__(self, scale: Scale) -> None:
+        super().__init__()
+        self.register_buffer("low", torch.tensor(scale.low))
+        self.register_buffer("span", torch.tensor(scale.span))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.low) / self.span).clamp(0, 1)
+
+
+def export_checkpoint(checkpoint: Path, path: Path) -> Intake:
+    """Write a program that takes batches of any size: images in [0, 1], or a table's own values."""
+    classifier, facts = open_checkpoint(checkpoint)
+    intake = intake_from(facts)
+    scale = intake.origin and intake.origin.scale
+    model = nn.Sequential(_RawFeatures(scale), classifier).eval() if scale else classifier
+    try:
+        example = torch.zeros(2, *facts["input_shape"])
+        program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    except Exception as error:
+        raise InputError(f"{checkpoint}: torch.export cannot trace this model: {describe(error)}") from error
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files={_FACTS: json.dumps({"format": FORMAT, **facts})})
+    write_atomically(path, content.getvalue())
+    return intake

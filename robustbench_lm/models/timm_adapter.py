@@ -1,0 +1,96 @@
+"""Any model of timm, as `timm:NAME`: an architecture to train in `run`, or a trained model for `eval`."""
+
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from torch import Tensor, nn
+
+from robustbench_lm.data.class_map import imagenet_outputs
+from robustbench_lm.data.images import Framing
+from robustbench_lm.data.intake import Intake, Outputs
+from robustbench_lm.errors import InputError, describe
+from robustbench_lm.models.classifier import Builder, Classifier, Shape, image_shape
+from robustbench_lm.registry import Component, add_family
+
+PREFIX = "timm:"
+
+
+def _library(name: str) -> Any:
+    """timm, once it is known to have that model."""
+    try:
+        import timm
+    except ImportError:
+        raise InputError(
+            f'timm:{name} needs the timm extra. In a clone of robustbench-lm, run: pip install ".[timm]" '
+            "(or anywhere: pip install timm)"
+        ) from None
+    if ":" not in name and not timm.is_model(name):
+        nearest = get_close_matches(name, timm.list_models(), n=1)
+        raise InputError(f"timm has no model {name!r}." + "".join(f" Did you mean {n!r}?" for n in nearest))
+    return timm
+
+
+def _find(name: str) -> Component:
+    timm = _library(name)
+
+    # A tag, as in resnet18.a1_in1k, names a set of weights, so it asks for them.
+    def factory(*, pretrained: bool = "." in name) -> Builder:
+        def build(shape: Shape, classes: int) -> nn.Module:
+            channels, *size = image_shape(shape, least=1)
+            settings = {"pretrained": pretrained, "in_chans": channels, "num_classes": classes}
+            try:
+                return timm.create_model(name, img_size=tuple(size), **settings)
+            except TypeError:  # only the models that are built for one size take it
+                return timm.create_model(name, **settings)
+
+        return build
+
+    return Component("model", PREFIX + name, factory, timm.__version__)
+
+
+add_family("model", "timm", _find)
+
+
+def load_timm(name: str, weights: Mapping[str, Tensor] | None) -> tuple[Classifier, Intake]:
+    """Behind its own normalisation. With `weights` it is left untrained, with as many outputs as they have."""
+    timm = _library(name)
+    try:
+        net = timm.create_model(name, pretrained=weights is None)
+    except Exception as error:
+        raise InputError(f"cannot load timm:{name}: {describe(error)}") from error
+    settings, outputs = net.pretrained_cfg, _outputs(net)
+    head = f".{settings.get('classifier')}.weight"
+    sizes = {len(tensor) for key, tensor in (weights or {}).items() if f".{key}".endswith(head)}
+    if len(sizes) == 1 and sizes != {net.num_classes}:
+        net.reset_classifier(sizes.pop())
+        outputs = ()
+    if not net.num_classes:
+        raise InputError(f"timm:{name} is a backbone with no classifier; train one with `run`")
+    config = timm.data.resolve_model_data_config(net)
+    channels, height, width = config["input_size"]
+    transform = timm.data.create_transform(**config, normalize=False)
+    del transform.transforms[-1]  # the step that makes a tensor of the image
+    framing = Framing(channels, (height, width), transform)
+    return Classifier(net, config["mean"], config["std"]), Intake(outputs, (channels, height, width), framing)
+
+
+def _outputs(net: Any) -> Outputs:
+    from timm.data import infer_imagenet_subset
+
+    names = net.pretrained_cfg.get("label_names")
+    if isinstance(names, list) and len(names) == net.num_classes:
+        return tuple((str(name),) for name in names)
+    subset = infer_imagenet_subset(net)
+    return imagenet_outputs(subset) if subset else ()
+
+
+class Framed(nn.Module):
+    """A model behind its own resizing and cropping, for arrays of images that have another size."""
+
+    def __init__(self, model: nn.Module, fit: Callable[[Any], Any], channels: int) -> None:
+        super().__init__()
+        self.model, self.fit, self.channels = model, fit, channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(self.fit(x).clamp(0, 1).expand(-1, self.channels, -1, -1))
