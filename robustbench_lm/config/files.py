@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from robustbench_lm.errors import InputError, located, unknown
 
@@ -47,27 +48,47 @@ def read_yaml(path: Path) -> Any:
 def parse_yaml(source: bytes | str) -> Any:
     """Parse YAML 1.2, where `1e-3` is a number and a repeated key is an error."""
     try:
-        data = YAML(typ="safe", pure=True).load(source)
+        yaml = YAML(typ="safe", pure=True)
+        if (root := yaml.compose(source)) is None:
+            return None
+        _check_size(root)  # first, since building the data already copies out every merge key
+        return yaml.constructor.construct_document(root)
+    except InputError:
+        raise
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise InputError(f"broken YAML at line {mark.line + 1}: {error.problem}{context}") from None
+        raise InputError(
+            f"broken YAML at line {mark.line + 1}: {error.problem}{context}{_invisible(source, mark.line)}"
+        ) from None
     except (YAMLError, ValueError, TypeError) as error:
         raise InputError(f"not YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}") from None
     except RecursionError:
         raise InputError(f"nested deeper than the limit of {MAX_DEPTH} levels") from None
-    _check_size(data)
-    return data
 
 
-def _check_size(data: Any) -> None:
+def _invisible(source: bytes | str, line: int) -> str:
+    """The cause of an error, where it is a character that looks like a space."""
+    text = source if isinstance(source, str) else source.decode(errors="replace")
+    near = "".join(text.splitlines()[max(0, line - 1) : line + 1])
+    found = [name for mark, name in (("\t", "tab"), ("\xa0", "no-break space")) if mark in near]
+    return f". Replace the {found[0]} near there with plain spaces." if found else ""
+
+
+def _children(node: Node) -> list[Node]:
+    if isinstance(node, MappingNode):
+        return [part for pair in node.value for part in pair]
+    return node.value if isinstance(node, SequenceNode) else []
+
+
+def _check_size(root: Node) -> None:
     """Count values level by level, since aliases let a small file stand for a huge or endless one."""
-    level, total = [data], 0
+    level, total = [root], 0
     for _ in range(MAX_DEPTH):
-        branches = [node for node in level if isinstance(node, dict | list)]
-        total += sum(map(len, branches))
+        branches = [node for node in level if isinstance(node, MappingNode | SequenceNode)]
+        total += sum(len(node.value) for node in branches)
         if total > MAX_VALUES:
             raise InputError(f"more values than the limit of {MAX_VALUES:,}")
-        level = [item for node in branches for item in (node.values() if isinstance(node, dict) else node)]
+        level = [child for node in branches for child in _children(node)]
     if level:
         raise InputError(f"nested deeper than the limit of {MAX_DEPTH} levels")

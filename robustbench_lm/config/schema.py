@@ -219,6 +219,11 @@ class Config(Settings):
     def _name_as_text(cls, name: Any) -> Any:
         return name if isinstance(name, list | dict | None) else str(name)
 
+    @on_field("description", mode="before")
+    @classmethod
+    def _blank_description(cls, text: Any) -> Any:
+        return "" if text is None else text
+
     @on_field("methods", mode="before")
     @classmethod
     def _name_methods(cls, given: Any) -> Any:

@@ -9,7 +9,7 @@ _WHOLE = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?(?:e\+?0+)?")
 
 def class_key(name: str) -> str:
     """`Tabby_cat` and `tabby cat` are one class, and so are `1`, `01` and `1.0`."""
-    text = " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()
+    text = " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").split()).casefold()
     whole = _WHOLE.fullmatch(text)
     return str(int(whole[1])) if whole else text
 

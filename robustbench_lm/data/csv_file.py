@@ -18,7 +18,7 @@ Row = tuple[int, list[str]]
 
 def column_key(name: str) -> str:
     """What two spellings of one column's name have in common."""
-    return " ".join(name.split()).casefold()
+    return " ".join(name.replace("_", " ").split()).casefold()
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,9 @@ def files(
     check_options(source, table=bool(label or ignore), images=bool(size or channels))
     train, whole = read_either(source, "train", reading)
     if whole and not test:
+        if train.columns:
+            with located(path):
+                _check_labels(train)
         train, held = train.four_to_one()
     else:
         held = read_either(Path(test or path), "test", reading.like(train))[0]
@@ -107,11 +110,18 @@ def check_options(path: Path, *, table: bool, images: bool) -> None:
         raise InputError(f"an image size and channels are for a folder of images, and {path} is none")
 
 
+def _check_labels(rows: Examples) -> None:
+    """A label that appears once is a slip of the keyboard or a row of totals, and could never be tested."""
+    if single := [name for name, count in zip(rows.names, rows.y.bincount(), strict=True) if count == 1]:
+        raise InputError(
+            f"{rows.first_of(single[0])}: no other row has the label {single[0]!r}. "
+            "Correct or remove the row, or name another label column."
+        )
+
+
 def _dataset(train: Examples, test: Examples, label: str | None) -> Dataset:
     if len(train.y.unique()) < 2:
         raise InputError("the training labels have only one class")
-    if train.columns and len(train.names) > max(20, len(train.y) / 2):
-        raise InputError(f"{len(train.y):,} training examples have {len(train.names):,} different labels")
     if train.x.shape[1:] != test.x.shape[1:]:
         raise InputError(
             f"training inputs are {tuple(train.x.shape[1:])} and test inputs {tuple(test.x.shape[1:])}"

@@ -66,6 +66,8 @@ def _label(text: str, where: str) -> str:
         raise InputError(f"{where}: the label is missing")
     if "\n" in text:
         raise InputError(f"{where}: the label runs over several lines; is a quotation mark left open?")
+    if re.search(r"[\x00-\x1f]", text):
+        raise InputError(f"{where}: the label {text!r:.40} holds a control character")
     if _FRACTION.fullmatch(text.casefold()) and not is_number(class_key(text)):
         raise InputError(
             f"{where}: the label {text} is a measurement, not a class; is this the right column?"
@@ -84,7 +86,7 @@ class _Numbers:
     def read(self, text: str, line: int, position: int) -> float:
         mark = "," if "," in text else "." if "." in text else None
         try:
-            value = float(text.replace(",", "."))
+            value = float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
         except ValueError:
             value = _TRUTH.get(text.casefold(), math.nan)
         if not math.isfinite(value) or "_" in text:
@@ -114,7 +116,7 @@ class _Numbers:
 def _fault(text: str) -> str:
     if text.casefold() in _MISSING:
         return "the value is missing; fill it in or remove the row"
-    if any(map(str.isdigit, text)) and not any(map(str.isalpha, text)):
+    if not text.startswith("#") and any(map(str.isdigit, text)) and not any(map(str.isalpha, text)):
         return f"{text!r:.40} is not a plain number; save it without units or thousands separators"
     return (
         f"{text!r:.40} is not a finite number. Encode the column as numbers, or leave it out with --ignore "

@@ -1,6 +1,5 @@
 """A network together with its input normalisation."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -45,12 +44,6 @@ def build_classifier(spec: Spec, input_shape: Shape, classes: int) -> Classifier
     if not isinstance(net, nn.Module):
         raise InputError(f"model {spec.name}: expected a torch.nn.Module, not {type(net).__name__}")
     return Classifier(net, [0.0] * input_shape[0], [1.0] * input_shape[0])
-
-
-def staged(stages: dict[str, nn.Module], features: int, classes: int) -> nn.Sequential:
-    """Named stages and a head. It has no bias, so L-Softmax and its baseline share one architecture."""
-    head = nn.Sequential(nn.Flatten(), nn.Linear(features, classes, bias=False))
-    return nn.Sequential(OrderedDict(**stages, head=head))
 
 
 def image_shape(shape: Shape, *, least: int) -> tuple[int, int, int]:

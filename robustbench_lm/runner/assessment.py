@@ -4,6 +4,7 @@ import hashlib
 import os
 import sys
 import sysconfig
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -36,7 +37,7 @@ from robustbench_lm.trial.facts import dataset_facts, device_name, protocol_fact
 from robustbench_lm.trial.figures import GALLERY, examination_record, figure
 from robustbench_lm.trial.specs import MEASUREMENT_VERSION
 
-_PAIRS_SHOWN = 12
+_NAMES_SHOWN = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,15 +179,22 @@ def _subject(wanted: Assessment, bounds: Bounds | None, device: torch.device) ->
         classes[number] = classes[number] if is_number(name) and class_map.outputs else name
 
     notes = [*given.notes, *examples.notes]
+    if examples.columns and not given.intake.origin:
+        notes.append(
+            f"The model is given {len(examples.columns)} columns, in this order: {_some(examples.columns)}."
+        )
     if tested.unit:
         notes.append(f"Eps and margins are in {tested.unit}.")
     if not tested.dataset and any(name != str(number) for name, number in assigned.items()):
         pairs = [f"{name}={number}" for name, number in assigned.items()]
-        more = ", ..." * (len(pairs) > _PAIRS_SHOWN)
-        notes.append(f"Classes and their outputs: {', '.join(pairs[:_PAIRS_SHOWN])}{more}.")
+        notes.append(f"Classes and their outputs: {_some(pairs)}.")
     return _Subject(
         model, Split(examples.x, y), tested, classes, wanted.batch_size or batch_size, tuple(notes)
     )
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + " and more" * (len(names) > _NAMES_SHOWN)
 
 
 def _tested(wanted: Assessment, model: UserModel, bounds: Bounds | None) -> Tested:
