@@ -11,6 +11,7 @@ import click
 from robustbench_lm import __version__
 from robustbench_lm.cli.check import baseline, check
 from robustbench_lm.cli.evaluate import eval_command
+from robustbench_lm.cli.export import export
 from robustbench_lm.cli.listing import list_command
 from robustbench_lm.cli.report import report
 from robustbench_lm.cli.run import run
@@ -68,5 +69,5 @@ def main() -> None:
     """
 
 
-for command in (run, eval_command, report, check, baseline, list_command, store_command):
+for command in (run, eval_command, report, check, baseline, export, list_command, store_command):
     main.add_command(command)

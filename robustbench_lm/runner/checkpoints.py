@@ -8,7 +8,7 @@ from typing import Any
 from robustbench_lm.models.checkpoint import save_checkpoint
 from robustbench_lm.plan import Plan
 from robustbench_lm.runner.output import file_name
-from robustbench_lm.store import Store, write_atomically, writing
+from robustbench_lm.store import Store, content_key, write_atomically, writing
 from robustbench_lm.trial import Trial
 
 #: What the last run wrote, to tell its files from users' own and to spare writing them again.
@@ -20,16 +20,19 @@ def save_checkpoints(plan: Plan, trials: Sequence[Trial], store: Store, folder: 
     """One file per trained model. Those of an earlier run here go, since no table describes them any more."""
     earlier, index = _untouched(folder), {}
     for name, trial in _named(trials):
-        training, classes = trial.training, plan.datasets[trial.labels["dataset"]].classes
+        training, dataset = trial.training, trial.labels["dataset"]
+        classes, origin = plan.datasets[dataset].classes, plan.origins[dataset]
         facts = store.facts("trainings", training.key)
         if facts is None or "failure" in facts:
             continue
-        source = [training.key, facts.get("weights"), classes]
+        source = content_key(training.key, facts.get("weights"), classes, origin)
         if earlier.get(name) != source:
             if not (record := store.get("trainings", training.key)):
                 continue
             weights = record.under(f"{training.checkpoint}/")
-            save_checkpoint(folder / name, training.model, training.data.input_shape, classes, weights)
+            save_checkpoint(
+                folder / name, training.model, training.data.input_shape, classes, weights, origin
+            )
         index[name] = {"source": source, "stamp": _stamp(folder / name)}
     with writing(folder):
         for name in earlier.keys() - index.keys():

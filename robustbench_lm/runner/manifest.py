@@ -39,7 +39,12 @@ def benchmark_manifest(plan: Plan, command: str, trials: Sequence[Trial], store:
         protocol=protocol_facts(config.evaluate.suite, plan.protocol, transfer=config.evaluate.transfer),
         versions=versions(),
         device="; ".join(sorted(filter(None, devices))) or "unknown",
-        notes=[*_transfer_notes(plan, store), *_selection_notes(plan), *_memory_notes(trials, store)],
+        notes=[
+            *plan.notes,
+            *_transfer_notes(plan, store),
+            *_selection_notes(plan),
+            *_memory_notes(trials, store),
+        ],
     )
 
 

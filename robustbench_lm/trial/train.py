@@ -27,6 +27,8 @@ from robustbench_lm.trial.specs import Selection, Training
 _NORMALISATION_SAMPLE = 2000
 _CURVE_SAMPLE = 256
 _ATTACKED_SAMPLE = 200
+#: Large images get a smaller sample, which would otherwise take gigabytes.
+_NORMALISATION_VALUES = 2**23
 
 
 def train_job(
@@ -84,7 +86,8 @@ def _placed(model: Classifier, device: torch.device) -> Classifier:
 def _trainer(training: Training, train: Split, device: torch.device) -> Trainer:
     with seeded(training.seed, "initialisation"):
         model = build_classifier(training.model, train.input_shape, training.data.classes)
-    model.fit_normalisation(train.inputs(train.sample(_NORMALISATION_SAMPLE)))
+    count = min(_NORMALISATION_SAMPLE, max(16, _NORMALISATION_VALUES // math.prod(train.input_shape)))
+    model.fit_normalisation(train.inputs(train.sample(count)))
     return Trainer(
         _placed(model, device), training.loss.build(), train.to(device), training.settings, training.seed
     )
