@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -49,7 +53,8 @@ def run(config: str, shard: str | None, dry_run: bool, **options: Any) -> None:
     load_config(config, options["overrides"])
     check_device_name(options["device"])
     part = str(Shard() if shard is None else Shard.parse(shard))
-    from robustbench_lm import runner
+    with _without_collection():
+        from robustbench_lm import runner
 
     if dry_run:
         _show_outlook(
@@ -59,6 +64,20 @@ def run(config: str, shard: str | None, dry_run: bool, **options: Any) -> None:
         show_outcome(runner.run(config, progress=True, **options))
     else:
         _show_shard(part, runner.run_shard(config, part, progress=True, **options))
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """torch's import makes a great many objects that live for ever, which the collector need never visit."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _show_outlook(outlook: Outlook) -> None:

@@ -3,6 +3,7 @@
 It is run as a file and imports the package late, so that it heeds its parent from its first moment.
 """
 
+import gc
 import os
 import pickle
 import queue
@@ -31,10 +32,13 @@ def serve() -> None:
     threading.Thread(target=_listen, args=(messages, inbox), daemon=True).start()
     sys.path[:] = inbox.get()
 
+    gc.disable()  # what the imports make lives for ever, and collecting it would only take time
     import robustbench_lm.trial  # noqa: F401  (seconds of imports, spent while the parent rehearses)
     from robustbench_lm.engines.devices import find_devices
     from robustbench_lm.errors import BenchError, describe
 
+    gc.freeze()
+    gc.enable()
     setup, store, name = pickle.loads(inbox.get())
     device = None
     while True:

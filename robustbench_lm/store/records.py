@@ -53,6 +53,11 @@ def content_key(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode()).hexdigest()[:32]
 
 
+def as_keyed(value: Any) -> Any:
+    """`value` in JSON's types. It gives the same key, and faster, so it is worth keeping for a shared part."""
+    return json.loads(json.dumps(value, sort_keys=True, default=_plain))
+
+
 def check_format(found: int, supported: int, what: object) -> None:
     if found > supported:
         raise InputError(

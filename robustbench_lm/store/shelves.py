@@ -61,22 +61,21 @@ class Store:
 
     def get(self, shelf: Shelf, key: str) -> Record | None:
         """The record, or None if it is absent or damaged."""
-        path = self.path(shelf, key)
-        identity = _identity(path)
-        record = read_record(path) if identity else None
+        identity = self._identity(shelf, key)
+        record = read_record(self.path(shelf, key)) if identity else None
         if not (identity and record):
             self._checked.pop((shelf, key), None)
             return None
         self._checked[shelf, key] = identity, record.facts
         if not self.read_only:
             with suppress(OSError):
-                os.utime(path)
+                os.utime(self.path(shelf, key))
         return record
 
     def facts(self, shelf: Shelf, key: str) -> dict[str, Any] | None:
         """The record's facts. Its arrays are read and checked only once, unless the file is replaced."""
         known = self._checked.get((shelf, key))
-        if known and known[0] == _identity(self.path(shelf, key)):
+        if known and known[0] == self._identity(shelf, key):
             return known[1]
         record = self.get(shelf, key)
         return record.facts if record else None
@@ -96,12 +95,12 @@ class Store:
         """Whether the block may do the work called `name`, or another process is doing it."""
         return holding(self.claim_path(name))
 
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    try:
-        # An NFS client remembers that a file was absent until its folder is opened again.
-        with os.scandir(path.parent):
-            status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size
+    def _identity(self, shelf: Shelf, key: str) -> tuple[int, int] | None:
+        """Changes when the file is replaced. Paths are strings here, as a large plan asks 100,000 times."""
+        try:
+            # An NFS client remembers that a file was absent until it sees that the folder has changed.
+            with os.scandir(f"{self.root}/{shelf}"):
+                status = os.stat(f"{self.root}/{shelf}/{key}.safetensors")  # noqa: PTH116
+        except OSError:
+            return None
+        return status.st_ino, status.st_size

@@ -11,7 +11,7 @@ from robustbench_lm.data import Dataset, Regime, load_dataset
 from robustbench_lm.errors import BenchError
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.registry import Spec
-from robustbench_lm.store import content_key
+from robustbench_lm.store import as_keyed, content_key
 
 # Raise one of these when a change to the training loop, or to a measure, can change a result.
 TRAINING_VERSION = 1
@@ -51,6 +51,25 @@ class Selection:
     protocol: Protocol | None
 
 
+class _Same:
+    """Lets a cache know an object by its identity."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+@lru_cache(maxsize=256)
+def _keyed(part: _Same) -> Any:
+    """A plan's thousands of trainings share their parts, one of which may hold a label for every example."""
+    return as_keyed(part.value)
+
+
 @dataclass(frozen=True)
 class Training:
     data: Data
@@ -65,7 +84,8 @@ class Training:
 
     @cached_property
     def key(self) -> str:
-        return content_key(self)
+        parts = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return content_key({name: p if isinstance(p, int) else _keyed(_Same(p)) for name, p in parts.items()})
 
     @property
     def checkpoint(self) -> str:
