@@ -2,6 +2,7 @@
 
 import gzip
 from dataclasses import replace
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -39,10 +40,10 @@ def _split_four_to_one(x: np.ndarray, y: np.ndarray) -> Dataset:
 @register.dataset("digits")
 def digits() -> Dataset:
     """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels, split 4:1. Offline."""
-    from sklearn.datasets import load_digits
-
-    source = load_digits()
-    return _split_four_to_one(source.images[:, None].astype(np.float32) / 16, source.target)
+    # The file behind load_digits(), since importing scikit-learn takes two seconds in every worker.
+    path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(path), delimiter=",", dtype=np.float32)
+    return _split_four_to_one(table[:, :-1].reshape(-1, 1, 8, 8) / 16, table[:, -1])
 
 
 @register.dataset("mnist-5k")

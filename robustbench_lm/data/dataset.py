@@ -45,8 +45,7 @@ class Split:
 
     def inputs(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """Those rows as floats. Pixels stay uint8 until here, which quarters their memory."""
-        chosen = self.x[rows]
-        x = chosen.read() if isinstance(chosen, Stream) else chosen
+        x = self.x.read(rows) if isinstance(self.x, Stream) else self.x[rows]
         return x / 255 if x.dtype == torch.uint8 else x
 
     def take(self, rows: Tensor) -> "Split":

@@ -1,12 +1,18 @@
 """Inputs that stay where they are until a batch of them is wanted."""
 
+import ctypes
 import hashlib
+import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_TRIM_FROM_VALUES = 2**20
 
 
 class Source(Protocol):
@@ -43,10 +49,15 @@ class Stream:
     def to(self, device: torch.device) -> "Stream":
         return replace(self, device=device)
 
-    def read(self) -> Tensor:
-        if not len(self):
-            return torch.empty(self.shape, device=self.device)
-        return torch.stack(self.source.read(self.rows.tolist())).to(self.device)
+    def read(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        chosen = self[rows]
+        if not len(chosen):
+            return torch.empty(chosen.shape, device=self.device)
+        # A pass in order keeps a small result from each block. Those split up glibc's free space, so that
+        # the next block no longer fits in it, and the process would grow by a block each time.
+        if _TRIM and isinstance(rows, slice) and math.prod(chosen.shape) >= _TRIM_FROM_VALUES:
+            _TRIM(0)
+        return torch.stack(self.source.read(chosen.rows.tolist())).to(self.device)
 
     def digest(self) -> str:
         total = hashlib.sha256()

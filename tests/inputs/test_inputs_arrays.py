@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -53,6 +54,16 @@ def test_one_set_of_features_with_text_labels_is_split_and_scaled(tmp_path):
 def test_bad_archives(tmp_path, arrays, message):
     with pytest.raises(InputError, match=message):
         files(path=archive(tmp_path, **arrays))
+
+
+def test_the_digits_are_scikit_learns(digits):
+    source = load_digits()
+    rows = [
+        [*x.flatten().mul(16).tolist(), int(y)]
+        for s in (digits.train, digits.test)
+        for x, y in zip(s.x, s.y, strict=True)
+    ]
+    assert sorted(rows) == sorted(np.c_[source.data, source.target].tolist())
 
 
 def test_a_dataset_gives_what_its_tensors_give():
