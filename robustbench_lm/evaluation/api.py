@@ -1,5 +1,6 @@
 """`evaluate` and `measure_margins`: the evaluation as two Python calls."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +39,8 @@ class Evaluation:
     #: Examples that went forwards and backwards through the model.
     forward_passes: int
     backward_passes: int
+    #: bool [len(eps), N]: proved robust. None without `certify`, and for a model that the bounds do not cover.
+    certified: Tensor | None = field(default=None, repr=False)
 
     @property
     def clean_accuracy(self) -> float:
@@ -47,6 +50,11 @@ class Evaluation:
     def robust_accuracy(self) -> list[float]:
         """The worst case, for each eps."""
         return self.robust.double().mean(1).tolist()
+
+    @property
+    def certified_accuracy(self) -> list[float] | None:
+        """For each eps. The true robust accuracy lies between this and `robust_accuracy`."""
+        return None if self.certified is None else self.certified.double().mean(1).tolist()
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,7 @@ class Margins:
     upper: Tensor = field(repr=False)
     #: The first-order estimate, which is neither bound.
     estimate: Tensor = field(repr=False)
-    #: The largest radius proved safe. Nothing is proved yet, so it is 0.
+    #: The largest radius proved safe. It is 0 without `certify`, and NaN for a model that the bounds do not cover.
     lower: Tensor = field(repr=False)
     adversarial: Tensor = field(repr=False)
     warnings: list[Finding]
@@ -69,7 +77,7 @@ class Margins:
 def evaluate(
     model: nn.Module,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     norm: str = "linf",
     eps: float | str | Iterable[float | str],
@@ -77,14 +85,20 @@ def evaluate(
     seed: int = 0,
     bounds: Bounds = (0.0, 1.0),
     batch_size: int | None = None,
+    certify: bool = False,
+    exact_seconds: float | None = None,
 ) -> Evaluation:
     """Attack `model` on the inputs `x` [N, ...], which lie within `bounds`, with labels `y` [N].
+
+    `x` may instead be a torch Dataset of (input, label) pairs, with `y` left out. `certify` also proves what it
+    can. `exact_seconds` implies it, and gives a solver that long for each example and linf eps left open.
 
     It runs on the model's device. The model, its gradients and the global random state are left as they were.
     """
     known, bounds = check_norm(norm), check_bounds(bounds)
     grid = _budgets(eps)
-    protocol = Protocol(load_suite(suite), {known: grid}, bounds=bounds, batch_size=batch_size)
+    certify = certify or exact_seconds is not None
+    protocol = Protocol(load_suite(suite), {known: grid}, (), bounds, batch_size, certify, exact_seconds)
     data = _checked(model, x, y, bounds)
     found = examine(model, data, protocol, seed=seed)
     device, budgets = data.x.device, torch.tensor(grid, dtype=torch.float64)[:, None]
@@ -101,23 +115,27 @@ def evaluate(
         warnings=list(found.warnings),
         forward_passes=found.forwards,
         backward_passes=found.backwards,
+        certified=(found.lower[known] > budgets).to(device) if found.lower else None,
     )
 
 
 def measure_margins(
     model: nn.Module,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     norm: str = "l2",
     suite: SuiteNames = "standard",
     seed: int = 0,
     bounds: Bounds = (0.0, 1.0),
     batch_size: int | None = None,
+    certify: bool = False,
 ) -> Margins:
     """Find each example's closest misclassified point. The arguments are those of `evaluate`."""
     known, bounds = check_norm(norm), check_bounds(bounds)
-    protocol = Protocol(load_suite(suite), margins=(known,), bounds=bounds, batch_size=batch_size)
+    protocol = Protocol(
+        load_suite(suite), margins=(known,), bounds=bounds, batch_size=batch_size, certify=certify
+    )
     data = _checked(model, x, y, bounds)
     found, device = examine(model, data, protocol, seed=seed), data.x.device
     upper = found.distance[known].float().to(device)
@@ -125,7 +143,9 @@ def measure_margins(
         norm=known,
         upper=upper,
         estimate=found.estimate[known].to(device),
-        lower=torch.zeros_like(upper),
+        lower=found.lower[known].to(device)
+        if found.lower
+        else torch.full_like(upper, math.nan if certify else 0),
         adversarial=found.witness[known].to(device),
         warnings=list(found.warnings),
         forward_passes=found.forwards,

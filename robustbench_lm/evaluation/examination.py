@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from robustbench_lm.errors import EvaluationError, InputError
 from robustbench_lm.evaluation.audit import Evidence, Finding, audit_model, audit_norm, audit_threat
 from robustbench_lm.evaluation.borrowing import borrowed, device_of
 from robustbench_lm.evaluation.cascade import Cascade
+from robustbench_lm.evaluation.certification import Certifier
 from robustbench_lm.evaluation.estimates import margin_estimates
 from robustbench_lm.evaluation.protocol import Protocol, default_batch_size
 from robustbench_lm.evaluation.transfer import Transfer
@@ -35,9 +36,13 @@ class Examination:
     estimate: dict[Norm, Tensor]
     witness: dict[Norm, Tensor]  # of the first examples, as many as were asked for
     witness_prediction: dict[Norm, Tensor]
+    #: Radii proved safe: certified at eps exactly if they exceed eps. Empty if nothing could be, or was to be.
+    lower: dict[Norm, Tensor] = field(default_factory=dict)
     warnings: tuple[Finding, ...] = ()
     forwards: int = 0
     backwards: int = 0
+    #: The batch size at the end, if running out of memory made it smaller than the one asked for.
+    reduced_batch_size: int | None = None
 
 
 def examine(
@@ -56,29 +61,40 @@ def examine(
     evidence: Evidence = defaultdict(Counter)
     blocks, done = [], 0
     with borrowed(model), seeded(seed, "evaluation", device=device):
-        target = Target(model, data.inputs(slice(min(_PROBE, batch_size))).to(device, copy=True), batch_size)
+        probe = data.inputs(slice(min(_PROBE, batch_size))).to(device, copy=True)
+        target = Target(model, probe, batch_size)
         _check_labels(data.y, target.classes)
+        certifier = Certifier(target, probe, protocol) if protocol.certify else None
         while done < len(data):
             rows = _next_block(done, len(data), BATCHES_PER_BLOCK * target.batch_size)
             try:
                 x, y = data.inputs(rows).to(device, copy=True), data.y[rows].to(device, copy=True)
                 cascade = Cascade(target, x, y, protocol, derive(seed, "block", done), transfer)
-                blocks.append(
-                    _examine_block(cascade, None if witnesses is None else max(0, witnesses - done))
-                )
+                kept = None if witnesses is None else max(0, witnesses - done)
+                blocks.append(_examine_block(cascade, certifier, kept))
             except torch.OutOfMemoryError as error:
                 if target.batch_size == 1:
                     raise EvaluationError("out of memory, even with one example at a time") from error
                 target.batch_size //= 2
+                if certifier and certifier.prover:
+                    certifier.prover.work_per_batch //= 2
                 continue
             for where, counts in cascade.evidence.items():
                 evidence[where].update(counts)
             done = rows.stop
             if advance:
                 advance(len(y))
+    if certifier and not certifier.prover:  # a later block may have discredited the earlier ones' proofs
+        blocks = [replace(block, lower={}) for block in blocks]
     found = _join(blocks)
-    warnings = (*found.warnings, *_audit(found, data.y.cpu(), target, protocol, evidence))
-    return replace(found, warnings=warnings, forwards=target.forwards, backwards=target.backwards)
+    audit = _audit(found, data.y.cpu(), target, protocol, evidence)
+    return replace(
+        found,
+        warnings=(*audit, *(certifier.findings if certifier else ())),
+        forwards=target.forwards,
+        backwards=target.backwards,
+        reduced_batch_size=target.batch_size if target.batch_size < batch_size else None,
+    )
 
 
 def _next_block(start: int, total: int, largest: int) -> slice:
@@ -87,16 +103,25 @@ def _next_block(start: int, total: int, largest: int) -> slice:
     return slice(start, start + (total - start) // blocks_left)
 
 
-def _examine_block(cascade: Cascade, witnesses: int | None) -> Examination:
-    cascade.run()
+def _examine_block(cascade: Cascade, certifier: Certifier | None, witnesses: int | None) -> Examination:
     referee, target, norms = cascade.referee, cascade.model, cascade.protocol.margins
+    lower = certifier.before_attacks(referee) if certifier else {}
+    cascade.run(lower)
+    if certifier:
+        lower = certifier.after_attacks(referee, lower)
     estimate = {}
     if norms:
         both = target.in_batches(lambda x, y: margin_estimates(target, x, y, norms), referee.x, referee.y)
         estimate = dict(zip(norms, both.T, strict=True))
     witness = {norm: points[:witnesses].to("cpu", copy=True) for norm, points in referee.witness.items()}
     return Examination(
-        referee.prediction, referee.distance, cascade.alone, estimate, witness, referee.witness_prediction
+        referee.prediction,
+        referee.distance,
+        cascade.alone,
+        estimate,
+        witness,
+        referee.witness_prediction,
+        lower,
     )
 
 

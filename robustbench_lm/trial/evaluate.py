@@ -1,5 +1,7 @@
 """Measure one stored model and store the result."""
 
+from functools import partial
+
 import torch
 
 from robustbench_lm.data import Split
@@ -10,6 +12,7 @@ from robustbench_lm.evaluation.accuracy import accuracy
 from robustbench_lm.evaluation.borrowing import borrowed
 from robustbench_lm.evaluation.layer_margins import layer_margins
 from robustbench_lm.evaluation.protocol import default_batch_size
+from robustbench_lm.evaluation.shrinking import with_smaller_batches
 from robustbench_lm.models import Classifier, head_of
 from robustbench_lm.stats import quantile
 from robustbench_lm.store import Record, Store
@@ -23,13 +26,16 @@ _transfers: dict[tuple[str, torch.device], Transfer] = {}
 
 
 def evaluate_job(trial: Trial, store: Store, device: torch.device) -> None:
+    trained = _stored(trial.training, store)
     try:
-        record = _evaluate(trial, store, device)
+        record = _evaluate(trial, trained, store, device)
     except EvaluationError as error:
         if error.__cause__:  # an attack that crashed may not crash next time
             raise
         record = Record({"failure": str(error)})
-    store.put("evaluations", trial.key, record)
+    # A training that is redone on a GPU gives other weights under the same key, and this shows it.
+    facts = {**record.facts, "weights": trained.facts.get("weights")}
+    store.put("evaluations", trial.key, Record(facts, record.arrays))
 
 
 def _stored(training: Training, store: Store) -> Record:
@@ -39,18 +45,21 @@ def _stored(training: Training, store: Store) -> Record:
     return record
 
 
-def _evaluate(trial: Trial, store: Store, device: torch.device) -> Record:
+def _evaluate(trial: Trial, trained: Record, store: Store, device: torch.device) -> Record:
     training, wanted = trial.training, trial.measurement
-    test, trained = training.data.load().test, _stored(training, store)
+    test = training.data.load().test
     model = trained_model(training, trained, training.checkpoint, device)
     protocol, index = wanted.protocol, test.sample(wanted.examples)
     batch_size = (protocol and protocol.batch_size) or default_batch_size(test.input_shape)
     sample = test.take(index)
 
-    figures = [figure("clean_accuracy", accuracy(model, test, batch_size), n=len(test))]
+    def tested(net: Classifier, sigma: float = 0.0) -> float:
+        return with_smaller_batches(partial(accuracy, net, test, sigma=sigma), batch_size)
+
+    figures = [figure("clean_accuracy", tested(model), n=len(test))]
     for checkpoint in ("last", "selected") if training.selection else ():
         other = trained_model(training, trained, checkpoint, device)
-        figures.append(figure(f"{checkpoint}_accuracy", accuracy(other, test, batch_size), n=len(test)))
+        figures.append(figure(f"{checkpoint}_accuracy", tested(other), n=len(test)))
     record = Record({"figures": [], "warnings": []})
     if protocol:
         transfer = _transfer(wanted.source, store, device) if wanted.source else None
@@ -58,12 +67,14 @@ def _evaluate(trial: Trial, store: Store, device: torch.device) -> Record:
         record = examination_record(found, protocol, sample, index)
     figures += record.facts["figures"]
     for sigma in wanted.gaussian_noise:
-        noisy = accuracy(model, test, batch_size, sigma=sigma)
-        figures.append(figure("gaussian_accuracy", noisy, eps=sigma, n=len(test)))
+        figures.append(figure("gaussian_accuracy", tested(model, sigma), eps=sigma, n=len(test)))
     with borrowed(model):
-        figures += _feature_figures(model, sample, wanted, device, batch_size, record)
+        figures += with_smaller_batches(
+            partial(_feature_figures, model, sample, wanted, device, record), batch_size
+        )
         if "layer-margins" in wanted.measures:
-            for layer, both in layer_margins(model, sample, device, batch_size).items():
+            margins = with_smaller_batches(partial(layer_margins, model, sample, device), batch_size)
+            for layer, both in margins.items():
                 for metric, values in zip(("layer_margin", "normalised_layer_margin"), both, strict=True):
                     figures.append(
                         figure(metric, quantile(values, 0.5), norm="l2", layer=layer, n=len(sample))
@@ -87,8 +98,8 @@ def _feature_figures(
     sample: Split,
     wanted: Measurement,
     device: torch.device,
-    batch_size: int,
     record: Record,
+    batch_size: int,
 ) -> list[Row]:
     """Geometry and pair verification. The features' picture is added to `record`."""
     try:

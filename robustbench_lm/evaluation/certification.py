@@ -1,0 +1,142 @@
+"""The other side of the bracket: radii that are proved safe, for one block of examples at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from robustbench_lm.attacks import Target
+from robustbench_lm.attacks.geometry import random_start
+from robustbench_lm.bounds import Effort, Graph, Prover, Region, UnsupportedError, trace
+from robustbench_lm.bounds.exact import check_solvable, decide
+from robustbench_lm.bounds.radius import largest_radius
+from robustbench_lm.errors import EvaluationError
+from robustbench_lm.evaluation.audit import Finding
+from robustbench_lm.evaluation.protocol import Protocol
+from robustbench_lm.evaluation.referee import Referee
+from robustbench_lm.seeds import seeded
+from robustbench_lm.threat import Norm, Threat
+
+NOT_CERTIFIED, NO_EXACT_STEP = "not-certified", "no-exact-step"
+#: How far the graph's outputs may be from the model's, as a share of the largest logit.
+_AGREEMENT = 1e-4
+_PROBE = 8
+
+
+class Certifier:
+    """Proves what it can of one model. If it cannot, `prover` is None and `findings` says why."""
+
+    def __init__(self, model: Target, x: Tensor, protocol: Protocol) -> None:
+        """`x` [N, ...] is a few inputs, around which the traced graph is compared with the model."""
+        self.model, self.protocol = model, protocol
+        self.prover: Prover | None = None
+        self.exact_seconds: float | None = None
+        self.findings: list[Finding] = []
+        with seeded(0, "certification", device=x.device):
+            try:
+                graph = trace(model.model, x[0].to(model.dtype))
+            except UnsupportedError as error:
+                self._give_up(str(error))
+                return
+            self.prover = Prover(graph, x[0])
+            low, high = protocol.bounds
+            for share in (0.01, 0.1, 1):
+                self.check(random_start(x, Threat("linf", share * (high - low), protocol.bounds)))
+        if self.prover and protocol.exact_seconds:
+            try:
+                check_solvable(graph)
+                self.exact_seconds = protocol.exact_seconds
+            except UnsupportedError as error:
+                self.findings.append(Finding(NO_EXACT_STEP, f"The exact step was left out: {error}.", "linf"))
+
+    def _give_up(self, reason: str) -> None:
+        self.prover, self.findings = None, [Finding(NOT_CERTIFIED, f"Not certified: {reason}.")]
+
+    def check(self, x: Tensor) -> None:
+        """Give up, for every block, unless the graph gives the model's own outputs at `x`."""
+        if self.prover is None:
+            return
+        graph = self.prover.graph
+        logits, scores = self.model.in_batches(graph, x), self.model.scores(x).double()
+        allowed = _AGREEMENT * (logits.abs().amax() + (graph.squash is not None))
+        if not (_disagreement(graph, logits, scores) <= allowed).all():
+            self._give_up("the graph that was traced does not give the model's outputs")
+
+    def before_attacks(self, referee: Referee) -> dict[Norm, Tensor]:
+        """Radii [N] from the cheap bounds, which know nothing of any witness and so can be checked by them."""
+        self.check(referee.x)
+        if self.prover is None:
+            return {}
+        lower = {norm: torch.zeros_like(distance) for norm, distance in referee.distance.items()}
+        for norm, radii in lower.items():
+            self._climb(self.prover, referee, norm, radii, Effort.LINEAR)
+        return lower
+
+    def after_attacks(self, referee: Referee, lower: dict[Norm, Tensor]) -> dict[Norm, Tensor]:
+        """Raise `lower` with the dearer bounds, on what is neither proved nor broken. Gives float32 [N]."""
+        for norm, radii in lower.items():
+            self.check(referee.witness[norm][referee.distance[norm].argsort(descending=True)[:_PROBE]])
+            if self.prover is None:
+                return {}
+            if self.prover.has_slopes:
+                self._climb(self.prover, referee, norm, radii, Effort.ALL_SLOPES)
+            if norm in self.protocol.margins or not self.prover.graph.activations:
+                rows = referee.correct.nonzero()[:, 0]
+                if len(rows):
+                    region = Region(referee.x[rows].double(), radii[rows], norm, referee.bounds)
+                    radii[rows] = largest_radius(self.prover, region, referee.y[rows])
+            if norm == "linf" and self.exact_seconds:
+                self._solve(self.prover, referee, radii, self.exact_seconds)
+        for norm, radii in lower.items():
+            _check_bracket(radii, referee.distance[norm], norm)
+        return {norm: _rounded_down(radii) for norm, radii in lower.items()}
+
+    def _budgets(self, referee: Referee, norm: Norm) -> Iterator[tuple[float, Region]]:
+        """Each eps, smallest first, with a region just larger: the margin must exceed eps, in float32 too."""
+        x = referee.x.double()
+        for eps in sorted(set(self.protocol.threats.get(norm, ()))):
+            radius = torch.tensor(eps * (1 + 2**-22) + 1e-30, dtype=torch.float32).item()
+            yield eps, Region(x, x.new_full((len(x),), radius), norm, referee.bounds)
+
+    def _climb(self, prover: Prover, referee: Referee, norm: Norm, radii: Tensor, effort: Effort) -> None:
+        hopeful = referee.correct
+        for eps, region in self._budgets(referee, norm):
+            rows = (hopeful & (radii <= eps) & (referee.distance[norm] > eps)).nonzero()[:, 0]
+            rows = rows[prover.gaps(region[rows], referee.y[rows], effort).amin(1) > 0]
+            radii[rows] = region.radius[rows]
+            hopeful = radii > eps
+
+    def _solve(self, prover: Prover, referee: Referee, radii: Tensor, seconds: float) -> None:
+        for eps, region in self._budgets(referee, "linf"):
+            for row in ((radii <= eps) & (referee.distance["linf"] > eps)).nonzero():
+                y = referee.y[row]
+                gaps, order = prover.gaps(region[row], y, Effort.ALL_SLOPES)[0].sort()
+                decision = decide(
+                    prover.enclose(region[row]), y, prover.rivals(y)[0, order[gaps <= 0]], seconds
+                )
+                if decision.safe:
+                    radii[row] = region.radius[row]
+                elif decision.point is not None:
+                    referee.judge(row, decision.point, Threat("linf", eps, referee.bounds))
+
+
+def _disagreement(graph: Graph, logits: Tensor, scores: Tensor) -> Tensor:
+    if graph.squash is None:
+        return (logits - scores).abs()
+    # Probabilities are compared, since their logarithms may have underflowed.
+    return (logits.softmax(1) - (scores.exp() if graph.squash == "log_softmax" else scores)).abs()
+
+
+def _check_bracket(lower: Tensor, upper: Tensor, norm: Norm) -> None:
+    crossed = ~(lower <= upper)
+    if crossed.any():
+        raise EvaluationError(
+            f"bounds cross: the {norm} radius {lower[crossed][0]:.9g} was proved safe, and an attack succeeded "
+            f"at {upper[crossed][0]:.9g}. Either the model does not always run the operations that were "
+            "traced, or this is a bug in robustbench-lm. There is no score."
+        )
+
+
+def _rounded_down(radii: Tensor) -> Tensor:
+    rounded = radii.float()
+    return rounded.where(rounded <= radii, rounded.nextafter(torch.zeros_like(rounded)))
