@@ -3,14 +3,13 @@ attacks:
   fgsm:
   pgd: {steps: 20}
   race: {role: cascade}
-  longer-race: {attack: race, role: recheck, share: 0.01, rivals: 2, heats: [[40, 2, 0.5]], restarts_from: 1}
+  longer-race: {attack: race, role: recheck, share: 0.01, rivals: 2, heats: [[50, 2, 0.6]]}
   patch-search: {role: cascade, share: 0.02, queries: 50}
 
   escalated-race:
     attack: race
     role: escalation
-    heats: [[10, 1, 1.0], [40, 0.5, 0.5], [40, 0.5, 0.1], [100, 0.1, 0.3]]
-    restarts_from: 2
+    heats: [[10, 1, 1.0], [40, 0.5, 0.1], [100, 0.1, 0.5]]
   escalated-search: {attack: patch-search, role: escalation, share: 0.25, queries: 2000}
 
   boundary-walk: {role: margin}

@@ -1,16 +1,18 @@
 description: Cross-entropy, L-Softmax and two forms of the large-margin loss on 5,000 MNIST images, in minutes.
 dataset: mnist-5k
 model: cnn-small
-train: {epochs: 8, subset_steps: 200, batch_size: 64, optimizer: adam, lr: 0.005}
+train: {epochs: 8, subset_steps: 150, batch_size: 64, optimizer: adam, lr: 0.003}
 methods:
   cross-entropy: {loss: cross-entropy}
   l-softmax: {loss: l-softmax, m: 4}
-  # As its authors' code has it: probabilities, a constant denominator, the input and both conv blocks.
+  # As its authors' MNIST code has it: probabilities, a constant denominator, the input and both conv blocks.
   large-margin:
     loss: large-margin
-    norm: l2
+    norm: linf
     gamma: 10000
+    alpha: 4
     layers: [input, conv1, conv2]
+    scale_by_size: true
     train: {grad_clip: 5}
   # The first-order distance in input space, differentiated in full.
   large-margin-exact:
@@ -21,7 +23,6 @@ methods:
     layers: input
     scores: logits
     denominator: exact
-    train: {grad_clip: 1}
 regimes:
   label_noise: [0.5]
   train_size: [100]

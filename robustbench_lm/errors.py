@@ -37,8 +37,9 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
     """The error for a name outside `choices`, pointing at the nearest one."""
     choices = sorted(choices)
     message = f"unknown {what} {name!r}."
-    if nearest := get_close_matches(str(name).strip().lower(), choices, n=1, cutoff=0.5):
-        message += f" Did you mean {nearest[0]!r}?"
+    folded = {choice.lower(): choice for choice in choices}
+    if nearest := get_close_matches(str(name).strip().lower(), folded, n=1, cutoff=0.5):
+        message += f" Did you mean {folded[nearest[0]]!r}?"
     if len(choices) <= 20:
         message += f" Choices: {', '.join(choices) or 'none'}."
     return InputError(message)

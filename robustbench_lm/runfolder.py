@@ -185,14 +185,13 @@ def _read_table(folder: Path, name: str) -> pd.DataFrame:
     if not path.is_file():
         raise InputError(f"{folder} is incomplete: it has no {path.name}")
     try:
-        frame = pd.read_csv(
-            path, dtype=_types(name), keep_default_na=False, na_values=[""], float_precision="round_trip"
-        )
+        # Read as text, because not every pandas parses a float back to the very number that was written.
+        frame = pd.read_csv(path, dtype=object, keep_default_na=False, na_values=[""])
+        if missing := [column for column in COLUMNS[name] if column not in frame]:
+            raise InputError(f"it has no column {missing[0]!r}; was it saved again by a spreadsheet?")
+        return table(name, _map_text(frame, _unescape).astype(dict.fromkeys(_WHOLE & set(frame), float)))
     except (ValueError, TypeError, OSError, EOFError) as error:
         raise InputError(f"{path} is damaged: {describe(error)}") from None
-    if missing := [column for column in COLUMNS[name] if column not in frame]:
-        raise InputError(f"{path} has no column {missing[0]!r}; was it saved again by a spreadsheet?")
-    return table(name, _map_text(frame, _unescape))
 
 
 def _escape(text: str) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robustbench_lm.attacks.geometry import gap_to, random_start, steepest
-from robustbench_lm.attacks.target import Target, tolerance
+from robustbench_lm.attacks.target import Target
 from robustbench_lm.threat import Threat
 
 
@@ -19,9 +19,8 @@ def descend(
     *,
     steps: int,
     smoothing: float,
-    restart: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Attack one batch, dropping each example the moment it breaks.
+    """Attack one batch from a random start, dropping each example the moment it breaks.
 
     Only the gradient's direction is used, so the scale of the logits cannot matter. The step and the ReLU
     smoothing shrink together. Returns the last points, the least gap to `rival` on the way, and who broke.
@@ -29,16 +28,15 @@ def descend(
     points, broken = torch.empty_like(x), torch.zeros_like(y, dtype=torch.bool)
     least = torch.full_like(y, torch.inf, dtype=x.dtype)
     alive = torch.arange(len(x), device=x.device)
-    point = random_start(x, threat) if restart else x
+    point = random_start(x, threat)
     for step in range(steps + 1):
         decay = (1 + math.cos(math.pi * step / steps)) / 2
         if step < steps:
             logits, gradient = model.gap_gradient(point, y, rival, smoothing=smoothing * decay**2)
         else:
             logits = model.logits(point)
-        if step or restart:
-            least[alive] = least[alive].minimum(gap_to(logits, y, rival))
-        done = gap_to(logits, y) < -2 * tolerance(logits)
+        least[alive] = least[alive].minimum(gap_to(logits, y, rival))
+        done = gap_to(logits, y) < -model.clearance(logits)
         broken[alive] = done
         if step == steps or done.all():
             break

@@ -38,9 +38,13 @@ def _adapt(choose: Callable[[Any, Norm], Any]) -> Attack:
         budget = (
             {"epsilon": threat.eps} if isinstance(chosen, foolbox.attacks.base.FixedEpsilonAttack) else {}
         )
-        return model.in_batches(
+        points = model.in_batches(
             lambda x, y: chosen.run(wrapped, x, foolbox.Misclassification(y), **budget), x, y
         )
+        if not budget:  # a search that finds nothing, such as CW's, hands back zeros
+            failed = ~points.flatten(1).any(1)
+            points[failed] = x[failed]
+        return points
 
     return attack
 

@@ -18,6 +18,8 @@ _SMALLEST_WAVE = 8
 
 #: A heat's steps, its pairs per wave for each example in the race, and its ReLU smoothing.
 Heat = tuple[PositiveInt, PositiveFloat, NonNegativeFloat]
+# Another random start mostly ends where the last one did; another smoothing finds another local minimum.
+_HEATS = ((1, 1, 0.6), (3, 0.4, 0.6), (10, 0.1, 0.5), (25, 0.04, 0.2), (50, 0.03, 1.5))
 
 
 class _Race:
@@ -36,8 +38,8 @@ class _Race:
         self.score = torch.ones_like(self.clean_gap)
         self.points, self.best = x.clone(), torch.full_like(y, torch.inf, dtype=x.dtype)
 
-    def heat(self, steps: int, wave: int, smoothing: float, *, reach: float, restart: bool) -> None:
-        """Run the leading pairs, wave after wave, for as long as the next one is within reach.
+    def heat(self, steps: int, wave: int, smoothing: float, *, reach: float) -> None:
+        """Run the leading pairs, wave after wave, while a wave breaks any or the next pair is within reach.
 
         A pair is within reach if `reach` times the largest gain of this heat so far would break it. So the
         effort follows how much more steps are seen to help on this model.
@@ -45,17 +47,19 @@ class _Race:
         waiting = self.score.argsort(stable=True)
         limit, gain = math.inf, 0.0
         while True:
-            waiting = waiting[(self.best[self.example[waiting]] > -math.inf) & (self.score[waiting] <= limit)]
-            if not len(waiting):
+            waiting = waiting[self.best[self.example[waiting]] > -math.inf]
+            pairs = waiting[:wave][self.score[waiting[:wave]] <= limit]
+            if not len(pairs):
                 return
-            pairs, waiting = waiting[:wave], waiting[wave:]
-            before = self.score[pairs]
+            waiting, before = waiting[len(pairs) :], self.score[pairs]
             for batch in pairs.split(self.model.batch_size):
-                self._run(batch, steps, smoothing, restart)
+                self._run(batch, steps, smoothing)
             gain = max(gain, (before - self.score[pairs]).max().item())
-            limit = reach * gain if reach < math.inf else math.inf
+            # The leaders are expected to break; breaks at the back of a wave say that more will follow.
+            late_breaks = (self.score[pairs[len(pairs) // 2 :]] == 0).any()
+            limit = math.inf if late_breaks or reach == math.inf else reach * gain
 
-    def _run(self, pairs: Tensor, steps: int, smoothing: float, restart: bool) -> None:
+    def _run(self, pairs: Tensor, steps: int, smoothing: float) -> None:
         rows = self.example[pairs]
         points, gaps, broken = descend(
             self.model,
@@ -65,7 +69,6 @@ class _Race:
             self.threat,
             steps=steps,
             smoothing=smoothing,
-            restart=restart,
         )
         score = (gaps / self.clean_gap[pairs]).nan_to_num(1.0).clamp_min(0)
         self.score[pairs] = self.score[pairs].minimum(score)
@@ -82,31 +85,20 @@ class _Race:
 def race(
     *,
     rivals: PositiveInt = 9,
-    heats: Annotated[tuple[Heat, ...], Field(min_length=1)] = (
-        (1, 1, 0.2),
-        (4, 0.5, 0.3),
-        (12, 0.15, 0.3),
-        (40, 0.04, 0.5),
-    ),
-    reach: NonNegativeFloat = 1.0,
-    restarts_from: PositiveInt = 2,
+    heats: Annotated[tuple[Heat, ...], Field(min_length=1)] = _HEATS,
+    reach: NonNegativeFloat = 2.0,
 ) -> Attack:
     """Descent on the gap to each of the `rivals` likeliest classes, in heats of growing length.
 
-    Every pair runs in the first heat. Heats from number `restarts_from` on start at a random point.
+    Every pair runs in the first heat. Every run starts at a random point, since a margin loss can leave
+    the gradient at the input itself all but useless.
     """
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         standings = _Race(model, x, y, threat, rivals)
         for number, (steps, share, smoothing) in enumerate(heats, 1):
             wave = max(_SMALLEST_WAVE, math.ceil(share * len(x)))
-            standings.heat(
-                steps,
-                wave,
-                smoothing,
-                reach=math.inf if number == 1 else reach,
-                restart=number >= restarts_from,
-            )
+            standings.heat(steps, wave, smoothing, reach=math.inf if number == 1 else reach)
         return standings.points
 
     return attack

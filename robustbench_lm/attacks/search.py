@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from robustbench_lm.attacks.geometry import gap_to
-from robustbench_lm.attacks.target import Attack, Target, tolerance
+from robustbench_lm.attacks.target import Attack, Target
 from robustbench_lm.registry import register
 from robustbench_lm.threat import Threat
 
@@ -50,7 +50,7 @@ def _search(model: Target, x: Tensor, y: Tensor, threat: Threat, queries: int) -
         new_gap = gap_to(logits, y)
         better = (new_gap <= gap).nonzero()[:, 0]  # a tie is taken too, to cross plateaus
         point[better], gap[better] = proposal[better], new_gap[better]
-        done = new_gap < -2 * tolerance(logits)
+        done = new_gap < -model.clearance(logits)
         if done.any():
             points[alive[done]] = proposal[done]
             alive, x, y, point, gap = (t[~done] for t in (alive, x, y, point, gap))

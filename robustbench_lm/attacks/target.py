@@ -1,5 +1,6 @@
 """The model as attacks see it."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
@@ -86,8 +87,23 @@ class Target(nn.Module):
         sums_to_one = out.shape[1] > 1 and bool(((out.sum(1) - 1).abs() < 1e-4).all() and (out >= 0).all())
         self.probabilities = sums_to_one and not self.squashed
         self.classes = max(2, out.shape[1])
-        labels = self.logits(probe).argmax(1)
+        logits = self.logits(probe)
+        # Scores near zero at the boundary still carry the rounding of the larger terms that made them.
+        self._score_rounding, self._logit_rounding = (
+            tolerance(v).median().item() for v in (self.scores(probe), logits)
+        )
+        if self.squashed or self.probabilities:
+            self._logit_rounding = max(self._logit_rounding, 4 * _ROUNDING * math.log(1 + self.classes))
+        labels = logits.argmax(1)
         self.bridged = not self.gap_gradient(probe, labels, smoothing=1.0)[1].any()
+
+    def misclassified(self, scores: Tensor, y: Tensor) -> Tensor:
+        """Whether `scores` are wrong by more than rounding, and so would be wrong in any other batch."""
+        return gap_to(scores, y) < -tolerance(scores).clamp_min(self._score_rounding)
+
+    def clearance(self, logits: Tensor) -> Tensor:
+        """How far below zero an attack must push a gap in `logits` for the referee to accept the point."""
+        return 1.5 * tolerance(logits).clamp_min(self._logit_rounding)
 
     def in_batches(self, work: Callable[..., Tensor], *columns: Tensor) -> Tensor:
         """Call `work` on one batch of each of `columns` at a time, and join what it returns."""

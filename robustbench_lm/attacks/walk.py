@@ -8,35 +8,31 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from robustbench_lm.attacks.geometry import TINY, best_rivals, gap_to, step_to_plane
-from robustbench_lm.attacks.target import Attack, Target, input_gradient, tolerance
+from robustbench_lm.attacks.target import Attack, Target, input_gradient
 from robustbench_lm.registry import register
 from robustbench_lm.threat import DUAL, Threat, length, per_example
 
-W = dict(pull0=0.5, pull1=0.3, pull2=0.01, over=0.0, it=1, pw=1.0)
+#: The share of the way to the input that a step is pulled: at first, and by the end of a trial and of the walk.
+_PULL, _TRIAL_PULL, _LAST_PULL = 0.7, 0.2, 0.03
 #: How far the final search first looks along the ray, as multiples of the walk's distance.
 _STRETCHES = (1.0001, 1.002, 1.02, 1.1, 1.5, 3.0, 10.0)
 
 
 @dataclass(frozen=True)
 class _Lead:
-    """For each example: a rival class, a point near the boundary with it, and that point's distance."""
+    """For each example: a rival class, and a point near the boundary with it."""
 
     rival: Tensor
     point: Tensor
-    distance: Tensor
 
-    def or_closer(self, other: "_Lead") -> "_Lead":
-        rows = (other.distance < self.distance).nonzero()[:, 0]
-        return _Lead(
-            *(
-                mine.index_copy(0, rows, theirs[rows])
-                for mine, theirs in zip(self.parts, other.parts, strict=True)
-            )
-        )
 
-    @property
-    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.rival, self.point, self.distance
+def _nearest(followed: list[tuple[_Lead, Tensor]], keep: int) -> list[_Lead]:
+    """Each example's `keep` nearest leads, from leads with their distances."""
+    leads, distances = zip(*followed, strict=True)
+    rivals, points = torch.stack([lead.rival for lead in leads]), torch.stack([lead.point for lead in leads])
+    order = torch.stack(distances).nan_to_num(torch.inf).argsort(dim=0, stable=True)[:keep]
+    rows = torch.arange(order.shape[1], device=order.device)
+    return [_Lead(rivals[place, rows], points[place, rows]) for place in order]
 
 
 class _Walk:
@@ -48,50 +44,44 @@ class _Walk:
 
     def note(self, rows: Tensor, point: Tensor, logits: Tensor) -> Tensor:
         """Keep the points that are the closest misclassified ones so far. Returns which are misclassified."""
-        wrong = gap_to(logits, self.y[rows]) < -1.5 * tolerance(logits)
+        wrong = gap_to(logits, self.y[rows]) < -self.model.clearance(logits)
         distance = length(point - self.x[rows], self.threat.norm)
         closer = (wrong & (distance < self.distance[rows])).nonzero()[:, 0]
         self.found[rows[closer]], self.distance[rows[closer]] = point[closer], distance[closer]
         return wrong
 
-    def first_leads(self, rivals: int, keep: int, smoothing: float) -> list[_Lead]:
-        """The `keep` nearest of the boundaries linearised at the input. For a linear model they are exact."""
-        x = self.x.detach().requires_grad_()
-        leads: list[_Lead] = []
+    def first_leads(self, rivals: int, smoothing: float) -> list[_Lead]:
+        """Each rival's boundary, linearised at the input. For a linear model that is the answer."""
+        x, leads = self.x.detach().requires_grad_(), []
         with torch.enable_grad():
             logits = self.model.surrogate_logits(x, smoothing)
             for rival in best_rivals(logits.detach(), self.y, rivals).T:
                 gap = gap_to(logits, self.y, rival)
                 gradient = input_gradient(gap, x, retain_graph=True)
-                point = step_to_plane(self.x, gap.detach(), gradient, self.threat, iterations=3)
-                left = gap.detach() + (gradient * (point - self.x)).flatten(1).sum(1)
-                lead = _Lead(rival, point, self._estimate(point, left, gradient))
-                for place, held in enumerate(leads):  # an insertion sort, per example
-                    leads[place], lead = _sorted_pair(held, lead)
-                leads = [*leads, lead][:keep]
+                leads.append(
+                    _Lead(rival, step_to_plane(self.x, gap.detach(), gradient, self.threat, iterations=3))
+                )
         return leads
 
-    def _estimate(self, point: Tensor, gap: Tensor, gradient: Tensor) -> Tensor:
-        """The point's distance, plus the first-order distance that is still to go."""
-        slope = length(gradient, DUAL[self.threat.norm]).clamp_min(TINY)
-        return length(point - self.x, self.threat.norm) + gap.clamp_min(0) / slope
+    def follow(self, lead: _Lead, steps: int, last_pull: float, smoothing: float) -> tuple[_Lead, Tensor]:
+        """Each step pulls the point towards the input, then projects it back onto the linearised boundary.
 
-    def follow(self, lead: _Lead, steps: int, pulls: tuple[float, float], smoothing: float) -> _Lead:
-        """Each step pulls the point towards the input, then projects it back onto the linearised boundary."""
+        Returns where it got to, and that point's distance plus the first-order distance still to go.
+        """
         point, everyone = lead.point, torch.arange(len(self.x), device=self.x.device)
-        best = _Lead(lead.rival, point, torch.full_like(lead.distance, torch.inf))
         for step in range(steps):
-            decay = (1 + math.cos(math.pi * step / max(1, steps - 1))) / 2
+            decay = (1 + math.cos(math.pi * step / steps)) / 2
             logits, gradient = self.model.gap_gradient(
-                point, self.y, lead.rival, smoothing=smoothing * decay ** W["pw"]
+                point, self.y, lead.rival, smoothing=smoothing * decay**2
             )
             self.note(everyone, point, logits)
-            gap = gap_to(logits, self.y, lead.rival) + 2 * tolerance(logits)
-            anchor = point.lerp(self.x, pulls[1] + (pulls[0] - pulls[1]) * decay)
+            gap = gap_to(logits, self.y, lead.rival) + 1.5 * self.model.clearance(logits)
+            anchor = point.lerp(self.x, last_pull + (_PULL - last_pull) * decay)
             gap = gap + (gradient * (anchor - point)).flatten(1).sum(1)
-            point = step_to_plane(anchor, gap, gradient, self.threat, iterations=W["it"])
+            point = step_to_plane(anchor, gap, gradient, self.threat, iterations=1)
         gap = gap + (gradient * (point - anchor)).flatten(1).sum(1)
-        return _Lead(lead.rival, point, self._estimate(point, gap, gradient))
+        to_go = gap.clamp_min(0) / length(gradient, DUAL[self.threat.norm]).clamp_min(TINY)
+        return _Lead(lead.rival, point), length(point - self.x, self.threat.norm) + to_go
 
     def cross(self, point: Tensor) -> None:
         """Find where the ray from the input through `point` first changes the prediction."""
@@ -133,32 +123,28 @@ class _Walk:
             self.bisect(self.x[apart.argmin(1)], torch.zeros_like(outer), outer)
 
 
-def _sorted_pair(a: _Lead, b: _Lead) -> tuple[_Lead, _Lead]:
-    """The closer and the farther lead of each example. Both are changed in place."""
-    rows = (b.distance < a.distance).nonzero()[:, 0]
-    for first, second in zip(a.parts, b.parts, strict=True):
-        first[rows], second[rows] = second[rows], first[rows]
-    return a, b
-
-
 @register.attack("boundary-walk", minimum_norm=True)
 def boundary_walk(
     *,
     rivals: PositiveInt = 10,
-    leads: PositiveInt = 4,
-    trial_steps: PositiveInt = 5,
-    steps: PositiveInt = 30,
-    smoothing: NonNegativeFloat = 0.3,
+    heats: tuple[tuple[PositiveInt, PositiveInt], ...] = ((1, 4), (4, 1)),
+    steps: PositiveInt = 24,
+    smoothing: NonNegativeFloat = 0.4,
 ) -> Attack:
-    """Linearise against `rivals` classes, follow the nearest `leads` briefly, and the best for `steps`."""
+    """Follow the boundaries with `rivals` classes, dropping the farther ones, and the nearest for `steps`.
+
+    Each of `heats` gives the steps that every remaining boundary gets, and how many stay in after them.
+    """
 
     def walk(model: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         state = _Walk(model, x, y, threat)
-        best = None
-        for lead in state.first_leads(rivals, leads, smoothing):
-            lead = state.follow(lead, trial_steps, (W["pull0"], W["pull0"] / 4), smoothing)
-            best = lead if best is None else _sorted_pair(best, lead)[0]
-        state.cross(state.follow(best, steps, (W["pull1"], W["pull2"]), smoothing).point)
+        leads = state.first_leads(rivals, smoothing)
+        for trial_steps, keep in heats:
+            leads = _nearest(
+                [state.follow(lead, trial_steps, _TRIAL_PULL, smoothing) for lead in leads], keep
+            )
+        (best,) = _nearest([state.follow(lead, steps, _LAST_PULL, smoothing) for lead in leads], 1)
+        state.cross(best.point)
         state.borrow()
         return state.found
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,7 +26,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         # TF32 keeps ten bits of each product, and a witness found with it need not hold anywhere else.
-        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
+        cudnn: Any = torch.backends.cudnn
+        for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
         for parameter in model.parameters():

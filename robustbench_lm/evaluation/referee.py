@@ -8,7 +8,6 @@ from torch import Tensor
 
 from robustbench_lm.attacks import Target
 from robustbench_lm.attacks.geometry import gap_to
-from robustbench_lm.attacks.target import tolerance
 from robustbench_lm.errors import InputError
 from robustbench_lm.threat import Bounds, Norm, Threat, length
 
@@ -57,7 +56,7 @@ class Referee:
         points = points.index_copy(0, (~finite).nonzero()[:, 0], x[~finite])
         points = _with_room_for_rounding(threat, x).project(points, x)
         scores = self.model.scores(points)
-        won = (gap_to(scores, y) < -tolerance(scores)).nonzero()[:, 0]
+        won = self.model.misclassified(scores, y).nonzero()[:, 0]
         change = points[won].double() - x[won].double()
         distance = torch.full_like(y, math.inf, dtype=torch.float64)
         for norm, closest in self.distance.items():

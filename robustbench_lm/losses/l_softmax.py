@@ -31,15 +31,16 @@ def psi(cosine: Tensor, m: float) -> Tensor:
 
 def l_softmax_logits(features: Tensor, weight: Tensor, y: Tensor, *, m: float, lam: float = 0.0) -> Tensor:
     """Logits [N, K] of a head `weight` [K, F] on `features` [N, F], with the margin on each label's."""
-    return _with_margin(features @ weight.T, features, weight, y, m, lam)
-
-
-def _with_margin(logits: Tensor, features: Tensor, weight: Tensor, y: Tensor, m: float, lam: float) -> Tensor:
     rows = weight[y]
     lengths = rows.norm(dim=1) * features.norm(dim=1)
     cosine = (rows * features).sum(1) / lengths.clamp_min(1e-12)
     change = lengths * (psi(cosine, m) - cosine) / (1 + lam)
-    return logits.scatter_add(1, y[:, None], change[:, None])
+    return (features @ weight.T).scatter_add(1, y[:, None], change[:, None])
+
+
+def _zero_bias(model: nn.Module) -> None:
+    if (bias := head_of(model).bias) is not None:
+        nn.init.zeros_(bias)
 
 
 @register.loss("l-softmax")
@@ -53,16 +54,20 @@ def l_softmax(
     """Cross-entropy with the label's angle multiplied by `m`, any real number from 1.
 
     The margin is blended in with weight 1 / (1 + lambda), and 1 + lambda falls geometrically from
-    `lambda_start` to `lambda_min` over the first `anneal` of the training. A bias in the head is left as it is.
+    `lambda_start` to `lambda_min` over the first `anneal` of the training. L-Softmax's head has no bias, so
+    one that is there is never trained, and `loss.prepare(model)` sets it to zero.
     """
     start = 1 + max(lambda_start, lambda_min)
 
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         done = min(1.0, progress / anneal) if anneal else 1.0
         lam = start * ((1 + lambda_min) / start) ** done - 1
-        logits, features = map(at_least_float32, forward_with_features(model, x))
+        head, features = head_of(model), at_least_float32(forward_with_features(model, x)[1])
+        with torch.autocast(x.device.type, enabled=False):
+            logits = l_softmax_logits(features, head.weight, y, m=m, lam=lam)
         return F.cross_entropy(
-            _with_margin(logits, features, head_of(model).weight, y, m, lam), y, reduction="none"
+            logits if head.bias is None else logits + head.bias.detach(), y, reduction="none"
         )
 
+    loss.prepare = _zero_bias  # type: ignore[attr-defined]
     return loss

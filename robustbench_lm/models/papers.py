@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from robustbench_lm.models.classifier import Builder, Shape, image_shape, staged
-from robustbench_lm.models.small import dense
+from robustbench_lm.models.classifier import Builder, Shape, image_shape
+from robustbench_lm.models.parts import dense, staged
 from robustbench_lm.registry import register
 
 

@@ -5,7 +5,8 @@ from typing import Annotated
 from pydantic import AfterValidator, PositiveInt
 from torch import Tensor, nn
 
-from robustbench_lm.models.classifier import Builder, Shape, image_shape, staged
+from robustbench_lm.models.classifier import Builder, Shape, image_shape
+from robustbench_lm.models.parts import staged
 from robustbench_lm.registry import register
 
 

@@ -5,13 +5,10 @@ import math
 from pydantic import PositiveInt
 from torch import nn
 
-from robustbench_lm.models.classifier import Builder, Shape, image_shape, staged
+from robustbench_lm.models.classifier import Builder, Shape, image_shape
+from robustbench_lm.models.parts import dense, staged
 from robustbench_lm.models.stem import Stem
 from robustbench_lm.registry import register
-
-
-def dense(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs), nn.ReLU())
 
 
 @register.model("linear")
@@ -19,8 +16,7 @@ def linear() -> Builder:
     """Logistic regression."""
 
     def build(shape: Shape, classes: int) -> nn.Module:
-        # With no hidden layer to supply an offset, this head needs its bias.
-        return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), classes))
+        return staged({}, math.prod(shape), classes)
 
     return build
 

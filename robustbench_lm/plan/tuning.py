@@ -13,12 +13,8 @@ def _scores(group: Group, store: Store) -> list[float]:
     """Each candidate's mean validation score, or NaN if any of its trainings failed."""
     scores = []
     for position in range(len(group.candidates)):
-        records = (store.get("trainings", training.key) for training in group.tuning(position))
-        scores.append(
-            fmean(
-                record.facts.get("validation_score", math.nan) if record else math.nan for record in records
-            )
-        )
+        facts = (store.facts("trainings", training.key) or {} for training in group.tuning(position))
+        scores.append(fmean(found.get("validation_score", math.nan) for found in facts))
     return scores
 
 

@@ -56,6 +56,8 @@ class Trainer:
         self.batch_size, self.device = min(settings.batch_size, len(data)), data.y.device
         if isinstance(loss, nn.Module):
             loss.to(self.device)
+        if prepare := getattr(loss, "prepare", None):
+            prepare(model)
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:

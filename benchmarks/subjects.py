@@ -1,0 +1,57 @@
+"""The models that the evaluation is measured on: five that others trained, and the four of `quick`."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import published
+import torch
+from torch import Tensor, nn
+
+from robustbench_lm.data.builtin import mnist_5k
+from robustbench_lm.models.checkpoint import load_checkpoint
+
+T = TypeVar("T")
+
+#: Linf is each model's published budget. L2 budgets are round numbers that break some examples and not all.
+PUBLISHED = {
+    "mnist_mlp_plain": {"linf": 0.03, "l2": 0.5},
+    "mnist_mlp_pgd": {"linf": 0.03, "l2": 1.0},
+    "mnist_mlp_lpd": {"linf": 0.1, "l2": 1.0},
+    "mnist_cnn_wk17a": {"linf": 0.1, "l2": 1.0},
+    "cifar10_cnn_pgd": {"linf": 2 / 255, "l2": 0.5},
+}
+QUICK = ("cross-entropy", "l-softmax", "large-margin", "large-margin-exact")
+NAMES = (*PUBLISHED, *QUICK)
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    model: nn.Module
+    x: Tensor
+    y: Tensor
+    eps: dict[str, float]
+
+
+def subjects(names: list[str], examples: int, quick_folder: Path) -> Iterator[Subject]:
+    for name in names:
+        if name in PUBLISHED:
+            x, y = published.examples(name)
+            yield Subject(name, published.load(name), x[:examples], y[:examples], PUBLISHED[name])
+        else:
+            test = mnist_5k().test
+            rows = test.sample(examples)
+            model = load_checkpoint(
+                quick_folder / "checkpoints" / f"mnist-5k_cnn-small_{name}_clean_n4000_seed0.safetensors"
+            )
+            yield Subject(name, model, test.inputs(rows), test.y[rows], {"linf": 0.1, "l2": 1.5})
+
+
+def timed(work: Callable[..., T], *args: object, **options: object) -> tuple[T, float]:
+    """The result, and the processor seconds that it took on one thread."""
+    torch.set_num_threads(1)
+    started = time.process_time()
+    return work(*args, **options), time.process_time() - started
