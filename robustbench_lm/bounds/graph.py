@@ -54,7 +54,9 @@ class Affine:
         """How far the model's float32 value may be from the exact one, given the sources' largest sizes."""
         total, constants = self.absolute(sizes), self.bias if self.bulk is None else self.bulk
         total = total if constants is None else total + constants.abs()
-        return (math.sqrt(self.summands) + 2) * ULP * total + self.summands * UNDERFLOW
+        # A sum of n terms is off by n roundings at the very worst. In a long sum they largely cancel.
+        roundings = min(self.summands, 4 * math.sqrt(self.summands)) + 4
+        return roundings * ULP / 2 * total + self.summands * UNDERFLOW
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from robustbench_lm.threat import Norm, Threat
 NOT_CERTIFIED, NO_EXACT_STEP = "not-certified", "no-exact-step"
 #: How far the graph's outputs may be from the model's, as a share of the largest logit.
 _AGREEMENT = 1e-4
-_PROBE = 8
 
 
 class Certifier:
@@ -75,7 +74,7 @@ class Certifier:
     def after_attacks(self, referee: Referee, lower: dict[Norm, Tensor]) -> dict[Norm, Tensor]:
         """Raise `lower` with the dearer bounds, on what is neither proved nor broken. Gives float32 [N]."""
         for norm, radii in lower.items():
-            self.check(referee.witness[norm][referee.distance[norm].argsort(descending=True)[:_PROBE]])
+            self.check(referee.witness[norm])
             if self.prover is None:
                 return {}
             if self.prover.has_slopes:

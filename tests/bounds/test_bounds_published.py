@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from torch import nn
 
 from robustbench_lm import evaluate
 from robustbench_lm.bounds import Effort, Prover, Region, trace
@@ -46,6 +47,19 @@ def test_radii_lie_just_below_the_published_minimum_distances(published):
     rows, prover = known["index"].tolist(), Prover(trace(load("mnist_cnn_wk17a"), x[0]), x[0])
     shares = largest_radius(prover, region(x[rows], 0.0), y[rows]).numpy() / known["upper"].to_numpy()
     assert shares.min() > 0.8 and shares.max() <= 1
+
+
+@pytest.mark.parametrize("name", ["mnist_mlp_plain", "mnist_cnn_wk17a"])
+def test_each_layers_real_rounding_is_well_within_its_allowance(published, name):
+    load, x, _ = published
+    x, shares = x[:100], []
+    for layer in load(name).requires_grad_(False):
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            node = trace(nn.Sequential(layer, nn.Flatten()), x[0]).nodes[1]
+            error = (node({0: x.double()}) - layer(x)).abs()
+            shares.append((error / node.rounding({0: x.double().abs()})).max())
+        x = layer(x)
+    assert 0 < max(shares) < 0.75
 
 
 def test_the_exact_step_closes_the_bracket(published):
