@@ -84,6 +84,10 @@ def read_class_map(text: str | None, own: Outputs, names: tuple[str, ...]) -> Cl
         return ClassMap(own)
     with located("--classes"):
         if text == "sorted":
+            if all(map(is_number, names)) and sorted(names) != sorted(names, key=int):
+                raise InputError(
+                    "these names sort one way as text and another as numbers; list them in order"
+                )
             return ClassMap(tuple((name,) for name in sorted(names)))
         if text == "imagenet":
             return ClassMap(imagenet_outputs("imagenet-1k"))

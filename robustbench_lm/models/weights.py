@@ -17,6 +17,7 @@ from robustbench_lm.errors import InputError, describe
 _WRAPPERS = ("module", "_orig_mod")
 #: Where the settings and scores that trainers save beside the weights come from.
 _BYSTANDERS = ("argparse", "pathlib", "numpy", "lightning", "lightning_fabric", "pytorch_lightning")
+_TRAINER_STATE = ("optim", "callbacks", "loops", "scheduler", "lr_scheduler")
 _DEEPEST = 4
 
 
@@ -94,9 +95,12 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[str, 
         model.load_state_dict({own.get(name, name): tensor for name, tensor in inside.items()})
     except RuntimeError as error:
         raise InputError(f"the weights do not fit the model: {' '.join(str(error).split()):.500}") from None
-    # A wrapper's own mean and std would be lost without a word.
-    beside = [name for name in stored if not name.startswith(prefix) and name.endswith(("mean", "std"))]
-    note = f"The weights file also holds {', '.join(beside[:4])}, which the model has no place for."
+    # A wrapper's own normalisation, or a layer that the model lacks, would be lost without a word.
+    beside = [name for name in stored if not name.startswith(prefix) and not name.startswith(_TRAINER_STATE)]
+    note = (
+        f"The weights come from under {prefix.removesuffix('.')!r}. The model has no place for the file's "
+        f"{len(beside)} other tensors, such as {', '.join(beside[:3])}."
+    )
     return (note,) if beside else ()
 
 

@@ -78,10 +78,8 @@ class Assessment:
     @property
     def names_a_data_set(self) -> bool:
         """A registered name wins over a folder that is called the same, which is then written ./NAME."""
-        path = Path(self.data)
-        return self.data in components("dataset") or not (
-            path.exists() or path.suffix or path.name != self.data
-        )
+        path, names = Path(self.data), components("dataset").keys() - {"files"}
+        return self.data in names or not (path.exists() or path.suffix or path.name != self.data)
 
 
 @dataclass(frozen=True)
@@ -165,7 +163,8 @@ def _subject(wanted: Assessment, bounds: Bounds | None, device: torch.device) ->
     model = given.fitted(shape, tested.scale, wanted.mean, wanted.std).to(device)
     # Memory follows the size that the network sees, not that of the small images before it.
     batch_size = default_batch_size(given.intake.shape or shape) if given.resizes(shape) else None
-    count = _output_count(model, tested, device, folder=Path(wanted.data).is_dir() and not tested.dataset)
+    folder = Path(wanted.data).is_dir() and not tested.dataset
+    count = _output_count(model, tested, device, folder=folder)
 
     class_map = read_class_map(wanted.classes, given.intake.outputs, examples.names)
     if tested.dataset and not wanted.classes and all(is_number(name) for name, *_ in class_map.outputs):
@@ -182,6 +181,11 @@ def _subject(wanted: Assessment, bounds: Bounds | None, device: torch.device) ->
     if examples.columns and not given.intake.origin:
         notes.append(
             f"The model is given {len(examples.columns)} columns, in this order: {_some(examples.columns)}."
+        )
+    if folder and not class_map.outputs and not class_map.pairs and sorted(assigned) != list(assigned):
+        notes.append(
+            "Folder names are taken as output numbers. ImageFolder sorts 10 before 2: for a model that was "
+            "trained so, list the names in that order with --classes."
         )
     if tested.unit:
         notes.append(f"Eps and margins are in {tested.unit}.")

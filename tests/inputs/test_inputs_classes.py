@@ -63,6 +63,11 @@ def test_imagenet_names_and_their_ambiguity():
         read_class_map("imagenet", (), ()).assign(examples("maillot"), 1000)
 
 
+def test_sorting_numbers_is_ambiguous():
+    with pytest.raises(InputError, match="one way as text and another as numbers"):
+        read_class_map("sorted", (), ("2", "10"))
+
+
 def test_too_few_names_are_refused():
     with pytest.raises(InputError, match="names 2 classes, and the model has 3"):
         read_class_map("a,b", (), ()).assign(examples("a", "b"), 3)

@@ -65,6 +65,12 @@ def test_a_lightning_checkpoint_loads_without_lightning(tmp_path, attribute_dict
     sys.modules["lightning_fabric"] = None
 
 
+def test_tensors_that_are_left_over_are_mentioned():
+    (note,) = load_weights(net(0), prefixed("net.") | {"mean": torch.ones(4)})
+    assert "under 'net'" in note and "such as mean" in note
+    assert load_weights(net(0), prefixed("module.")) == ()
+
+
 def test_two_sets_of_weights_are_not_chosen_between(tmp_path):
     torch.save({"model": prefixed(""), "ema": prefixed("", 2)}, tmp_path / "w.pt")
     with pytest.raises(InputError, match="under ema and model; choose with --weights-key"):
