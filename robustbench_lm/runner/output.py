@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +19,7 @@ from robustbench_lm.store import DEFAULT_STORE, PARTIAL, waiting_for, writing
 
 REPORTS = Path("reports")
 STORE = DEFAULT_STORE
+_LOG_SECONDS = 300
 
 
 def file_name(text: str) -> str:
@@ -63,7 +65,17 @@ def progress_bars(totals: Mapping[str, int], *, shown: bool) -> Iterator[Callabl
         tasks = {title: bars.add_task(title, total=total) for title, total in totals.items()}
         for task in tasks.values():
             bars.advance(task, 0)  # the first sample, without which the time left stays unknown for two jobs
-        yield lambda title, done: bars.advance(tasks[title], done)
+        logged = time.monotonic()
+
+        def advance(title: str, done: int) -> None:
+            nonlocal logged
+            bars.advance(tasks[title], done)
+            # A log would otherwise stay empty until the end, which on a cluster may be days away.
+            if shown and not bars.console.is_terminal and time.monotonic() - logged > _LOG_SECONDS:
+                logged = time.monotonic()
+                bars.console.print(bars.get_renderable())
+
+        yield advance
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from engines_study import TRIALS, alive
 from robustbench_lm.cli import main
 from robustbench_lm.engines import Job, Shard, dispatch
 from robustbench_lm.engines.jobs import Outcome
+from robustbench_lm.runner import output
 
 
 def invoke(*arguments):
@@ -106,6 +107,13 @@ def test_bad_options_are_refused_before_anything_is_written(study, options, mess
     result = invoke(*study.arguments, *options)
     assert (result.exit_code, message in result.output) == (2, True)
     assert not study.store.exists()
+
+
+def test_a_log_gets_progress_before_the_end(monkeypatch, capsys):
+    monkeypatch.setattr(output, "_LOG_SECONDS", -1)
+    with output.progress_bar("Training", 7, shown=True) as advance:
+        advance(2)
+        assert "2/7" in capsys.readouterr().err
 
 
 def test_a_job_follows_those_that_it_reads_and_fails_with_them():
