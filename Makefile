@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: bench test lint gate gpu
+
+## Compare three losses on MNIST, and write reports/quick/report.html.
+bench: $(VENV)/.installed
+	$(BIN)/run-bench quick
+
+## Run the tests. Those that need a GPU, Chromium or the test data skip without it.
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest
+
+## Style, types, and the direction of imports.
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+## Train the `gate` preset in an empty store, and check it against the committed baseline.
+gate: $(VENV)/.installed
+	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
+	$(BIN)/run-bench gate --store "$$scratch/store" --out "$$scratch/run" && \
+	$(BIN)/run-bench check reports/baselines/gate "$$scratch/run" $(GATE_LIMITS)
+
+## The GPU tests and benchmarks.
+gpu: $(VENV)/.installed-dev
+	$(BIN)/pytest -m gpu tests/gpu
+	$(BIN)/python benchmarks/gpu.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --editable ".[dev,torchattacks,timm,cluster]"
+	touch $@ $(VENV)/.installed
