@@ -52,6 +52,9 @@ DIRECTION = {
     "verification_auc": 1,
 }
 
+#: Signs that say why a proof is missing. They cast no doubt on any figure.
+UNPROVED = frozenset({"not-certified", "no-exact-step"})
+
 
 def is_share(metric: str) -> bool:
     """Whether the metric is a fraction between 0 and 1."""
@@ -71,7 +74,7 @@ def affects(warning: Mapping[str, Any], figure: Mapping[str, Any]) -> bool:
     """Whether an audit finding casts doubt on a figure of the same trial."""
     if warning["sign"] == "collapsed":
         return True
-    if figure["metric"] not in ("robust_accuracy", "median_margin"):
+    if warning["sign"] in UNPROVED or figure["metric"] not in ("robust_accuracy", "median_margin"):
         return False
     if warning["sign"] == "probability-output":  # our own attacks see through the softmax
         return figure["attack"] not in (None, "worst_case")

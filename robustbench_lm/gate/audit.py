@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from robustbench_lm.gate.trials import describe, key_of
 from robustbench_lm.runfolder import Manifest
+from robustbench_lm.tables import UNPROVED
 
 # The attacks are blind, and mending that comes before any verdict.
 _MASKING = {"masked-gradients", "zero-gradients"}
-# The worst case attacks the logits beneath a softmax.
-_HARMLESS = {"probability-output"}
+# The worst case attacks the logits beneath a softmax, and certified figures are not gated.
+_HARMLESS = {"probability-output", *UNPROVED}
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from robustbench_lm.report import wording
 from robustbench_lm.report.study import CLEAN, ITERATIVE, Cell, Measure, Scope, Study
 from robustbench_lm.report.wording import amount, counted, listed
+from robustbench_lm.tables import UNPROVED
 from robustbench_lm.threat import format_eps
 
 #: A budget at which no method keeps this much accuracy is too large to tell methods apart.
@@ -55,7 +56,8 @@ def answers(study: Study) -> list[Answer]:
 
 def caveats(study: Study) -> list[Finding]:
     """How far the answer can be trusted."""
-    texts = {"Audit": _audit(study), "Failed trials": _failures(study), "How sure": certainty(study)}
+    texts = {"Audit": _audit(study), "Certificates": _unproved(study)}
+    texts |= {"Failed trials": _failures(study), "How sure": certainty(study)}
     return [Finding(topic, text) for topic, text in texts.items() if text]
 
 
@@ -303,16 +305,21 @@ def _audit(study: Study) -> str:
         for scope in study.scopes
         for cell in scope.cells
     )
-    if not study.manifest.warnings:
+    doubts = [warning for warning in study.manifest.warnings if warning["sign"] not in UNPROVED]
+    if not doubts:
         return "No warning found. A stronger attack may still lower these figures." if attacked else ""
     signs: dict[str, set[str]] = defaultdict(set)
-    for warning in study.manifest.warnings:
+    for warning in doubts:
         signs[warning["method"]].add(warning["sign"])
     doubted = (f"{m} ({', '.join(sorted(signs[m]))})" for m in study.all_methods if m in signs)
     return (
         f"Distrust the figures marked {wording.WARNED}: there are warnings on {listed(doubted)}."
         + _widest_gap(study)
     )
+
+
+def _unproved(study: Study) -> str:
+    return " ".join(dict.fromkeys(w["message"] for w in study.manifest.warnings if w["sign"] in UNPROVED))
 
 
 def _widest_gap(study: Study) -> str:

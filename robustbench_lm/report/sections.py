@@ -166,7 +166,12 @@ class _Contents:
         return [
             *self._charts(scope, margins.at_the_input(canvas, cell) + margins.at_hidden_layers(canvas, cell)),
             *self._table(
-                scope, "Median margins at the input", "median_margin", "median_margin_estimate", fold=True
+                scope,
+                "Median margins at the input",
+                "median_margin_lower",
+                "median_margin",
+                "median_margin_estimate",
+                fold=True,
             ),
             *self._table(scope, "Median margins by layer", "layer_margin", fold=True),
             *self._table(scope, "Median margins by layer, normalised", "normalised_layer_margin", fold=True),

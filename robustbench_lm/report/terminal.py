@@ -11,7 +11,8 @@ WARNED = "!"
 def short_leaderboard(study: Study) -> tuple[list[str], list[list[str]]]:
     """A row for each method in the main cell of each data set and model. ASCII, but for users' names."""
     cells = [scope.main for scope in study.scopes]
-    found = (m for cell in cells for m in (*study.worst_cases(cell), *study.measures(cell, "median_margin")))
+    others = ("certified_accuracy", "median_margin")
+    found = (m for cell in cells for m in (*study.worst_cases(cell), *study.measures(cell, *others)))
     measures = [CLEAN, *dict.fromkeys(found)]
     header = ["model" if study.is_eval else "method", *map(_heading, measures)]
     any_failed = any(
@@ -33,7 +34,8 @@ def short_leaderboard(study: Study) -> tuple[list[str], list[list[str]]]:
 def _heading(measure: Measure) -> str:
     if measure == CLEAN:
         return "clean"
-    return f"{measure.norm} {'margin' if measure.eps is None else format_eps(measure.eps)}"
+    threat = f"{measure.norm} {'margin' if measure.eps is None else format_eps(measure.eps)}"
+    return f"certified {threat}" if measure.metric == "certified_accuracy" else threat
 
 
 def _text(study: Study, cell: Cell, method: str, measure: Measure) -> str:

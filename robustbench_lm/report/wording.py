@@ -20,6 +20,7 @@ _METRICS = {
     "robust_accuracy": "Worst case",
     "certified_accuracy": "Certified",
     "gaussian_accuracy": "Gaussian noise",
+    "median_margin_lower": "Proved margin",
     "median_margin_estimate": "First-order estimate",
     "intra_class_angle": "Angle within classes",
     "inter_class_angle": "Angle between classes",

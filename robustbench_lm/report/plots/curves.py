@@ -110,6 +110,8 @@ def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
         return None
     if _draw_certified(canvas, ax, examples, grid):
         note += " Dotted lines are certified accuracy; the true accuracy lies in the hatched band above."
+        if norm in study.manifest.protocol.margins:
+            note += _draw_estimates(canvas, ax, examples, grid)
     ax.set(xlabel=f"{wording.norm_name(norm)} budget ε", ylabel="Worst-case accuracy (%)", ylim=(-2, 102))
     note += " " + warned_note(study, cell, [*measures, Measure("median_margin", norm=norm)])
     name, title = canvas.name(cell, "accuracy-eps", norm), f"Under {wording.norm_name(norm)} attacks"
@@ -191,6 +193,30 @@ def _draw_certified(
             grid, lower, upper, facecolor="none", edgecolor=colour, hatch="///", alpha=0.25, linewidth=0
         )
     return bool(proved)
+
+
+def _draw_estimates(
+    canvas: Canvas, ax: Axes, examples: Mapping[str, list[pd.DataFrame]], grid: np.ndarray
+) -> str:
+    """Draw the accuracy that first-order margins would promise, and say where they fall."""
+    for method, seeds in examples.items():
+        shares = 100 * _shares(seeds, "margin_estimate", grid).mean(0)
+        ax.plot(grid, shares, color=canvas.styles[method].colour, linestyle="-.", linewidth=0.8)
+    pooled = pd.concat([seed for seeds in examples.values() for seed in seeds])
+    return " Dash-dotted lines take the first-order estimate for the margin." + estimate_note(pooled)
+
+
+def estimate_note(examples: pd.DataFrame) -> str:
+    """The shares of correct examples whose estimate lies below, inside and above their bracket."""
+    known = examples.dropna(subset=["margin_lower", "margin_estimate"]).query("margin_upper > 0")
+    if known.empty:
+        return ""
+    below = (known["margin_estimate"] < known["margin_lower"]).mean()
+    above = (known["margin_estimate"] > known["margin_upper"]).mean()
+    return (
+        f" It is below the proved margin for {below:.0%} of correct examples, between the bounds for "
+        f"{abs(1 - below - above):.0%}, and refuted by an attack for {above:.0%}."
+    )
 
 
 def _draw_points(canvas: Canvas, ax: Axes, points: Points, *, dodge: bool = True) -> list[str]:
