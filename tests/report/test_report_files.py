@@ -150,9 +150,10 @@ def test_the_budget_curve_passes_through_the_leaderboard_and_shows_the_proved_ba
     monkeypatch.setattr(Canvas, "finish", lambda self, ax, *names, **rest: ax)
     study = Study(run)
     (ax,) = curves.against_eps(Canvas(study), study.scopes[0].main)
-    attacked, proved = (np.interp(1.0, *line.get_data()) / 100 for line in ax.lines)
+    attacked, proved, estimated = (np.interp(1.0, *line.get_data()) / 100 for line in ax.lines)
     assert attacked == pytest.approx(run.results.query("attack == 'worst_case'").value.item())
     assert proved == pytest.approx(run.results.query("metric == 'certified_accuracy'").value.item())
+    assert estimated == pytest.approx((run.examples.margin_estimate > 1.0).mean())
 
 
 @pytest.mark.parametrize("shape", [(30,), (5, 7), (1, 8, 8), (2, 8, 8), (3, 224, 224)])
