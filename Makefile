@@ -23,7 +23,7 @@ lint: $(VENV)/.installed-dev
 gate: $(VENV)/.installed
 	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
 	$(BIN)/run-bench gate --store "$$scratch/store" --out "$$scratch/run" && \
-	$(BIN)/run-bench check reports/baselines/gate "$$scratch/run" $(GATE_LIMITS)
+	$(BIN)/run-bench check reports/baselines/gate "$$scratch/run"
 
 ## The GPU tests and benchmarks.
 gpu: $(VENV)/.installed-dev

@@ -28,7 +28,8 @@ def main() -> None:
         - 1
     )
     print(
-        f"Above the {len(excess)} minimum distances by {np.median(excess):.2%} at the median, {excess.min():.2%} to {excess.max():.2%}"
+        f"Above the {len(excess)} minimum distances by {np.median(excess):.2%} at the median, "
+        f"{excess.min():.2%} to {excess.max():.2%}"
     )
 
 

@@ -3,10 +3,10 @@
 import resource
 from concurrent.futures import ProcessPoolExecutor
 
+import published
 import torch
 from subjects import timed
 
-import published
 from robustbench_lm import evaluate
 
 

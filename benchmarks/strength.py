@@ -1,28 +1,20 @@
 """`standard` against the `autoattack` suite: examples broken, time, and passes through the model."""
 
-import argparse
-from pathlib import Path
 from statistics import geometric_mean
 
-from subjects import NAMES, subjects, timed
+from subjects import chosen_subjects, timed
 
 from robustbench_lm import evaluate
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=NAMES)
-    parser.add_argument("--examples", type=int, default=100)
-    parser.add_argument(
-        "--quick", type=Path, default=Path("reports/quick"), help="the run folder of `run-bench quick`"
-    )
-    options = parser.parse_args()
     print(
-        "| model | threat | broken, ours / AutoAttack | only AutoAttack | seconds | faster | forward passes | backward passes | warnings |"
+        "| model | threat | broken, ours / AutoAttack | only AutoAttack | seconds | faster "
+        "| forward passes | backward passes | warnings |"
     )
     print("|---" * 9 + "|")
     ratios = []
-    for subject in subjects(options.models, options.examples, options.quick):
+    for subject in chosen_subjects(__doc__):
         model, x, y = subject.model, subject.x, subject.y
         for suite in ("standard", "torchattacks:FGSM"):  # imports and first calls are not timed
             timed(evaluate, model, x[:4], y[:4], eps=0.01, suite=suite)

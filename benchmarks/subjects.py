@@ -1,5 +1,6 @@
 """The models that the evaluation is measured on: five that others trained, and the four of `quick`."""
 
+import argparse
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -36,8 +37,15 @@ class Subject:
     eps: dict[str, float]
 
 
-def subjects(names: list[str], examples: int, quick_folder: Path) -> Iterator[Subject]:
-    for name in names:
+def chosen_subjects(description: str | None) -> Iterator[Subject]:
+    """The models that the command line names, or all of them."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("models", nargs="*", default=NAMES)
+    parser.add_argument("--examples", type=int, default=100)
+    parser.add_argument("--quick", type=Path, default=Path("reports/quick"), help="`quick`'s run folder")
+    options = parser.parse_args()
+    examples, quick_folder = options.examples, options.quick
+    for name in options.models:
         if name in PUBLISHED:
             x, y = published.examples(name)
             yield Subject(name, published.load(name), x[:examples], y[:examples], PUBLISHED[name])

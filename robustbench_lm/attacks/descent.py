@@ -20,7 +20,8 @@ def descend(
     steps: int,
     smoothing: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Attack one batch from a random start, dropping each example the moment it breaks.
+    """Attack from a random start. An example drops out the moment it breaks, and the rest close ranks, so
+    that every step runs in full batches.
 
     Only the gradient's direction is used, so the scale of the logits cannot matter. The step and the ReLU
     smoothing shrink together. Returns the last points, the least gap to `rival` on the way, and who broke.

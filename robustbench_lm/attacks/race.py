@@ -38,22 +38,25 @@ class _Race:
         self.score = torch.ones_like(self.clean_gap)
         self.points, self.best = x.clone(), torch.full_like(y, torch.inf, dtype=x.dtype)
 
-    def heat(self, steps: int, wave: int, smoothing: float, *, reach: float) -> None:
+    def heat(self, steps: int, wave: int, smoothing: float, *, reach: float, most: int) -> None:
         """Run the leading pairs, wave after wave, while a wave breaks any or the next pair is within reach.
 
         A pair is within reach if `reach` times the largest gain of this heat so far would break it. So the
-        effort follows how much more steps are seen to help on this model.
+        effort follows how much more steps are seen to help on this model, up to `most` pairs. Each wave is
+        twice the last, up to one pair per example.
         """
         waiting = self.score.argsort(stable=True)
         limit, gain = math.inf, 0.0
-        while True:
+        while most > 0:
             waiting = waiting[self.best[self.example[waiting]] > -math.inf]
-            pairs = waiting[:wave][self.score[waiting[:wave]] <= limit]
+            pairs = waiting[: min(wave, most)]
+            pairs = pairs[self.score[pairs] <= limit]
             if not len(pairs):
                 return
             waiting, before = waiting[len(pairs) :], self.score[pairs]
-            for batch in pairs.split(self.model.batch_size):
-                self._run(batch, steps, smoothing)
+            self._run(pairs, steps, smoothing)
+            most -= len(pairs)
+            wave = max(wave, min(2 * wave, len(self.x)))
             gain = max(gain, (before - self.score[pairs]).max().item())
             # The leaders are expected to break; breaks at the back of a wave say that more will follow.
             late_breaks = (self.score[pairs[len(pairs) // 2 :]] == 0).any()
@@ -87,10 +90,12 @@ def race(
     rivals: PositiveInt = 9,
     heats: Annotated[tuple[Heat, ...], Field(min_length=1)] = _HEATS,
     reach: NonNegativeFloat = 2.0,
+    heat_budget: PositiveInt = 30,
 ) -> Attack:
     """Descent on the gap to each of the `rivals` likeliest classes, in heats of growing length.
 
-    Every pair runs in the first heat. Every run starts at a random point, since a margin loss can leave
+    Every pair runs in the first heat. A later one takes no further wave after `heat_budget` steps per example.
+    Every run starts at a random point, since a margin loss can leave
     the gradient at the input itself all but useless.
     """
 
@@ -98,7 +103,11 @@ def race(
         standings = _Race(model, x, y, threat, rivals)
         for number, (steps, share, smoothing) in enumerate(heats, 1):
             wave = max(_SMALLEST_WAVE, math.ceil(share * len(x)))
-            standings.heat(steps, wave, smoothing, reach=math.inf if number == 1 else reach)
+            if number == 1:
+                standings.heat(steps, wave, smoothing, reach=math.inf, most=rivals * len(x))
+            else:
+                most = max(wave, heat_budget * len(x) // steps)
+                standings.heat(steps, wave, smoothing, reach=reach, most=most)
         return standings.points
 
     return attack

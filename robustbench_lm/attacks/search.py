@@ -65,6 +65,6 @@ def patch_search(*, queries: PositiveInt = 100) -> Attack:
     """Try `queries` random changes to a patch, keeping each one that narrows the logit gap."""
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
-        return model.in_batches(lambda x, y: _search(model, x, y, threat, queries), x, y)
+        return _search(model, x, y, threat, queries)
 
     return attack

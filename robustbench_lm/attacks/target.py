@@ -95,7 +95,14 @@ class Target(nn.Module):
         if self.squashed or self.probabilities:
             self._logit_rounding = max(self._logit_rounding, 4 * _ROUNDING * math.log(1 + self.classes))
         labels = logits.argmax(1)
-        self.bridged = not self.gap_gradient(probe, labels, smoothing=1.0)[1].any()
+        try:
+            x = probe.detach().requires_grad_()
+            input_gradient(self(x), x)
+            self.bridged = not self.gap_gradient(probe, labels, smoothing=1.0)[1].any()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise InputError(f"autograd fails on the model: {describe(error)}") from error
 
     def misclassified(self, scores: Tensor, y: Tensor) -> Tensor:
         """Whether `scores` are wrong by more than rounding, and so would be wrong in any other batch."""
@@ -138,12 +145,18 @@ class Target(nn.Module):
     def gap_gradient(
         self, x: Tensor, y: Tensor, rival: Tensor | None = None, *, smoothing: float = 0.0
     ) -> tuple[Tensor, Tensor]:
-        """The logits of one batch, and the gradient of each example's gap to `rival`."""
-        x = x.detach().requires_grad_()
-        with torch.enable_grad():
-            logits = self.surrogate_logits(x, smoothing)
-            gradient = input_gradient(gap_to(logits, y, rival), x)
-        return logits.detach(), gradient
+        """The logits, and the gradient of each example's gap to `rival`, in batches."""
+        logits, gradients = [], []
+        for start in range(0, len(x), self.batch_size):
+            rows = slice(start, start + self.batch_size)
+            batch = x[rows].detach().requires_grad_()
+            with torch.enable_grad():
+                out = self.surrogate_logits(batch, smoothing)
+                gradients.append(
+                    input_gradient(gap_to(out, y[rows], None if rival is None else rival[rows]), batch)
+                )
+            logits.append(out.detach())
+        return torch.cat(logits), torch.cat(gradients)
 
 
 class Attack(Protocol):

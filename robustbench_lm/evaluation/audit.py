@@ -21,6 +21,8 @@ BLACK_BOX = 0.01
 UNCONVERGED = 0.01
 UNLIMITED = 0.05
 ONE_CLASS = 0.98
+#: A random direction is wrong half of the time, and a true gradient next to never.
+MISLEADING = 0.25
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ def _clearly_above(hits: int, total: int, limit: float) -> bool:
 def distrusts_gradients(at_threat: Counter[str], of_model: Counter[str], examples: int) -> bool:
     """Whether to escalate. That costs only time, so it takes less evidence than a warning does."""
     late = at_threat["black_box"] + at_threat["recheck"]
-    return late > max(1, examples * BLACK_BOX / 2) or of_model["dead_ours"] > DEAD * of_model["gradients"]
+    return (
+        late > max(1, examples * BLACK_BOX / 2) or of_model["misleading"] > MISLEADING * of_model["gradients"]
+    )
 
 
 def audit_model(

@@ -5,17 +5,17 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_lm.attacks import Entry, Target
 from robustbench_lm.errors import BenchError, EvaluationError, describe
 from robustbench_lm.evaluation.audit import Evidence, distrusts_gradients
+from robustbench_lm.evaluation.gradients import check_gradients
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.referee import Referee, Ruling
 from robustbench_lm.evaluation.transfer import Transfer
 from robustbench_lm.seeds import seeded
-from robustbench_lm.threat import Norm, Threat, length
+from robustbench_lm.threat import Norm, Threat
 
 _SMALLEST_WAVE = 8
 _GRADIENT_SAMPLE = 64
@@ -39,7 +39,9 @@ class Cascade:
         """`safe` is a proved radius per example. The cascade spends nothing on budgets within it."""
         protocol, suite = self.protocol, self.protocol.suite
         correct = self.referee.correct.nonzero()[:, 0]
-        self._count_dead_gradients(correct[:_GRADIENT_SAMPLE])
+        for rows in correct[:_GRADIENT_SAMPLE].split(self.model.batch_size) if len(correct) else ():
+            x, y = self.referee.x[rows], self.referee.y[rows]
+            self.evidence[None, None].update(check_gradients(self.model, x, y, protocol.bounds))
         for norm in protocol.margins:
             for entry in suite.select(norm, "margin"):
                 self._attack(entry, correct, Threat(norm, bounds=protocol.bounds))
@@ -116,21 +118,6 @@ class Cascade:
         self.alone["transfer", threat.norm] = self.alone["transfer", threat.norm].minimum(ruling.distance)
         return before - len(referee.survivors(threat))
 
-    def _count_dead_gradients(self, rows: Tensor) -> None:
-        """Count the examples that give no usable gradient to a textbook attack, and to ours."""
-        for batch in rows.split(self.model.batch_size) if len(rows) else ():
-            x, y = self.referee.x[batch].requires_grad_(), self.referee.y[batch]
-            (textbook,) = torch.autograd.grad(
-                F.cross_entropy(self.model(x), y, reduction="sum"), x, materialize_grads=True
-            )
-            size = length(textbook, "linf")
-            ours = length(self.model.gap_gradient(x, y, smoothing=0.5)[1], "linf")
-            self.evidence[None, None].update(
-                gradients=len(batch),
-                dead_textbook=int((~size.isfinite() | (size == 0)).sum()),
-                dead_ours=int((ours == 0).sum()),
-            )
-
     def _try_unlimited(self, threat: Threat) -> None:
         """With the whole box to move in, working attacks break everything. These witnesses are not kept."""
         rows = self.referee.survivors(threat)[:_UNLIMITED_SAMPLE]
@@ -141,9 +128,8 @@ class Cascade:
         whole = replace(threat, eps=(high - low) * (1 if threat.norm == "linf" else math.sqrt(x[0].numel())))
         referee = Referee(self.model, x, self.referee.y[rows], (threat.norm,), threat.bounds)
         # The cascade goes first because it stops as soon as it succeeds.
-        for entry in self.protocol.suite.select(threat.norm, "cascade") + self.protocol.suite.select(
-            threat.norm, "compare"
-        ):
+        select = self.protocol.suite.select
+        for entry in select(threat.norm, "cascade") + select(threat.norm, "compare"):
             self._attack(entry, referee.survivors(whole), whole, referee)
         self.evidence[threat.norm, None].update(
             unlimited=len(rows), unlimited_left=len(referee.survivors(whole))

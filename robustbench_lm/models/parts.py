@@ -15,4 +15,6 @@ def staged(stages: dict[str, nn.Module], features: int, classes: int) -> nn.Sequ
     The head keeps torch's usual random bias. Under heavy label noise the large-margin loss kills every
     feature of a net whose head has none, or one that starts at zero.
     """
-    return nn.Sequential(OrderedDict(**stages, head=nn.Sequential(nn.Flatten(), nn.Linear(features, classes))))
+    return nn.Sequential(
+        OrderedDict(**stages, head=nn.Sequential(nn.Flatten(), nn.Linear(features, classes)))
+    )

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from robustbench_lm import EvaluationError, InputError, evaluate, measure_margins, register
-from robustbench_lm.attacks import load_suite
+from robustbench_lm.attacks import Target, load_suite
+from robustbench_lm.attacks.descent import descend
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation import Protocol, examine
-from robustbench_lm.threat import length
+from robustbench_lm.threat import Threat, length
 
 
 def claiming(points):
@@ -156,3 +157,18 @@ def test_nan_logits_are_an_error_even_away_from_the_clean_inputs(net, sample, ar
 def test_a_random_model_gets_no_verdict(net, sample, around):
     with pytest.raises(EvaluationError, match="random at inference"):
         evaluate(around(net, before=lambda x: x + 0.01 * torch.randn_like(x)), *sample, eps=0.1)
+
+
+def test_batches_stay_full_as_examples_drop_out(net, sample, around):
+    sizes = []
+    x, y = sample
+    target = Target(around(net, before=lambda x: sizes.append(len(x)) or x), x[:8], batch_size=16)
+    sizes.clear()
+    *_, broken = descend(target, x, y, (y + 1) % 10, Threat("linf", 0.2), steps=5, smoothing=0.5)
+    assert 0.3 < broken.float().mean() < 1
+    assert sum(size < 16 for size in sizes) <= 6  # at most one short batch for each of the six passes
+
+
+def test_a_model_that_autograd_rejects_is_named(net, sample, around):
+    with pytest.raises(InputError, match=r"autograd fails.*inplace"):
+        evaluate(around(net, before=lambda x: x.sigmoid().add_(1)), *sample, eps=0.1)

@@ -81,6 +81,17 @@ def test_with_no_gradients_at_all_the_search_takes_over(net, sample, around, hon
     assert "black-box-beats-white-box" in signs(result)
 
 
+@pytest.mark.parametrize(
+    "before",
+    [lambda x: x + 1e-4 * torch.sin(1e6 * x), lambda x: x.detach() + (x - x.detach()).flip(2, 3)],
+    ids=["shattered", "decoy"],
+)
+def test_gradients_that_mislead_are_noticed(net, sample, around, honest, before):
+    result = evaluate(around(net, before=before), *sample, eps=0.1)
+    assert result.robust_accuracy == pytest.approx(honest["linf"].robust_accuracy, abs=0.05)
+    assert {"masked-gradients", "black-box-beats-white-box"} <= signs(result)
+
+
 def test_with_no_gradients_at_all_margins_still_have_witnesses(net, sample, around):
     margins = measure_margins(around(net, after=lambda z: z.detach()), *sample)
     assert (net(margins.adversarial).argmax(1) != sample[1]).all()
