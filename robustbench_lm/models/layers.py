@@ -1,7 +1,7 @@
 """Reach inside any module: its named layers, its head, and its train or eval mode."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -83,14 +83,21 @@ def forward_with_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     return logits, seen[-1][0]
 
 
+def _switch(model: nn.Module, training: bool) -> None:
+    """Through `train`, which a module may override to do more than set its flag."""
+    with suppress(NotImplementedError):  # an exported program is fixed in the mode that it was exported in
+        model.train(training)
+
+
 @contextmanager
 def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Switch mode for the block. Each module gets its own flag back, so frozen batch norm stays frozen."""
     flags = [(module, module.training) for module in model.modules()]
-    for module, _ in flags:
-        module.training = training
+    was_training = model.training
+    _switch(model, training)
     try:
         yield
     finally:
+        _switch(model, was_training)
         for module, flag in flags:
             module.training = flag

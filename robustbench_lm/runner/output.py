@@ -62,13 +62,16 @@ def progress_bars(totals: Mapping[str, int], *, shown: bool) -> Iterator[Callabl
         refresh_per_second=2,
         speed_estimate_period=24 * 3600,
     ) as bars:
-        tasks = {title: bars.add_task(title, total=total) for title, total in totals.items()}
-        for task in tasks.values():
+        # A later bar's clock starts with its own first result, or its wait would count as slowness.
+        tasks = {title: bars.add_task(title, total=total, start=False) for title, total in totals.items()}
+        for task in list(tasks.values())[:1]:
+            bars.start_task(task)
             bars.advance(task, 0)  # the first sample, without which the time left stays unknown for two jobs
         logged = time.monotonic()
 
         def advance(title: str, done: int) -> None:
             nonlocal logged
+            bars.start_task(tasks[title])
             bars.advance(tasks[title], done)
             # A log would otherwise stay empty until the end, which on a cluster may be days away.
             if shown and not bars.console.is_terminal and time.monotonic() - logged > _LOG_SECONDS:

@@ -172,3 +172,26 @@ def test_batches_stay_full_as_examples_drop_out(net, sample, around):
 def test_a_model_that_autograd_rejects_is_named(net, sample, around):
     with pytest.raises(InputError, match=r"autograd fails.*inplace"):
         evaluate(around(net, before=lambda x: x.sigmoid().add_(1)), *sample, eps=0.1)
+
+
+def test_a_modules_own_train_method_is_honoured(net, sample):
+    class Jittery(nn.Module):
+        noise = 0.1
+
+        def train(self, mode=True):
+            self.noise = 0.1 * mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return net(x + self.noise * torch.randn_like(x))
+
+    model = Jittery()
+    assert evaluate(model, *sample, eps=0, suite="fgsm").clean_accuracy > 0.9
+    assert model.noise == 0.1
+
+
+def test_an_exported_program_is_attacked_like_its_module(net, sample):
+    batch = ({0: torch.export.Dim("batch")},)
+    exported = torch.export.export(net, (sample[0][:4],), dynamic_shapes=batch).module()
+    expected = evaluate(net, *sample, eps=0.1).robust_accuracy
+    assert evaluate(exported, *sample, eps=0.1).robust_accuracy == pytest.approx(expected, abs=0.01)
