@@ -56,7 +56,9 @@ def forward_with_layers(model: nn.Module, x: Tensor, names: Sequence[str]) -> tu
     def recorder(name: str) -> Any:
         def record(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
             seen[name] = output if output.requires_grad else output.requires_grad_()
-            return output.clone()  # or an in-place ReLU that follows would turn this layer into the next
+            # A copy goes on, or an in-place ReLU that follows would turn this layer into the next. A ReLU's
+            # own output needs none, since autograd forbids changing it.
+            return output if type(output.grad_fn).__name__ == "ReluBackward0" else output.clone()
 
         return record
 
