@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from robustbench_lm.attacks.geometry import gap_to, random_start, steepest
+from robustbench_lm.attacks.geometry import gap_to, random_start, room_downhill, steepest
 from robustbench_lm.attacks.target import Target
 from robustbench_lm.threat import Threat
 
@@ -57,6 +57,4 @@ def descend(
 
 def _inside_box(gradient: Tensor, point: Tensor, threat: Threat) -> Tensor:
     """The gradient without the coordinates where descent would leave the box, and so waste an L2 step."""
-    low, high = threat.bounds
-    room = (point - (low + high) / 2).mul_(gradient.sign()).add_((high - low) / 2)
-    return room.sign_().mul_(gradient)
+    return room_downhill(point, gradient.sign(), threat.bounds).sign_().mul_(gradient)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from robustbench_lm.threat import Threat, length, per_example
+from robustbench_lm.threat import Bounds, Threat, length, per_example
 
 TINY = 1e-30
 
@@ -36,6 +36,12 @@ def random_start(x: Tensor, threat: Threat) -> Tensor:
     return threat.project(x + threat.eps * (noise if threat.norm == "linf" else unit(noise)), x)
 
 
+def room_downhill(x: Tensor, direction: Tensor, bounds: Bounds) -> Tensor:
+    """How far each coordinate can move against `direction`, a gradient's sign, before it meets the box."""
+    low, high = bounds
+    return (x - (low + high) / 2).mul_(direction).add_((high - low) / 2)
+
+
 def step_to_plane(x: Tensor, gap: Tensor, gradient: Tensor, threat: Threat, *, iterations: int = 4) -> Tensor:
     """The point of the box closest to `x` at which the linear function (`gap` at x, `gradient`) reaches zero.
 
@@ -43,11 +49,10 @@ def step_to_plane(x: Tensor, gap: Tensor, gradient: Tensor, threat: Threat, *, i
     box. The fall is concave and piecewise linear in the time t, so Newton's method rises to the answer
     without overshooting, and needs no sort. Where `gap` is already negative, `x` stays.
     """
-    low, high = threat.bounds
     flat, scale = x.flatten(1), length(gradient, "linf").clamp_min(TINY)
     gradient, gap = gradient.flatten(1) / scale[:, None], gap.clamp_min(0) / scale
     direction, slope = gradient.sign(), gradient.abs()
-    room = (flat - (low + high) / 2).mul_(direction).add_((high - low) / 2)
+    room = room_downhill(flat, direction, threat.bounds)
     pace = slope if threat.norm == "l2" else direction.abs()
     rate = slope * pace
     t = gap / (rate * room.sign()).sum(1).clamp_min(TINY)
@@ -57,6 +62,6 @@ def step_to_plane(x: Tensor, gap: Tensor, gradient: Tensor, threat: Threat, *, i
         t = t + (gap - moved.mul_(slope).sum(1)).clamp_min(0) / still_free.clamp_min(TINY)
     return (
         flat.addcmul(gradient if threat.norm == "l2" else direction, -t.clamp_max(1e20)[:, None])
-        .clamp_(low, high)
+        .clamp_(*threat.bounds)
         .view_as(x)
     )

@@ -14,7 +14,7 @@ from robustbench_lm.registry import register
 from robustbench_lm.threat import Threat
 
 #: Fewer pairs than this cost hardly less, since the calls' overhead takes over.
-_SMALLEST_WAVE = 8
+SMALLEST_WAVE = 8
 
 #: A heat's steps, its pairs per wave for each example in the race, and its ReLU smoothing.
 Heat = tuple[PositiveInt, PositiveFloat, NonNegativeFloat]
@@ -95,14 +95,14 @@ def race(
     """Descent on the gap to each of the `rivals` likeliest classes, in heats of growing length.
 
     Every pair runs in the first heat. A later one takes no further wave after `heat_budget` steps per example.
-    Every run starts at a random point, since a margin loss can leave
-    the gradient at the input itself all but useless.
+    Every run starts at a random point, since a margin loss can leave the gradient at the input itself all
+    but useless.
     """
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         standings = _Race(model, x, y, threat, rivals)
         for number, (steps, share, smoothing) in enumerate(heats, 1):
-            wave = max(_SMALLEST_WAVE, math.ceil(share * len(x)))
+            wave = max(SMALLEST_WAVE, math.ceil(share * len(x)))
             if number == 1:
                 standings.heat(steps, wave, smoothing, reach=math.inf, most=rivals * len(x))
             else:

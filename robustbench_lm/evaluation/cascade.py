@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from robustbench_lm.attacks import Entry, Target
+from robustbench_lm.attacks.race import SMALLEST_WAVE
 from robustbench_lm.errors import BenchError, EvaluationError, describe
 from robustbench_lm.evaluation.audit import Evidence, distrusts_gradients
 from robustbench_lm.evaluation.gradients import check_gradients
@@ -17,7 +18,6 @@ from robustbench_lm.evaluation.transfer import Transfer
 from robustbench_lm.seeds import seeded
 from robustbench_lm.threat import Norm, Threat
 
-_SMALLEST_WAVE = 8
 _GRADIENT_SAMPLE = 64
 _UNLIMITED_SAMPLE = 8
 
@@ -103,7 +103,7 @@ class Cascade:
         rows = self.referee.survivors(threat)
         rows = rows[~skipped[rows]]
         rows = rows[self._gap_left[threat][rows].argsort(stable=True)]
-        size, total = max(_SMALLEST_WAVE, math.ceil(entry.share * len(rows))), 0
+        size, total = max(SMALLEST_WAVE, math.ceil(entry.share * len(rows))), 0
         for wave in rows.split(size):
             broke = int((self._attack(entry, wave, threat).distance <= threat.eps).sum())
             total += broke

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from robustbench_lm.attacks.geometry import best_rivals
 from robustbench_lm.config.settings import Several
 from robustbench_lm.losses.basic import Loss
 from robustbench_lm.models import at_least_float32, forward_with_layers, layer_names
@@ -30,8 +31,7 @@ def boundary_distances(
     Each is the gap in `scores` [N, K] over the dual norm of that gap's gradient at one of `layers`, which
     are tensors that `scores` was computed from. Unless `exact`, the denominator gets no gradient.
     """
-    wrong = scores.detach().scatter(1, y[:, None], -torch.inf)
-    rivals = wrong.topk(min(top_k, scores.shape[1] - 1)).indices
+    rivals = best_rivals(scores.detach(), y, top_k)
     gaps = scores.gather(1, y[:, None]) - scores.gather(1, rivals)
     distances = []
     for gap in gaps.unbind(1):

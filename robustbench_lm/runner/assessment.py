@@ -12,9 +12,9 @@ from robustbench_lm.evaluation import Protocol, examine
 from robustbench_lm.registry import import_file
 from robustbench_lm.runfolder import Manifest, Run
 from robustbench_lm.runner.identity import model_fingerprint
-from robustbench_lm.runner.output import STORE, destination, progress_bar, publish
+from robustbench_lm.runner.output import destination, progress_bar, publish
 from robustbench_lm.runner.subject import Assessment, load_subject
-from robustbench_lm.store import Record, Store, content_key
+from robustbench_lm.store import DEFAULT_STORE, Record, Store, content_key
 from robustbench_lm.threat import check_bounds
 from robustbench_lm.trial.collect import Collector
 from robustbench_lm.trial.facts import dataset_facts, device_name, protocol_facts, versions
@@ -51,7 +51,7 @@ def assess(
     index = test.sample(wanted.examples)
     sample = test.take(index)
 
-    records = Store.open(store or STORE)
+    records = Store.open(store or DEFAULT_STORE)
     identity = model_fingerprint(model, sample, protocol.bounds, place)
     key = content_key(identity, test.fingerprint, index.numpy(), protocol, wanted.seed, MEASUREMENT_VERSION)
     record = records.get("evaluations", key)

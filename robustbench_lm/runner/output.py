@@ -15,10 +15,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from robustbench_lm.errors import InputError
 from robustbench_lm.report import write_report
 from robustbench_lm.runfolder import Run, check_destination, write_run
-from robustbench_lm.store import DEFAULT_STORE, PARTIAL, waiting_for, writing
+from robustbench_lm.store import PARTIAL, waiting_for, writing
 
 REPORTS = Path("reports")
-STORE = DEFAULT_STORE
 _LOG_SECONDS = 300
 
 
