@@ -85,7 +85,7 @@ def test_autoattacks_parts_on_vectors_few_classes_and_other_bounds(tmp_path, cla
 def test_without_the_extra_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchattacks", None)
     with pytest.raises(InputError, match=r'pip install "\.\[torchattacks\]"'):
-        load_suite("torchattacks:MIFGSM")
+        load_suite("torchattacks:NIFGSM")  # one that no other test loads, since lookups are cached
 
 
 @pytest.mark.parametrize(
