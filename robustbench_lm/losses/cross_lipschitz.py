@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from robustbench_lm.losses.basic import Loss
@@ -11,8 +11,12 @@ from robustbench_lm.registry import register
 
 
 @register.loss("cross-lipschitz")
-def cross_lipschitz(*, weight: NonNegativeFloat = 0.01) -> Loss:
-    """Cross-entropy plus `weight` times the mean over class pairs of |grad f_l - grad f_m|^2 at the input."""
+def cross_lipschitz(*, weight: NonNegativeFloat = 0.01, projections: PositiveInt | None = None) -> Loss:
+    """Cross-entropy plus `weight` times the mean over class pairs of |grad f_l - grad f_m|^2 at the input.
+
+    That takes a backward pass per class. With `projections` it takes that many, along random signs of the
+    logits, for an unbiased estimate of the same value and gradient.
+    """
 
     @torch.enable_grad()
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
@@ -20,8 +24,13 @@ def cross_lipschitz(*, weight: NonNegativeFloat = 0.01) -> Loss:
         logits = at_least_float32(model(x))
         classes = logits.shape[1]
         # The sum over pairs is 2K times the sum of squared distances from the mean gradient.
-        centred = (logits - logits.mean(1, keepdim=True)).sum(0)
-        gradients = (torch.autograd.grad(logit, x, create_graph=True)[0] for logit in centred)
+        centred = logits - logits.mean(1, keepdim=True)
+        if projections:
+            signs = 2 * torch.randint(2, (projections, *logits.shape), device=x.device) - 1
+            outputs = (signs * centred).sum((1, 2)) / projections**0.5
+        else:
+            outputs = centred.sum(0)
+        gradients = (torch.autograd.grad(output, x, create_graph=True)[0] for output in outputs)
         spread = sum(gradient.flatten(1).square().sum(1) for gradient in gradients)
         return F.cross_entropy(logits, y, reduction="none") + weight * 2 / classes * spread
 

@@ -46,6 +46,20 @@ def test_cross_lipschitz_is_the_double_sum():
         )
 
 
+@pytest.mark.parametrize("projections", [1, 3])
+def test_projections_estimate_the_same_value_and_gradient(projections):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 4))
+    x, y = torch.rand(1, 3).expand(20_000, 3), torch.zeros(20_000, dtype=torch.int64)
+    full, sampled = (
+        losses.cross_lipschitz(weight=500, projections=p)(net, x, y) for p in (None, projections)
+    )
+    assert sampled.std() > 0.1 * full.mean()
+    assert sampled.mean().item() == pytest.approx(full.mean().item(), rel=0.02)
+    exact, estimate = (torch.autograd.grad(values.mean(), net[0].weight)[0] for values in (full, sampled))
+    assert (estimate - exact).norm() < 0.03 * exact.norm()
+
+
 @pytest.mark.parametrize(("norm", "dual", "tolerance"), [("linf", 1, 1e-5), ("l2", 2, 5e-3)])
 def test_adversarial_reaches_the_linear_worst_case(binary, norm, dual, tolerance):
     model, x, y, gap, slope = binary
