@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robustbench_lm.data import load_dataset, read_npz
+from robustbench_lm.data import load_dataset
 from robustbench_lm.models import Classifier
 from robustbench_lm.registry import component
 
@@ -46,9 +46,10 @@ def load(name: str) -> nn.Module:
 def examples(name: str) -> tuple[Tensor, Tensor]:
     """The test images of that model's data set, in their published order."""
     if name.startswith("cifar10"):
-        test = read_npz(folder() / "cifar10-subset.npz")
+        spec = component("dataset", "files").resolve({"path": str(folder() / "cifar10-subset.npz")})
     else:
-        test = load_dataset(component("dataset", "mnist").resolve({"root": str(folder() / "mnist")})).test
+        spec = component("dataset", "mnist").resolve({"root": str(folder() / "mnist")})
+    test = load_dataset(spec).test
     return test.inputs(), test.y
 
 

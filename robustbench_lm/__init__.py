@@ -5,31 +5,43 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from robustbench_lm.errors import BenchError, EvaluationError, InputError
-    from robustbench_lm.evaluation import Evaluation, Margins, evaluate, measure_margins
-    from robustbench_lm.gate import check
+    from robustbench_lm.evaluation import AuditWarning, Evaluation, Margins, evaluate, measure_margins
+    from robustbench_lm.gate import CheckResult, check
+    from robustbench_lm.models.checkpoint import load_checkpoint
     from robustbench_lm.registry import register
+    from robustbench_lm.report import write_report
+    from robustbench_lm.runfolder import Run, read_run
     from robustbench_lm.runner import run
 
 __version__ = "0.1.0"
 __all__ = [
+    "AuditWarning",
     "BenchError",
+    "CheckResult",
     "Evaluation",
     "EvaluationError",
     "InputError",
     "Margins",
+    "Run",
     "check",
     "evaluate",
+    "load_checkpoint",
     "measure_margins",
+    "read_run",
     "register",
     "run",
+    "write_report",
 ]
 
 # Names load on first use, so that `run-bench --help` and `run-bench check` never wait for torch.
 _HOMES = {
     "errors": ("BenchError", "EvaluationError", "InputError"),
-    "evaluation": ("Evaluation", "Margins", "evaluate", "measure_margins"),
-    "gate": ("check",),
+    "evaluation": ("AuditWarning", "Evaluation", "Margins", "evaluate", "measure_margins"),
+    "gate": ("CheckResult", "check"),
+    "models.checkpoint": ("load_checkpoint",),
     "registry": ("register",),
+    "report": ("write_report",),
+    "runfolder": ("Run", "read_run"),
     "runner": ("run",),
 }
 

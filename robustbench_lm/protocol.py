@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from robustbench_lm.runfolder import DatasetFacts, Manifest, Protocol
+from robustbench_lm.runfolder import DatasetFacts, Manifest, ProtocolFacts
 from robustbench_lm.threat import format_eps
 
 
@@ -18,7 +18,7 @@ def differences(a: Manifest, b: Manifest) -> list[str]:
     return found
 
 
-def _protocol_differences(a: Protocol, b: Protocol) -> Iterator[str]:
+def _protocol_differences(a: ProtocolFacts, b: ProtocolFacts) -> Iterator[str]:
     if set(a.suite) != set(b.suite):
         yield f"The attack suite differs: {_listed(a.suite)} against {_listed(b.suite)}."
     elif a.suite_fingerprint != b.suite_fingerprint:

@@ -42,7 +42,7 @@ class DatasetFacts(BaseModel):
     eps_unit: str
 
 
-class Protocol(BaseModel):
+class ProtocolFacts(BaseModel):
     """Two results are comparable only if they agree on this, and on the data."""
 
     suite: list[str]
@@ -66,7 +66,7 @@ class Manifest(BaseModel):
     methods: list[str]  # the first is the baseline
     seeds: list[int]
     datasets: dict[str, DatasetFacts]
-    protocol: Protocol
+    protocol: ProtocolFacts
     versions: dict[str, str]
     device: str
     notes: list[str] = []

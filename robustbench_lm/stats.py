@@ -52,12 +52,17 @@ def share_interval(hits: int, total: int, *, alpha: float = ALPHA) -> Estimate:
     return Estimate(hits / total, float(low), float(high))
 
 
-def holm(p_values: ArrayLike) -> np.ndarray:
-    """Holm's adjusted p-values. NaN stays NaN, and still counts as a member of the family."""
-    p = np.asarray(p_values, dtype=float)
-    order = np.argsort(p)
-    adjusted = np.empty_like(p)
-    adjusted[order] = np.minimum(1, np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)))
+def holm(p_values: ArrayLike, weights: ArrayLike = 1.0) -> np.ndarray:
+    """Holm's adjusted p-values, where each test has a share of the level in proportion to its weight.
+
+    NaN stays NaN, and still takes its share.
+    """
+    p, weights = np.broadcast_arrays(np.asarray(p_values, dtype=float), np.asarray(weights, dtype=float))
+    scaled = p / weights
+    order = np.argsort(scaled)
+    remaining = np.cumsum(weights[order][::-1])[::-1]
+    adjusted = np.empty_like(scaled)
+    adjusted[order] = np.minimum(1, np.maximum.accumulate(scaled[order] * remaining))
     return adjusted
 
 
@@ -73,7 +78,11 @@ def quantile(values: ArrayLike, q: float) -> float:
     return float(np.quantile(np.asarray(values, dtype=float), q, method="inverted_cdf"))
 
 
-def detectable_difference(seeds: int, *, power: float = 0.8, alpha: float = ALPHA) -> float:
-    """The least difference that `seeds` pairs detect, in standard deviations of the paired differences."""
-    critical = special.stdtrit(seeds - 1, 1 - alpha / 2)
-    return float(special.nctdtrinc(seeds - 1, 1 - power, critical)) / math.sqrt(seeds)
+def median_interval(values: np.ndarray) -> tuple[float, float]:
+    """Two order statistics that enclose the median 95% of the time, whatever the distribution."""
+    count = len(values)
+    rank = math.floor((count - 1.96 * math.sqrt(count)) / 2)
+    if rank < 1:
+        return math.nan, math.nan
+    ordered = np.sort(values)
+    return float(ordered[rank - 1]), float(ordered[count - rank])

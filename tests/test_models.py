@@ -21,6 +21,7 @@ def build(name, shape=(3, 16, 16), **settings):
         ("mlp", {}, "dense1 dense2"),
         ("cnn-small", {}, "conv1 conv2 dense"),
         ("large-margin-mnist", {}, "conv1 conv2 dense"),
+        ("large-margin-mnist", {"batch_norm": True}, "conv1 conv2 dense"),
         ("l-softmax-mnist", {}, "stem stage1 stage2 stage3 dense"),
         ("l-softmax-cifar", {}, "stem stage1 stage2 stage3 dense"),
         ("resnet18", {}, "stem stage1 stage2 stage3 stage4"),

@@ -45,6 +45,13 @@ def test_holm_by_hand():
     assert stats.holm([math.nan, 0.01]) == pytest.approx([math.nan, 0.02], nan_ok=True)
 
 
+def test_weighted_holm_by_hand_and_with_equal_weights():
+    p = [0.03, math.nan, 0.02, 0.5]
+    # In order of p / weight: 0.03 / 4 x 7, then 0.02 x 3, then 0.5 x 2.
+    assert stats.holm(p, [4, 1, 1, 1]) == pytest.approx([0.0525, math.nan, 0.06, 1], nan_ok=True)
+    assert stats.holm(p, [2] * 4) == pytest.approx(stats.holm(p), nan_ok=True)
+
+
 def test_infinite_margins_stay_in_the_median():
     assert stats.quantile([0, 1, math.inf, math.inf, math.inf], 0.5) == math.inf
     assert stats.quantile([0, 1, 2, math.inf, math.inf], 0.5) == 2
@@ -52,7 +59,8 @@ def test_infinite_margins_stay_in_the_median():
 
 @pytest.mark.parametrize(("seeds", "documented"), [(3, 3.26), (5, 1.68), (10, 1.00)])
 def test_the_documented_smallest_differences_are_found_four_times_in_five(seeds, documented):
-    assert stats.detectable_difference(seeds) == pytest.approx(documented, abs=0.005)
+    critical = scipy.stats.t.ppf(0.975, seeds - 1)
+    assert scipy.stats.nct.sf(critical, seeds - 1, documented * seeds**0.5) == pytest.approx(0.8, abs=0.005)
     draws = np.random.default_rng(0).normal(documented, 1, (2000, seeds))
     assert np.mean([stats.mean_interval(draw).p < 0.05 for draw in draws]) == pytest.approx(0.8, abs=0.03)
 

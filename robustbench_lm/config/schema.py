@@ -83,13 +83,14 @@ class TrainSettings(Settings):
 
 
 class Method(Settings):
-    """A loss with its settings: one row of the comparison."""
+    """A loss with its settings: one row of the comparison. `regimes: false` keeps it to the main cell."""
 
     loss: str | None = None
     settings: dict[str, Any] = {}
     train: dict[str, Any] = {}
     sweep: Grid = {}
-    tune: Grid = {}
+    tune: Several[Grid] = ()
+    regimes: bool = True
 
     @classmethod
     def expand(cls, given: Any) -> Any:
@@ -116,22 +117,44 @@ def _size(value: float) -> float:
     return value
 
 
+Size = Annotated[PositiveFloat, AfterValidator(_size)]
+
+
 class Regimes(Settings):
     """The cells that are trained beside the clean, full-data one."""
 
     label_noise: Several[Rate] = ()
     asymmetric_noise: AsymmetricNoise | None = None
     label_file: LabelFile | None = None
-    train_size: Several[Annotated[PositiveFloat, AfterValidator(_size)]] = ()
+    train_size: Several[Size] = ()
+    noise_train_size: Size | None = None
     cross: bool = False
 
 
 class ValidationSettings(Settings):
-    """The split that is held out of the training examples, and what it decides."""
+    """The split that is held out of the training examples, and what it decides.
 
-    fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    It is a `fraction` of each cell's own examples, or so many `examples` set aside before any subset is drawn.
+    """
+
+    fraction: Annotated[float, Field(gt=0, lt=1)] | None = 0.2
+    examples: PositiveInt | None = None
     labels: Literal["noisy", "clean"] = "noisy"
     checkpoint: Literal["last", "selected"] = "last"
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        return {"fraction": None, **given} if isinstance(given, Mapping) and given.get("examples") else given
+
+    @on_model(mode="after")
+    def _has_one_size(self) -> Self:
+        if (self.fraction is None) == (self.examples is None):
+            raise ValueError("give either fraction or examples")
+        return self
+
+    def kept(self, size: int) -> int:
+        """How many of a whole training split's examples are left to train on."""
+        return round(size * (1 - self.fraction)) if self.fraction else size - (self.examples or 0)
 
 
 class TuningSettings(Settings):
@@ -139,6 +162,8 @@ class TuningSettings(Settings):
 
     budget: PositiveInt | None = None
     metric: Literal["accuracy", "robust_accuracy", "median_margin"] = "accuracy"
+    eps: PositiveFloat | None = None
+    train_size: Size | None = None
     tune: Grid = {}
 
 
@@ -235,7 +260,12 @@ class Config(Settings):
         return given
 
     @on_model(mode="after")
-    def _selection_has_a_threat(self) -> Self:
+    def _parts_agree(self) -> Self:
+        baseline, method = next(iter(self.methods.items()))
+        if not method.regimes:
+            raise ValueError(f"methods.{baseline}: the baseline is needed in every regime")
+        if self.tuning.eps and self.tuning.metric != "robust_accuracy":
+            raise ValueError("tuning.eps goes with tuning.metric: robust_accuracy")
         if self.tuning.metric == "robust_accuracy" and not self.evaluate.threats.by_norm():
             raise ValueError("tuning.metric: robust_accuracy needs at least one eps in evaluate.threats")
         return self

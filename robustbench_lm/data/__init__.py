@@ -3,7 +3,6 @@
 from robustbench_lm.data import builtin as builtin
 from robustbench_lm.data import files as files
 from robustbench_lm.data.dataset import Dataset, Split, as_labels, load_dataset
-from robustbench_lm.data.npz import read_npz
 from robustbench_lm.data.regimes import Regime, TrainingSet, training_set
 
 __all__ = [
@@ -13,6 +12,5 @@ __all__ = [
     "TrainingSet",
     "as_labels",
     "load_dataset",
-    "read_npz",
     "training_set",
 ]

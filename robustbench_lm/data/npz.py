@@ -7,10 +7,9 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 
-from robustbench_lm.data.dataset import Split, as_labels, as_split, as_tensor
+from robustbench_lm.data.dataset import as_labels, as_tensor
 from robustbench_lm.data.examples import Examples, Part, numbered
-from robustbench_lm.errors import InputError, located
-from robustbench_lm.threat import Bounds
+from robustbench_lm.errors import InputError
 
 _PAIRS = (("x", "y"), ("images", "labels"))
 _PATTERNS = {
@@ -18,13 +17,6 @@ _PATTERNS = {
     "test": ("{}_test", "test_{}", "{}_val", "val_{}"),
     "whole": ("{}", "{}_train", "train_{}"),
 }
-
-
-def read_npz(path: Path, bounds: Bounds = (0.0, 1.0)) -> Split:
-    """The test examples of an archive whose labels are class numbers, with images turned channels first."""
-    with located(path):
-        x, y = next(filter(None, (_arrays(path, part) for part in ("test", "whole"))))
-        return as_split(_channels_first(x), y, bounds)
 
 
 def read_archive(path: Path, part: Part, shape: tuple[int, ...] | None = None) -> Examples | None:

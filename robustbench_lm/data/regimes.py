@@ -75,15 +75,24 @@ def corrupt(y: Tensor, regime: Regime, classes: int, random: torch.Generator) ->
 def training_set(
     full: Split, classes: int, regime: Regime, validation: ValidationSettings | None, seed: int
 ) -> TrainingSet:
-    """Draw the subset, corrupt its labels, then hold the validation split out of it."""
-    rows = balanced_subset(full.y, regime.train_size, generator(seed, "subset"))
-    clean = full.take(rows) if len(rows) < len(full) else full
-    if regime.labels is not None:
-        noisy = Split(clean.x, torch.from_numpy(regime.labels)[rows])
-    else:
-        noisy = Split(clean.x, corrupt(clean.y, regime, classes, generator(seed, "label noise")))
+    """Draw the subset and corrupt its labels. A validation split is held out of it, or of the whole before."""
+
+    def labelled(rows: Tensor, purpose: str) -> tuple[Split, Split]:
+        """Those rows with their true labels, and with the regime's."""
+        clean = full.take(rows) if len(rows) < len(full) else full
+        if regime.labels is not None:
+            return clean, Split(clean.x, torch.from_numpy(regime.labels)[rows])
+        return clean, Split(clean.x, corrupt(clean.y, regime, classes, generator(seed, purpose)))
+
+    pool = torch.arange(len(full))
+    if validation and validation.examples:
+        pool, aside = hold_out(full.y, validation.examples / len(full), generator(seed, "validation"))
+    rows = pool[balanced_subset(full.y[pool], regime.train_size, generator(seed, "subset"))]
+    clean, noisy = labelled(rows, "label noise")
     if validation is None:
         return TrainingSet(noisy, clean.y, None)
+    as_noisy = validation.labels == "noisy"
+    if validation.fraction is None:
+        return TrainingSet(noisy, clean.y, labelled(aside, "validation noise")[as_noisy])
     kept, held = hold_out(clean.y, validation.fraction, generator(seed, "validation"))
-    labelled = noisy if validation.labels == "noisy" else clean
-    return TrainingSet(noisy.take(kept), clean.y[kept], labelled.take(held))
+    return TrainingSet(noisy.take(kept), clean.y[kept], (noisy if as_noisy else clean).take(held))

@@ -1,15 +1,15 @@
 """Referee, robust accuracy, margins and audit."""
 
 from robustbench_lm.evaluation.api import Evaluation, Margins, evaluate, measure_margins
-from robustbench_lm.evaluation.audit import Finding
+from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.examination import Examination, examine
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.transfer import Transfer
 
 __all__ = [
+    "AuditWarning",
     "Evaluation",
     "Examination",
-    "Finding",
     "Margins",
     "Protocol",
     "Transfer",

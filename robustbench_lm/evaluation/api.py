@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from robustbench_lm.attacks import load_suite
 from robustbench_lm.data.dataset import Split, as_split
 from robustbench_lm.errors import InputError
-from robustbench_lm.evaluation.audit import Finding
+from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.examination import examine
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.threat import Bounds, Norm, check_bounds, check_norm, parse_number
@@ -35,7 +35,7 @@ class Evaluation:
     correct: Tensor = field(repr=False)
     #: `robust` as each compared attack, such as `fgsm` and `pgd`, would have it alone.
     by_attack: dict[str, Tensor] = field(repr=False)
-    warnings: list[Finding]
+    warnings: list[AuditWarning]
     #: Examples that went forwards and backwards through the model.
     forward_passes: int
     backward_passes: int
@@ -69,7 +69,7 @@ class Margins:
     #: The largest radius proved safe. It is 0 without `certify`, and NaN for a model that the bounds do not cover.
     lower: Tensor = field(repr=False)
     adversarial: Tensor = field(repr=False)
-    warnings: list[Finding]
+    warnings: list[AuditWarning]
     forward_passes: int
     backward_passes: int
 
@@ -97,7 +97,6 @@ def evaluate(
     """
     known, bounds = check_norm(norm), check_bounds(bounds)
     grid = _budgets(eps)
-    certify = certify or exact_seconds is not None
     protocol = Protocol(load_suite(suite), {known: grid}, (), bounds, batch_size, certify, exact_seconds)
     data = _checked(model, x, y, bounds)
     found = examine(model, data, protocol, seed=seed)

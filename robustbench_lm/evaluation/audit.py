@@ -26,7 +26,7 @@ MISLEADING = 0.25
 
 
 @dataclass(frozen=True)
-class Finding:
+class AuditWarning:
     """One sign, explained in a sentence. `norm` and `eps` say which figures it affects; None means all."""
 
     sign: str
@@ -52,41 +52,41 @@ def distrusts_gradients(at_threat: Counter[str], of_model: Counter[str], example
 
 def audit_model(
     prediction: Tensor, y: Tensor, classes: int, counts: Counter[str], squashed: bool
-) -> Iterator[Finding]:
+) -> Iterator[AuditWarning]:
     examples, correct = len(y), int((prediction == y).sum())
     commonest = int(prediction.bincount().max())
     if commonest >= ONE_CLASS * examples > int(y.bincount().max()) and examples >= 10:
-        yield Finding("collapsed", f"The model gives one class to {commonest} of {examples} examples.")
+        yield AuditWarning("collapsed", f"The model gives one class to {commonest} of {examples} examples.")
     elif examples >= 50 and share_interval(correct, examples).low <= 1 / classes:
-        yield Finding(
+        yield AuditWarning(
             "collapsed",
             f"Clean accuracy is {correct / examples:.1%}, and chance is {1 / classes:.1%}. Check the input "
             "normalisation, and that the labels follow the order of the model's outputs.",
         )
     if squashed:
-        yield Finding(
+        yield AuditWarning(
             "probability-output",
             "The model ends in a softmax, log-softmax or sigmoid. Textbook attacks expect logits and may be "
             "weakened; the worst case attacks the logits beneath.",
         )
     if _clearly_above(counts["dead_textbook"], counts["gradients"], DEAD):
-        yield Finding(
+        yield AuditWarning(
             "zero-gradients",
             f"The cross-entropy's gradient is zero or not finite on {counts['dead_textbook']} of "
             f"{counts['gradients']} examples tried, so textbook attacks cannot move them.",
         )
 
 
-def audit_norm(norm: Norm, counts: Counter[str]) -> Iterator[Finding]:
+def audit_norm(norm: Norm, counts: Counter[str]) -> Iterator[AuditWarning]:
     if counts["invalid"] and counts["invalid"] == counts["claims"]:
         raise EvaluationError(f"every {norm} attack returned NaN or infinite points, so there is no score")
     if counts["invalid"]:
         message = (
             f"{counts['invalid']} points from {norm} attacks were NaN or infinite, and count as failures."
         )
-        yield Finding("invalid-points", message, norm)
+        yield AuditWarning("invalid-points", message, norm)
     if _clearly_above(counts["unlimited_left"], counts["unlimited"], UNLIMITED):
-        yield Finding(
+        yield AuditWarning(
             "unlimited-budget",
             f"With no limit on the {norm} budget, {counts['unlimited_left']} of {counts['unlimited']} examples "
             "tried stayed unbroken, so the attacks are failing on this model.",
@@ -96,7 +96,7 @@ def audit_norm(norm: Norm, counts: Counter[str]) -> Iterator[Finding]:
 
 def audit_threat(
     norm: Norm, eps: float, robust: Tensor, alone: dict[str, Tensor], counts: Counter[str]
-) -> Iterator[Finding]:
+) -> Iterator[AuditWarning]:
     """`robust` is the worst case per example, and `alone` what each compared attack leaves."""
     examples, at = len(robust), f"At {norm} {format_eps(eps)}"
 
@@ -108,18 +108,18 @@ def audit_threat(
         message = (
             f"{at}, PGD leaves {left:.1%} accuracy and the worst case {truth:.1%}: gradients are masked."
         )
-        yield Finding("masked-gradients", message, norm, eps)
+        yield AuditWarning("masked-gradients", message, norm, eps)
     if {"fgsm", "pgd"} <= set(alone) and shows(only := (alone["pgd"] & ~alone["fgsm"]).sum(), ONE_STEP):
         message = f"{at}, one FGSM step breaks {int(only)} of {examples} examples that PGD's many steps miss."
-        yield Finding("one-step-beats-many", message, norm, eps)
+        yield AuditWarning("one-step-beats-many", message, norm, eps)
     if shows(counts["black_box"], BLACK_BOX):
         message = (
             f"{at}, {counts['black_box']} of {examples} examples fell only to attacks that do not use the "
             "model's gradients, so more may be breakable."
         )
-        yield Finding("black-box-beats-white-box", message, norm, eps)
+        yield AuditWarning("black-box-beats-white-box", message, norm, eps)
     if shows(counts["recheck"], UNCONVERGED):
         message = (
             f"{at}, longer runs broke {counts['recheck']} more of {examples} examples, so more may follow."
         )
-        yield Finding("not-converged", message, norm, eps)
+        yield AuditWarning("not-converged", message, norm, eps)

@@ -11,7 +11,7 @@ from robustbench_lm.bounds import Effort, Graph, Prover, Region, UnsupportedErro
 from robustbench_lm.bounds.exact import check_solvable, decide
 from robustbench_lm.bounds.radius import largest_radius
 from robustbench_lm.errors import EvaluationError
-from robustbench_lm.evaluation.audit import Finding
+from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.referee import Referee
 from robustbench_lm.seeds import seeded
@@ -30,7 +30,7 @@ class Certifier:
         self.model, self.protocol = model, protocol
         self.prover: Prover | None = None
         self.exact_seconds: float | None = None
-        self.findings: list[Finding] = []
+        self.findings: list[AuditWarning] = []
         with seeded(0, "certification", device=x.device):
             try:
                 graph = trace(model.model, x[0].to(model.dtype))
@@ -46,10 +46,12 @@ class Certifier:
                 check_solvable(graph)
                 self.exact_seconds = protocol.exact_seconds
             except UnsupportedError as error:
-                self.findings.append(Finding(NO_EXACT_STEP, f"The exact step was left out: {error}.", "linf"))
+                self.findings.append(
+                    AuditWarning(NO_EXACT_STEP, f"The exact step was left out: {error}.", "linf")
+                )
 
     def _give_up(self, reason: str) -> None:
-        self.prover, self.findings = None, [Finding(NOT_CERTIFIED, f"Not certified: {reason}.")]
+        self.prover, self.findings = None, [AuditWarning(NOT_CERTIFIED, f"Not certified: {reason}.")]
 
     def check(self, x: Tensor) -> None:
         """Give up, for every block, unless the graph gives the model's own outputs at `x`."""

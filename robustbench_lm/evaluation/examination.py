@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from robustbench_lm.attacks import Target
 from robustbench_lm.data import Split
 from robustbench_lm.errors import EvaluationError, InputError
-from robustbench_lm.evaluation.audit import Evidence, Finding, audit_model, audit_norm, audit_threat
+from robustbench_lm.evaluation.audit import AuditWarning, Evidence, audit_model, audit_norm, audit_threat
 from robustbench_lm.evaluation.borrowing import borrowed, device_of
 from robustbench_lm.evaluation.cascade import Cascade
 from robustbench_lm.evaluation.certification import Certifier
@@ -38,7 +38,7 @@ class Examination:
     witness_prediction: dict[Norm, Tensor]
     #: Radii proved safe: certified at eps exactly if they exceed eps. Empty if nothing could be, or was to be.
     lower: dict[Norm, Tensor] = field(default_factory=dict)
-    warnings: tuple[Finding, ...] = ()
+    warnings: tuple[AuditWarning, ...] = ()
     forwards: int = 0
     backwards: int = 0
     #: The batch size at the end, if running out of memory made it smaller than the one asked for.
@@ -136,7 +136,7 @@ def _join(blocks: list[Examination]) -> Examination:
 
 def _audit(
     found: Examination, y: Tensor, target: Target, protocol: Protocol, evidence: Evidence
-) -> Iterator[Finding]:
+) -> Iterator[AuditWarning]:
     squashed = target.squashed or target.probabilities
     yield from audit_model(found.prediction, y, target.classes, evidence[None, None], squashed)
     for norm in protocol.norms:

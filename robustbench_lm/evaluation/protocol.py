@@ -32,12 +32,11 @@ class Protocol:
             raise InputError(f"batch_size must be at least 1, not {self.batch_size}")
         if self.exact_seconds is not None:
             self._check_exact(self.exact_seconds)
+            object.__setattr__(self, "certify", True)  # the exact step is a part of certification
 
     def _check_exact(self, seconds: float) -> None:
         if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
             raise InputError(f"the exact step needs a time limit in seconds above 0, not {seconds!r}")
-        if not self.certify:
-            raise InputError("the exact step is a part of certification, so it needs certify as well")
         if "linf" not in self.threats:
             raise InputError("the exact step decides linf budgets only, and no linf eps was given")
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from robustbench_lm import stats
 from robustbench_lm.gate import drops
 from robustbench_lm.gate.limits import Limits
 from robustbench_lm.gate.pairing import Measurement
@@ -27,7 +28,7 @@ def decide(measurements: Sequence[Measurement], limits: Limits) -> tuple[Finding
     The intervals need no correction: the check passes only if every one of them does.
     """
     findings, weights = [], _weights(measurements)
-    corrected = drops.weighted_holm([found.drop.p for found in measurements], weights)
+    corrected = stats.holm([found.drop.p for found in measurements], weights)
     for found, p, weight in zip(measurements, corrected, weights, strict=True):
         tolerance, floor, drop = limits.tolerance(found.figure), limits.floor(found.figure), found.drop
         verdict, reason = _judge(found, p, tolerance, floor)

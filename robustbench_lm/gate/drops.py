@@ -104,20 +104,6 @@ def mean_drop(drops: np.ndarray, *, resolution: float) -> Drop:
     return Drop(round(found.mean, 12), len(drops), found.low, found.high, p, spread)
 
 
-def weighted_holm(p_values: ArrayLike, weights: ArrayLike) -> np.ndarray:
-    """Holm's adjusted p-values, where each test has a share of the level in proportion to its weight.
-
-    NaN stays NaN, and still takes its share.
-    """
-    weights = np.asarray(weights, dtype=float)
-    scaled = np.asarray(p_values, dtype=float) / weights
-    order = np.argsort(scaled)
-    remaining = np.cumsum(weights[order][::-1])[::-1]
-    adjusted = np.empty_like(scaled)
-    adjusted[order] = np.minimum(1, np.maximum.accumulate(scaled[order] * remaining))
-    return adjusted
-
-
 def pairs_needed(drop: Drop, tolerance: float, *, alpha: float, by_seed: bool) -> int | None:
     """How many pairs would give a verdict four times in five, if the drop and its spread stayed as they are.
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from robustbench_lm.runfolder import Protocol
+from robustbench_lm.runfolder import ProtocolFacts
 from robustbench_lm.threat import format_eps
 
 METRICS = ("clean_accuracy", "robust_accuracy", "median_margin")
@@ -38,7 +38,7 @@ class Figure:
 CLEAN = Figure("clean_accuracy")
 
 
-def promised(protocol: Protocol) -> list[Figure]:
+def promised(protocol: ProtocolFacts) -> list[Figure]:
     """Every figure that an attacked trial has under this protocol."""
     robust = [Figure("robust_accuracy", norm, eps) for norm, at in protocol.threats.items() for eps in at]
     margins = [Figure("median_margin", norm) for norm in protocol.margins]

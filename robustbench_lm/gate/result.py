@@ -7,6 +7,7 @@ from typing import Literal
 
 from robustbench_lm.gate.figures import Figure
 from robustbench_lm.report.escaping import one_line
+from robustbench_lm.report.wording import counted
 
 FigureVerdict = Literal["passed", "inconclusive", "regression"]
 Verdict = Literal["passed", "inconclusive", "regression", "not-comparable"]
@@ -61,7 +62,7 @@ class Finding:
         shown = self.newly_broken[:most]
         rest = len(self.newly_broken) - len(shown)
         listed = ", ".join(map(str, shown)) + (f" and {rest:,} more" if rest else "")
-        return f"{_counted(len(self.newly_broken), 'test example')} newly broke: {listed}"
+        return f"{counted(len(self.newly_broken), 'test example')} newly broke: {listed}"
 
     def __str__(self) -> str:
         old, new = map(self.figure.format_value, (self.baseline, self.value))
@@ -101,7 +102,7 @@ class CheckResult:
         if self.verdict == "not-comparable":
             return "Not comparable: the run cannot be judged against this baseline."
         count = sum(finding.verdict == self.verdict for finding in self.findings)
-        figures = f"{count} of {_counted(len(self.findings), 'figure')}"
+        figures = f"{count} of {counted(len(self.findings), 'figure')}"
         if self.verdict == "inconclusive":
             outcome = "which fails a strict check" if self.strict else "which fails only a strict check"
             return f"Inconclusive: the data cannot tell for {figures}, {outcome}."
@@ -141,7 +142,3 @@ class CheckResult:
 def shortened(lines: Sequence[str], most: int = _LINES_SHOWN) -> list[str]:
     """The first lines and a count of the rest: a large study has hundreds."""
     return [*lines[:most], *([f"and {len(lines) - most:,} more"] if len(lines) > most else [])]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -8,11 +8,12 @@ from robustbench_lm.registry import register
 
 
 @register.model("large-margin-mnist")
-def large_margin_mnist() -> Builder:
+def large_margin_mnist(*, batch_norm: bool = False) -> Builder:
     """Two pooled 5 x 5 convolutions (32, 64) and a dense layer of 512: conv1, conv2, dense."""
 
     def pooled(inputs: int, outputs: int) -> nn.Module:
-        return nn.Sequential(nn.Conv2d(inputs, outputs, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2))
+        conv = nn.Conv2d(inputs, outputs, 5, padding=2, bias=not batch_norm)
+        return nn.Sequential(conv, nn.ReLU(), nn.MaxPool2d(2), *[nn.BatchNorm2d(outputs)] * batch_norm)
 
     def build(shape: Shape, classes: int) -> nn.Module:
         channels, rows, columns = image_shape(shape, least=4)

@@ -14,16 +14,28 @@ from robustbench_lm.registry import Spec, component
 #: The most trainings that a plan may hold, and so the most points in any grid.
 MAX_TRAININGS = 100_000
 
+Grid = Mapping[str, tuple[Any, ...]]
+
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to train a method. `point` is its place in the tuning `grid`, tried on `repeats` seeds."""
+    """One way to train a method. `point` is its place in the tuning grids, tried on `repeats` seeds."""
 
     loss: Spec
     train: TrainSettings
-    grid: dict[str, tuple[Any, ...]]
     point: dict[str, Any]
     repeats: int
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One row of the comparison: a method of the config, or one point of its sweep."""
+
+    candidates: list[Candidate]
+    grids: list[Grid]
+    in_regimes: bool
+    #: The loss and the recipe where no grid says otherwise.
+    settings: dict[str, Any]
 
 
 def check_size(count: int, what: str) -> None:
@@ -31,24 +43,23 @@ def check_size(count: int, what: str) -> None:
         raise InputError(f"{count:,} {what} are more than the limit of {MAX_TRAININGS:,}")
 
 
-def _size(grid: Mapping[str, tuple[Any, ...]]) -> int:
+def _size(grid: Grid) -> int:
     return math.prod(map(len, grid.values()))
 
 
-def _points(grid: Mapping[str, tuple[Any, ...]]) -> Iterator[dict[str, Any]]:
+def _points(grid: Grid) -> Iterator[dict[str, Any]]:
     return (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
 
 
-def _grid(config: Config, method: Method) -> dict[str, tuple[Any, ...]]:
-    """The shared grid and the method's own. What a method sweeps is not tuned as well."""
-    return {
-        key: values for key, values in (config.tuning.tune | method.tune).items() if key not in method.sweep
-    }
+def _grids(config: Config, method: Method) -> list[Grid]:
+    """The shared grid joined to each of the method's own. What a method sweeps is not tuned as well."""
+    shared = {key: values for key, values in config.tuning.tune.items() if key not in method.sweep}
+    return [shared | own for own in method.tune or [{}]]
 
 
 def tuning_budget(config: Config) -> int:
     """Trainings per tuned method and cell: as configured, else the size of the largest grid. 0 if none is."""
-    largest = max(_size(_grid(config, method)) for method in config.methods.values())
+    largest = max(sum(map(_size, _grids(config, method))) for method in config.methods.values())
     check_size(largest, "points in a tuning grid")
     return (config.tuning.budget or largest) if largest > 1 else 0
 
@@ -57,7 +68,7 @@ def method_count(config: Config) -> int:
     return sum(_size(method.sweep) for method in config.methods.values())
 
 
-def expand_methods(config: Config) -> dict[str, list[Candidate]]:
+def expand_methods(config: Config) -> dict[str, Contender]:
     """Each method's candidates. Every method that has a choice to make gets the same number of trainings.
 
     A grid larger than the budget is sampled. A smaller one spends what is left on further seeds.
@@ -65,10 +76,10 @@ def expand_methods(config: Config) -> dict[str, list[Candidate]]:
     budget, methods = tuning_budget(config), {}
     for name, method in config.methods.items():
         with located(f"methods.{name}"):
-            if both := sorted(set(method.sweep) & set(method.tune)):
+            if both := sorted(set(method.sweep) & set().union(*method.tune)):
                 raise InputError(f"{both[0]} is under both sweep and tune")
-            grid = _grid(config, method)
-            points = list(_points(grid))
+            grids = _grids(config, method)
+            points = [point for grid in grids for point in _points(grid)]
             choice = len(points) > 1
             if len(points) > budget > 0:
                 points = [points[i] for i in sorted(random.Random(0).sample(range(len(points)), budget))]
@@ -77,10 +88,15 @@ def expand_methods(config: Config) -> dict[str, list[Candidate]]:
                 title = " ".join([name, *(f"{key}={_show(value)}" for key, value in swept.items())])
                 if title in methods or not title.strip():
                     raise InputError(f"each method needs a name of its own, and {title!r} is not one")
-                methods[title] = [
-                    Candidate(*_resolve(config, name, method, swept | point), grid, point, count)
+                candidates = [
+                    Candidate(*_resolve(config, name, method, swept | point), point, count)
                     for point, count in zip(points, repeats, strict=True)
                 ]
+                # A key that every grid sets may have no default.
+                common = {key: value for key, value in points[0].items() if all(key in g for g in grids)}
+                loss, train = _resolve(config, name, method, swept | common)
+                settings = {"loss": loss.name, **loss.settings, "train": train.model_dump()}
+                methods[title] = Contender(candidates, grids, method.regimes, settings)
     return methods
 
 

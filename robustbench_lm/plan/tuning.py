@@ -4,7 +4,7 @@ import json
 import math
 from statistics import fmean
 
-from robustbench_lm.plan.planning import Group
+from robustbench_lm.plan.groups import Group
 from robustbench_lm.store import Store
 from robustbench_lm.tables import Row
 

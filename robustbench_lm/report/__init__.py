@@ -11,7 +11,7 @@ __all__ = ["headline", "write_report"]
 # Both functions import on first use, so that borrowing `escaping` loads no plotting library.
 
 
-def write_report(run: "Run", folder: Path) -> Path:
+def write_report(run: "Run", folder: str | Path) -> Path:
     """Write report.html, summary.md, leaderboard.tex and figures/ into `folder`; return the first."""
     from robustbench_lm.report.files import write_files
 

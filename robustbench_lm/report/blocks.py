@@ -5,6 +5,12 @@ from typing import ClassVar
 
 
 @dataclass(frozen=True)
+class Statement:
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Column:
     name: str
     detail: str = ""

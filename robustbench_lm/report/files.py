@@ -14,6 +14,7 @@ from robustbench_lm.store import write_atomically, writing
 
 #: Lists the figures that the last report wrote, with their digests, to tell them from users' own files.
 INDEX = ".written.json"
+_FORMAT = 1
 
 
 def write_files(run: Run, folder: Path) -> Path:
@@ -56,7 +57,7 @@ def _replace_figures(folder: Path, figures: dict[str, bytes]) -> None:
         (folder / INDEX).unlink(missing_ok=True)
     if figures:
         index = {name: _digest(content) for name, content in figures.items()}
-        write_atomically(folder / INDEX, json.dumps(index, indent=2).encode())
+        write_atomically(folder / INDEX, json.dumps({"format": _FORMAT, "files": index}, indent=2).encode())
     for name, content in figures.items():
         write_atomically(folder / name, content)
 
@@ -64,9 +65,9 @@ def _replace_figures(folder: Path, figures: dict[str, bytes]) -> None:
 def _read_index(folder: Path) -> dict[str, str]:
     try:
         index = json.loads((folder / INDEX).read_bytes())
-    except (FileNotFoundError, ValueError):
+        return dict(index["files"]) if index["format"] == _FORMAT else {}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return {}
-    return index if isinstance(index, dict) else {}
 
 
 def _digest(content: bytes) -> str:

@@ -7,8 +7,10 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
-from robustbench_lm.report import boards, findings, palette, provenance
+from robustbench_lm.report import boards, palette, provenance
+from robustbench_lm.report.answer import answers
 from robustbench_lm.report.blocks import Section, Table
+from robustbench_lm.report.caveats import caveats
 from robustbench_lm.report.study import Study
 
 
@@ -29,8 +31,8 @@ def render(study: Study, sections: Sequence[Section]) -> str:
         baseline=study.baseline if len(study.all_methods) > 1 and not study.is_eval else None,
         several=len(study.scopes) > 1,
         overview=provenance.overview(study),
-        answers=findings.answers(study),
-        caveats=findings.caveats(study),
+        answers=answers(study),
+        caveats=caveats(study),
         sections=sections,
         key=boards.key(study, [block for block in blocks if isinstance(block, Table)]),
         facts=provenance.facts(study),

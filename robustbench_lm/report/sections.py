@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from robustbench_lm.report import boards, incidents, wording
 from robustbench_lm.report.blocks import Block, Chart, Charts, Part, Section
-from robustbench_lm.report.plots import attacks, curves, features, gallery, margins, training
+from robustbench_lm.report.plots import attacks, budget, features, gallery, margins, regimes, training
 from robustbench_lm.report.plots.canvas import Canvas, theme
 from robustbench_lm.report.study import CLEAN, Measure, Scope, Study
 
@@ -138,7 +138,7 @@ class _Contents:
 
     def budget(self, scope: Scope) -> list[Block]:
         canvas, cell = self.canvas, scope.main
-        charts = curves.against_eps(canvas, cell) + curves.against_gaussian_noise(canvas, cell)
+        charts = budget.against_eps(canvas, cell) + budget.against_gaussian_noise(canvas, cell)
         return [
             *self._charts(scope, charts),
             *self._table(scope, "Under Gaussian noise", "gaussian_accuracy"),
@@ -148,7 +148,7 @@ class _Contents:
         if not scope.regimes:
             return []
         study, canvas = self.study, self.canvas
-        charts = curves.against_label_noise(canvas, scope) + curves.against_train_size(canvas, scope)
+        charts = regimes.against_label_noise(canvas, scope) + regimes.against_train_size(canvas, scope)
         title = f"Difference in clean accuracy from {study.baseline}, paired by seed"
         differences = boards.differences(study, title, boards.across_cells(study, scope, CLEAN))
         blocks = [

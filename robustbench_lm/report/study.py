@@ -192,7 +192,7 @@ class Study:
             share = stats.share_interval(round(row["mean"] * count), count)
             return share.low, share.high
         if measure.metric == "median_margin" and (seeds := self.examples(cell, row["method"], measure.norm)):
-            return _median_interval(seeds[0]["margin_upper"].to_numpy())
+            return stats.median_interval(seeds[0]["margin_upper"].to_numpy())
         return math.nan, math.nan
 
     @cached_property
@@ -229,16 +229,6 @@ class Study:
             if row["seed"] not in self._failed.get(group, ()):
                 found[*group, *tables.key(row, extra)].append(part)
         return dict(found)
-
-
-def _median_interval(values: np.ndarray) -> tuple[float, float]:
-    """Two order statistics that enclose the median 95% of the time, whatever the distribution."""
-    count = len(values)
-    rank = math.floor((count - 1.96 * math.sqrt(count)) / 2)
-    if rank < 1:
-        return math.nan, math.nan
-    ordered = np.sort(values)
-    return float(ordered[rank - 1]), float(ordered[count - rank])
 
 
 def _scopes(cells: Iterable[Cell]) -> list[Scope]:

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from robustbench_lm.report import boards, findings, incidents, provenance, wording
-from robustbench_lm.report.blocks import Entry, Table
+from robustbench_lm.report import boards, incidents, provenance, wording
+from robustbench_lm.report.answer import answers
+from robustbench_lm.report.blocks import Entry, Statement, Table
+from robustbench_lm.report.caveats import caveats
 from robustbench_lm.report.escaping import markdown
 from robustbench_lm.report.study import Study
 
@@ -13,9 +15,9 @@ _VERDICTS = {"better": " ▲", "worse": " ▼"}
 
 def render(study: Study) -> str:
     parts = [f"# {markdown(study.manifest.name)}", markdown(" · ".join(provenance.overview(study)))]
-    for answer in findings.answers(study):
+    for answer in answers(study):
         parts += [f"## {markdown(answer.title)}", markdown(answer.lead), _bullets(answer.findings)]
-    parts += ["## How far to trust it", _bullets(findings.caveats(study))]
+    parts += ["## How far to trust it", _bullets(caveats(study))]
     published = boards.published(study)
     for table in published:
         parts += [f"## {markdown(table.title)}", _table(study, table)]
@@ -34,7 +36,7 @@ def render(study: Study) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _bullets(found: Iterable[findings.Finding]) -> str:
+def _bullets(found: Iterable[Statement]) -> str:
     return "\n".join(f"- **{markdown(finding.topic)}.** {markdown(finding.text)}" for finding in found)
 
 

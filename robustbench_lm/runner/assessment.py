@@ -42,7 +42,7 @@ def assess(
         {wanted.norm: tuple(sorted(set(wanted.eps)))} if wanted.eps else {},
         (wanted.norm,) if wanted.margins else (),
         bounds or (0.0, 1.0),
-        certify=wanted.certify or wanted.exact_seconds is not None,
+        certify=wanted.certify,
         exact_seconds=wanted.exact_seconds,
     )
     subject = load_subject(wanted, bounds, place)

@@ -46,7 +46,7 @@ def run(
     its state every `save_every` seconds. A trial that fails raises nothing: it is listed in
     `manifest.failures`, and the others finish.
     """
-    study = _Study(config, overrides, out, store, Placement(device, workers, scheduler), save_every, progress)
+    study = _Study(config, overrides, out, store, device, workers, scheduler, save_every, progress)
     return study.publish(study.work(Shard()))
 
 
@@ -60,22 +60,10 @@ class ShardResult:
     run: Run | None
 
 
-def run_shard(
-    config: Source,
-    shard: str,
-    *,
-    out: str | Path | None = None,
-    store: str | Path | None = None,
-    overrides: Sequence[str] = (),
-    device: str = "auto",
-    workers: int | None = None,
-    scheduler: str | None = None,
-    save_every: float = 30.0,
-    progress: bool = False,
-) -> ShardResult:
-    """Run part `I/N` of the trials. The shard that finds the study complete writes the run folder."""
+def run_shard(config: Source, shard: str, **options: Any) -> ShardResult:
+    """Run part `I/N` of the trials, given every keyword of `run`. The last shard to end writes the run folder."""
     part = Shard.parse(shard)
-    study = _Study(config, overrides, out, store, Placement(device, workers, scheduler), save_every, progress)
+    study = _Study(config, **options)
     trials = study.work(part)
     own = part.part(trials)
     failures = [t.labels | {"reason": reason} for t in own if (reason := study.failure(t))]
@@ -92,17 +80,20 @@ class _Study:
         overrides: Sequence[str],
         out: str | Path | None,
         store: str | Path | None,
-        placement: Placement,
+        device: str,
+        workers: int | None,
+        scheduler: str | None,
         save_every: float,
         progress: bool,
     ) -> None:
+        self.placement = Placement(device, workers, scheduler)
         if math.isnan(save_every) or save_every < 0:
             raise InputError(f"--save-every takes seconds, at least 0, not {save_every:g}")
         loaded = load_config(config, overrides)
         self.folder, self.command = destination(out, loaded.config.name), command_line(config, overrides)
         self.plan: Plan = make_plan(loaded)
         self.store = Store.open(store or DEFAULT_STORE)
-        self.placement, self.save_every, self.progress = placement, save_every, progress
+        self.save_every, self.progress = save_every, progress
         self.errors: dict[str, str] = {}
 
     def work(self, shard: Shard) -> list[Trial]:

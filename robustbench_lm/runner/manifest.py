@@ -56,10 +56,13 @@ def _resolved(plan: Plan) -> dict[str, Any]:
         return [{"name": c.name, **component(kind, c.name).resolve(c.settings).settings} for c in given]
 
     shared, methods = config.train.model_dump(), {}
-    for name, (first, *_) in plan.methods.items():
-        own = {key: value for key, value in first.train.model_dump().items() if value != shared[key]}
-        methods[name] = {"loss": first.loss.name, **first.loss.settings, "train": own, "tune": first.grid}
-        methods[name] = {key: value for key, value in methods[name].items() if value != {}}
+    for name, method in plan.methods.items():
+        own = {key: value for key, value in method.settings["train"].items() if value != shared[key]}
+        grids = method.grids if len(method.grids) > 1 else method.grids[0]
+        methods[name] = {
+            key: v for key, v in (method.settings | {"train": own, "tune": grids}).items() if v != {}
+        }
+        methods[name] |= {} if method.in_regimes else {"regimes": False}
     resolved: dict[str, Any] = config.model_dump() | {
         "methods": methods,
         "validation": plan.selection and plan.selection.split,
@@ -104,10 +107,22 @@ def _selection_notes(plan: Plan) -> Iterator[str]:
         if split.labels == "noisy"
         else "clean, whatever the training labels"
     )
-    yield f"{split.fraction:.0%} of the training examples are held out for validation. Their labels are {labels}."
+    held = (
+        f"{split.fraction:.0%} of the training examples are held out for validation"
+        if split.fraction
+        else f"{split.examples:,} training examples are set aside for validation before any subset is drawn"
+    )
+    yield f"{held}. Their labels are {labels}."
     evaluated = "last checkpoint" if split.checkpoint == "last" else "selected checkpoint"
-    yield f"The selected checkpoint is the one with the best validation {score}. The {evaluated} is the one evaluated."
+    best = "accuracy" if split.checkpoint == "last" else score
+    yield f"The selected checkpoint is the one with the best validation {best}. The {evaluated} is the one evaluated."
+    if protocol and any(group.trainings[0].selection != plan.selection for group in plan.groups):
+        yield "Cells that are not attacked are scored by validation accuracy."
     if budget := tuning_budget(plan.config):
         yield f"Tuning chose by validation {score}, with {budget} trainings for each tuned method in each cell."
-        if fixed := [name for name, candidates in plan.methods.items() if not candidates[0].repeats]:
+        if sizes := {
+            g.probes[0].regime.train_size for g in plan.groups if g.probes[0].key != g.trainings[0].key
+        }:
+            yield f"Cells with more examples were tuned on a subset of {', '.join(f'{n:,}' for n in sorted(sizes))}."
+        if fixed := [name for name, method in plan.methods.items() if not method.candidates[0].repeats]:
             yield f"Not tuned, for want of a grid: {', '.join(fixed)}."

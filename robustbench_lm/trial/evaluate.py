@@ -56,10 +56,12 @@ def _evaluate(trial: Trial, trained: Record, store: Store, device: torch.device)
     def tested(net: Classifier, sigma: float = 0.0) -> float:
         return with_smaller_batches(partial(accuracy, net, test, sigma=sigma), batch_size)
 
-    figures = [figure("clean_accuracy", tested(model), n=len(test))]
+    clean = tested(model)
+    figures = [figure("clean_accuracy", clean, n=len(test))]
     for checkpoint in ("last", "selected") if training.selection else ():
-        other = trained_model(training, trained, checkpoint, device)
-        figures.append(figure(f"{checkpoint}_accuracy", tested(other), n=len(test)))
+        same = checkpoint == training.checkpoint
+        value = clean if same else tested(trained_model(training, trained, checkpoint, device))
+        figures.append(figure(f"{checkpoint}_accuracy", value, n=len(test)))
     record = Record({"figures": [], "warnings": []})
     if protocol:
         transfer = _transfer(wanted.source, store, device) if wanted.source else None

@@ -33,10 +33,10 @@ def dataset_facts(
     )
 
 
-def protocol_facts(names: tuple[str, ...], protocol: Protocol, *, transfer: bool) -> runfolder.Protocol:
+def protocol_facts(names: tuple[str, ...], protocol: Protocol, *, transfer: bool) -> runfolder.ProtocolFacts:
     # Bounds change no attack's figure, but the exact step's counterexamples lower robust accuracy.
     exact = [] if protocol.exact_seconds is None else [protocol.exact_seconds]
-    return runfolder.Protocol(
+    return runfolder.ProtocolFacts(
         suite=list(names),
         suite_fingerprint=content_key(
             protocol.suite, protocol.batch_size, protocol.version, transfer, *exact

@@ -12,13 +12,12 @@ from robustbench_lm.errors import EvaluationError, InputError, TrainingError
 from robustbench_lm.evaluation import examine
 from robustbench_lm.evaluation.accuracy import accuracy, predict
 from robustbench_lm.evaluation.protocol import default_batch_size
-from robustbench_lm.models import Classifier, build_classifier, mode
+from robustbench_lm.models import Classifier, build_classifier
 from robustbench_lm.models.checkpoint import restore
 from robustbench_lm.seeds import seeded
 from robustbench_lm.stats import quantile
 from robustbench_lm.store import Record, Store, content_key
 from robustbench_lm.training import Saver, Trainer, peak_memory
-from robustbench_lm.training.precision import arithmetic
 from robustbench_lm.trial.facts import device_name
 from robustbench_lm.trial.figures import figure
 from robustbench_lm.trial.specs import Selection, Training
@@ -26,7 +25,7 @@ from robustbench_lm.trial.specs import Selection, Training
 # How many examples set the normalisation, feed the training curve, and are attacked for a validation score.
 _NORMALISATION_SAMPLE = 2000
 _CURVE_SAMPLE = 256
-_ATTACKED_SAMPLE = 200
+_ATTACKED_SAMPLE = 400
 #: Large images get a smaller sample, which would otherwise take gigabytes.
 _NORMALISATION_VALUES = 2**23
 
@@ -104,29 +103,36 @@ def _train(training: Training, device: torch.device, saver: Saver, saved: Record
     )
     batch_size = default_batch_size(data.input_shape)
     trainer = _trainer(training, given.train, device)
+    score = watch = None
+    if selection and given.validation:
+        score = _scorer(selection, given.validation, batch_size)
+        # An attack after every leg is worth its time only if it picks the checkpoint that is evaluated.
+        cheap = selection.protocol and training.checkpoint == "last"
+        watch = partial(accuracy, data=given.validation, batch_size=batch_size) if cheap else score
     trained = trainer.run(
         training.steps,
         accuracy=partial(
             accuracy, data=given.train.take(given.train.sample(_CURVE_SAMPLE)), batch_size=batch_size
         ),
-        validate=_scorer(selection, given.validation, batch_size) if selection and given.validation else None,
+        validate=watch,
         saver=saver,
         saved=saved,
     )
     checkpoints = {"last": trained.last, "selected": trained.selected}
     trainer.model.load_state_dict(checkpoints[training.checkpoint])
+    scores = [leg["validation_score"] for leg in trained.history]
+    watched = max(scores) if training.checkpoint == "selected" else scores[-1]
+    validation_score = score(trainer.model) if score and score is not watch else watched
     figures = [
         *_fit(trainer.model, given, batch_size),
         figure("train_seconds", trained.seconds),
         figure("train_steps", training.steps),
         figure("peak_memory_mb", _step_memory(trainer)),
     ]
-    scores = [leg["validation_score"] for leg in trained.history]
-    score = max(scores) if training.checkpoint == "selected" else scores[-1]
     arrays = {
         f"{kind}/{name}": w.numpy() for kind, weights in checkpoints.items() for name, w in weights.items()
     }
-    facts = {"figures": figures, "history": trained.history, "validation_score": score}
+    facts = {"figures": figures, "history": trained.history, "validation_score": validation_score}
     return Record(facts | {"weights": content_key(arrays)}, arrays)
 
 
@@ -166,7 +172,6 @@ def _step_memory(trainer: Trainer) -> float:
     """Megabytes for the weights, the optimiser's state, and the peak of one more step, which is thrown away."""
     state = [value for values in trainer.optimizer.state.values() for value in values.values()]
     held = sum(tensor.nbytes for tensor in (*trainer.parameters, *state) if isinstance(tensor, torch.Tensor))
-    model, device = trainer.model, trainer.device
-    rows, precision = next(trainer.batches()).to(device), trainer.settings.precision
-    with seeded(0, "memory", device=device), mode(model, training=True), arithmetic(model, precision, device):
+    rows = next(trainer.batches()).to(trainer.device)
+    with seeded(0, "memory", device=trainer.device), trainer.training_mode():
         return round(held / 1e6 + peak_memory(lambda: trainer.gradients(rows, 1.0)), 2)

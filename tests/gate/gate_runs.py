@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from robustbench_lm import stats
-from robustbench_lm.runfolder import DatasetFacts, Manifest, Protocol, Run, table
+from robustbench_lm.runfolder import DatasetFacts, Manifest, ProtocolFacts, Run, table
 
 EPS = 0.03
 
@@ -50,7 +50,7 @@ def _manifest(kind, dataset, methods, seeds, count, config):
         methods=methods,
         seeds=seeds,
         datasets={dataset: facts},
-        protocol=Protocol(
+        protocol=ProtocolFacts(
             suite=["standard"], suite_fingerprint="f", threats={"linf": [EPS]}, margins=["linf"]
         ),
         versions={},

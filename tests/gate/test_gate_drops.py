@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from scipy import stats as reference
 
-from robustbench_lm import stats
 from robustbench_lm.gate import drops
 
 
@@ -96,13 +95,6 @@ def test_the_seeds_asked_for_match_the_power_of_the_t_test():
         reference.nct.sf(reference.t.ppf(0.95, n - 1), n - 1, math.sqrt(n)) for n in (needed - 1, needed)
     ]
     assert power[0] < 0.8 <= power[1]
-
-
-def test_weighted_holm_by_hand_and_with_equal_weights():
-    p = [0.03, math.nan, 0.02, 0.5]
-    # In order of p / weight: 0.03 / 4 x 7, then 0.02 x 3, then 0.5 x 2.
-    assert drops.weighted_holm(p, [4, 1, 1, 1]) == pytest.approx([0.0525, math.nan, 0.06, 1], nan_ok=True)
-    assert drops.weighted_holm(p, [2] * 4) == pytest.approx(stats.holm(p), nan_ok=True)
 
 
 def test_no_number_of_examples_settles_a_drop_at_the_tolerance():

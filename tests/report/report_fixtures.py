@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from robustbench_lm.runfolder import DatasetFacts, Manifest, Protocol, Run, Samples, table
+from robustbench_lm.runfolder import DatasetFacts, Manifest, ProtocolFacts, Run, Samples, table
 
 METHODS = ("plain", "masking", "wide")
 HOSTILE = ("<script>alert(1)</script>", "=1+1", "a|b", "$x_1$", "_hidden \\frac{ & 100%")
@@ -84,7 +84,7 @@ def make_run(
         methods=list(methods),
         seeds=list(seeds),
         datasets={name: DatasetFacts(**facts, eps_unit="pixel values scaled to [0, 1]") for name in datasets},
-        protocol=Protocol(
+        protocol=ProtocolFacts(
             suite=["textbook"], suite_fingerprint="d" * 32, threats=threats, margins=["l2"] * extras
         ),
         versions={"torch": "2.11"},

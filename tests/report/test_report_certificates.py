@@ -8,8 +8,8 @@ import pytest
 from report_fixtures import make_run
 
 from robustbench_lm.gate.audit import new_warnings
-from robustbench_lm.report import findings
-from robustbench_lm.report.plots.curves import estimate_note
+from robustbench_lm.report.caveats import caveats
+from robustbench_lm.report.plots.budget import estimate_note
 from robustbench_lm.report.study import Study
 from robustbench_lm.report.terminal import short_leaderboard
 from robustbench_lm.tables import TRIAL, rows
@@ -21,7 +21,7 @@ def test_a_missing_proof_is_explained_and_casts_no_doubt(sign):
     finding = {"sign": sign, "message": "It has a GELU.", "norm": None, "eps": None}
     warnings = [trial | finding for trial in rows(plain.results[TRIAL].drop_duplicates())]
     run = replace(plain, manifest=plain.manifest.model_copy(update={"warnings": warnings}))
-    said = {found.topic: found.text for found in findings.caveats(Study(run))}
+    said = {found.topic: found.text for found in caveats(Study(run))}
     assert said["Certificates"] == "It has a GELU."
     assert said["Audit"].startswith("No warning found")
     assert run.comparisons.equals(plain.comparisons) and "better" in set(run.comparisons["verdict"])

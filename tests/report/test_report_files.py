@@ -14,7 +14,7 @@ from matplotlib import pyplot
 from report_fixtures import HOSTILE, METHODS, make_run
 
 from robustbench_lm.report import boards, palette, write_report
-from robustbench_lm.report.plots import curves, gallery
+from robustbench_lm.report.plots import budget, gallery, regimes
 from robustbench_lm.report.plots.canvas import Canvas, row_label, theme
 from robustbench_lm.report.study import Study
 from robustbench_lm.runfolder import table
@@ -115,7 +115,7 @@ def test_crossed_regimes_get_a_curve_for_each_noise_and_size():
     ]
     study = Study(replace(small_run(), results=table("results", rows)))
     with theme():
-        charts = curves.against_label_noise(Canvas(study), study.scopes[0])
+        charts = regimes.against_label_noise(Canvas(study), study.scopes[0])
     assert study.scopes[0].main[2:] == ("none", 0.0, 4000)
     assert {chart.name for chart in charts} == {
         f"accuracy-{kind}-noise{size}" for kind in ("symmetric", "asymmetric") for size in ("", "-100")
@@ -149,7 +149,7 @@ def test_the_budget_curve_passes_through_the_leaderboard_and_shows_the_proved_ba
     run = make_run(["net"], kind="eval", seeds=[0], certified=True, threats={"l2": [1.0]})
     monkeypatch.setattr(Canvas, "finish", lambda self, ax, *names, **rest: ax)
     study = Study(run)
-    (ax,) = curves.against_eps(Canvas(study), study.scopes[0].main)
+    (ax,) = budget.against_eps(Canvas(study), study.scopes[0].main)
     attacked, proved, estimated = (np.interp(1.0, *line.get_data()) / 100 for line in ax.lines)
     assert attacked == pytest.approx(run.results.query("attack == 'worst_case'").value.item())
     assert proved == pytest.approx(run.results.query("metric == 'certified_accuracy'").value.item())

@@ -7,15 +7,17 @@ import pytest
 from report_fixtures import EXAMPLES, METHODS, make_run
 
 from robustbench_lm import stats
-from robustbench_lm.report import boards, findings, headline, incidents, wording
+from robustbench_lm.report import boards, headline, incidents, wording
+from robustbench_lm.report.answer import answers
+from robustbench_lm.report.caveats import caveats
 from robustbench_lm.report.study import Study
 from robustbench_lm.runfolder import table
 
 
 def said(run):
     study = Study(run)
-    answer = findings.answers(study)[0]
-    return {"lead": answer.lead} | {f.topic: f.text for f in (*answer.findings, *findings.caveats(study))}
+    answer = answers(study)[0]
+    return {"lead": answer.lead} | {f.topic: f.text for f in (*answer.findings, *caveats(study))}
 
 
 def board(run):

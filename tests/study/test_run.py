@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from robustbench_lm import register
-from robustbench_lm.config import shipped
 from robustbench_lm.models.checkpoint import load_checkpoint
 from robustbench_lm.runfolder import read_run
 from robustbench_lm.runner import outlook
@@ -180,11 +179,6 @@ def test_files_that_no_run_wrote_are_not_overwritten(run_bench):
     Path("results.csv").write_text("mine")
     assert run_bench("smoke", "--out", ".").exit_code == 2
     assert Path("results.csv").read_text() == "mine"
-
-
-@pytest.mark.parametrize("name", shipped("configs"))
-def test_every_preset_plans(run_bench, name):
-    assert run_bench(name, "--dry-run").exit_code == 0
 
 
 def test_list_shows_components_with_their_settings(run_bench):

@@ -1,7 +1,6 @@
-"""Accuracy against the attack's budget, the label noise, the amount of data and Gaussian noise."""
+"""Accuracy against the attack's budget, and against Gaussian noise."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -11,15 +10,17 @@ from robustbench_lm import stats
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import Canvas, panel
-from robustbench_lm.report.study import CLEAN, Cell, Measure, Reading, Scope, Study
+from robustbench_lm.report.plots.lines import (
+    MOST_WITH_INTERVALS,
+    bars_note,
+    draw_points,
+    tick_at,
+    warned_note,
+)
+from robustbench_lm.report.study import CLEAN, Cell, Measure, Reading, Study
 from robustbench_lm.threat import format_eps
 
-#: With more methods than this, their intervals hide the curves, and are left to the tables.
-MOST_WITH_INTERVALS = 6
 _GRID_POINTS = 81
-_MOST_TICKS = 7
-
-Points = Mapping[float, Mapping[str, Reading]]
 
 
 def against_eps(canvas: Canvas, cell: Cell) -> list[Chart]:
@@ -35,56 +36,10 @@ def against_gaussian_noise(canvas: Canvas, cell: Cell) -> list[Chart]:
     if not points:
         return []
     ax = panel()
-    methods = _draw_points(canvas, ax, {0.0: study.readings(cell, CLEAN)} | points)
+    methods = draw_points(canvas, ax, {0.0: study.readings(cell, CLEAN)} | points)
     ax.set(xlabel=f"Standard deviation {wording.SIGMA} of the noise", ylabel="Accuracy (%)")
     name = canvas.name(cell, "accuracy-gaussian-noise")
-    return [canvas.finish(ax, name, "Under Gaussian noise", note=_bars_note(methods), legend=methods)]
-
-
-def against_label_noise(canvas: Canvas, scope: Scope) -> list[Chart]:
-    """A panel for each kind of noise that has a rate, and each size of training set."""
-    study, charts = canvas.study, []
-    rated = [cell for cell in scope.regimes if cell.noise_type in ("symmetric", "asymmetric")]
-    for kind, size in dict.fromkeys((cell.noise_type, cell.train_size) for cell in rated):
-        cells = [c for c in scope.cells if c.train_size == size and (c.noise_type == kind or not c.noisy)]
-        points = {100 * (cell.label_noise or 0.0): study.readings(cell, CLEAN) for cell in cells}
-        ax = panel()
-        if not (methods := _draw_points(canvas, ax, points)):
-            continue
-        _tick_at(ax, {rate: f"{rate:g}" for rate in points})
-        ax.set(xlabel=f"Training labels with {kind} noise (%)", ylabel="Clean accuracy (%)")
-        subset = None if size == scope.main.train_size else size
-        title = f"Against {kind} label noise" + (f", with {subset:,} examples" if subset else "")
-        name = canvas.name(scope.main, "accuracy", kind, "noise", subset)
-        charts.append(
-            canvas.finish(ax, name, title, note=_regime_note(study, cells, methods), legend=methods)
-        )
-    return charts
-
-
-def against_train_size(canvas: Canvas, scope: Scope) -> list[Chart]:
-    """A panel for each labelling that was tried at several sizes."""
-    study, charts = canvas.study, []
-    for noise in dict.fromkeys(map(wording.noise_name, scope.cells)):
-        cells = [cell for cell in scope.cells if wording.noise_name(cell) == noise]
-        points = {math.log10(c.train_size): study.readings(c, CLEAN) for c in cells if c.train_size}
-        if len(points) < 2 or not (methods := _draw_points(canvas, ax := panel(), points)):
-            continue
-        _tick_at(ax, {position: f"{10**position:,.0f}" for position in points})
-        ax.set(xlabel="Training examples (log scale)", ylabel="Clean accuracy (%)")
-        suffix = noise if cells[0].noisy else None
-        title = "Against the amount of data" + (f", with {suffix}" if suffix else "")
-        name = canvas.name(scope.main, "accuracy-train-size", suffix)
-        charts.append(
-            canvas.finish(ax, name, title, note=_regime_note(study, cells, methods), legend=methods)
-        )
-    return charts
-
-
-def warned_note(study: Study, cell: Cell, measures: Sequence[Measure]) -> str:
-    warned = {m for measure in measures for m, found in study.readings(cell, measure).items() if found.signs}
-    names = wording.listed(method for method in study.all_methods if method in warned)
-    return f"{wording.WARNED}\xa0The audit has warnings on {names}." if warned else ""
+    return [canvas.finish(ax, name, "Under Gaussian noise", note=bars_note(methods), legend=methods)]
 
 
 def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
@@ -103,9 +58,9 @@ def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
         start = {method: _reading(study, seeds, 0.0) for method, seeds in examples.items()}
         points = {0.0: start or study.readings(cell, CLEAN)} | points
         grid = np.array(sorted(points))
-        methods = _draw_points(canvas, ax, points, dodge=False)
-        _tick_at(ax, {eps: format_eps(eps) for eps in points})
-        note = f"Measured at the marked budgets only. {_bars_note(methods) * _has_intervals(study)}"
+        methods = draw_points(canvas, ax, points, dodge=False)
+        tick_at(ax, {eps: format_eps(eps) for eps in points})
+        note = f"Measured at the marked budgets only. {bars_note(methods) * _has_intervals(study)}"
     else:
         return None
     if _draw_certified(canvas, ax, examples, grid):
@@ -120,16 +75,6 @@ def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
 
 def _has_intervals(study: Study) -> bool:
     return study.is_eval or len(study.manifest.seeds) > 1
-
-
-def _bars_note(methods: Sequence[str]) -> str:
-    return "" if len(methods) <= MOST_WITH_INTERVALS else "Intervals are in the tables."
-
-
-def _regime_note(study: Study, cells: Sequence[Cell], methods: Sequence[str]) -> str:
-    lost = wording.listed(dict.fromkeys(method for cell in cells for method in study.lost(cell)))
-    gaps = f"Points are missing for {lost}, where every seed failed." if lost else ""
-    return f"{gaps} {_bars_note(methods)}".strip()
 
 
 def _reach(examples: Mapping[str, list[pd.DataFrame]], largest_eps: float) -> float:
@@ -217,29 +162,3 @@ def estimate_note(examples: pd.DataFrame) -> str:
         f" It is below the proved margin for {below:.0%} of correct examples, between the bounds for "
         f"{abs(1 - below - above):.0%}, and refuted by an attack for {above:.0%}."
     )
-
-
-def _draw_points(canvas: Canvas, ax: Axes, points: Points, *, dodge: bool = True) -> list[str]:
-    """Means joined by lines, with their intervals. Returns the methods that have any point."""
-    methods = [m for m in canvas.study.all_methods if any(m in found for found in points.values())]
-    xs = np.array(sorted(points))
-    with_bars = len(methods) <= MOST_WITH_INTERVALS
-    step = 0.018 * np.ptp(xs) if dodge and with_bars else 0.0  # so that the bars do not cover one another
-    missing = Reading(math.nan, math.nan, math.nan, 0, ())
-    for position, method in enumerate(methods):
-        style, found = canvas.styles[method], [points[x].get(method, missing) for x in xs]
-        mean, low, high = 100 * np.array([(r.mean, r.low, r.high) for r in found]).T
-        shifted = xs + step * (position - (len(methods) - 1) / 2)
-        ax.plot(shifted, mean, color=style.colour, marker=style.marker)
-        if with_bars:
-            ax.vlines(shifted, low, high, color=style.colour, linewidth=1.1, alpha=0.7)
-    return methods
-
-
-def _tick_at(ax: Axes, labels: Mapping[float, str]) -> None:
-    """Ticks at the values that were tried, but for those that would crowd their neighbour."""
-    room, kept = (max(labels) - min(labels)) / (_MOST_TICKS + 2), [min(labels)]
-    for position in sorted(labels):
-        if position - kept[-1] > room:
-            kept.append(position)
-    ax.set_xticks(kept, [labels[position] for position in kept])

@@ -88,7 +88,7 @@ def text_width(texts: Iterable[str]) -> float:
     return max(text_to_path.get_text_width_height_descent(line, font, False)[0] for line in lines) / 72
 
 
-def file_name(*parts: object) -> str:
+def _slug(*parts: object) -> str:
     text = "-".join(str(part) for part in parts if part is not None)
     return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:120]
 
@@ -155,7 +155,7 @@ class Canvas:
         return {method: self.styles[method].colour for method in methods}
 
     def name(self, cell: Cell, *parts: object) -> str:
-        return file_name(*parts, *(cell[:2] if len(self.study.scopes) > 1 else ()))
+        return _slug(*parts, *(cell[:2] if len(self.study.scopes) > 1 else ()))
 
     def finish(self, ax: Axes, name: str, title: str, *, note: str = "", legend: Sequence[str] = ()) -> Chart:
         """The page has one key above its panels; a file for a paper must carry its own."""

@@ -11,7 +11,7 @@ from robustbench_lm import stats
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import INK, Canvas, label, log_ticks, name_rows, panel, rows_panel
-from robustbench_lm.report.plots.curves import warned_note
+from robustbench_lm.report.plots.lines import warned_note
 from robustbench_lm.report.study import Cell, Measure
 
 _MOST_POINTS = 1200
