@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: bench test lint gate gpu
+PUBLISHED := report.html summary.md summary.csv comparisons.csv tuning.csv
 
 ## Compare three losses on MNIST, and write reports/quick/report.html.
 bench: $(VENV)/.installed
@@ -24,6 +25,12 @@ gate: $(VENV)/.installed
 	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
 	$(BIN)/run-bench gate --store "$$scratch/store" --out "$$scratch/run" && \
 	$(BIN)/run-bench check reports/baselines/gate "$$scratch/run"
+
+## Run a study, such as publish-mnist, and copy the files that are committed to reports/published.
+publish-%: $(VENV)/.installed
+	$(BIN)/run-bench $*
+	mkdir -p reports/published/$*
+	cd reports/$* && for file in $(PUBLISHED); do [ ! -f $$file ] || cp $$file ../published/$*; done
 
 ## The GPU tests and benchmarks.
 gpu: $(VENV)/.installed-dev

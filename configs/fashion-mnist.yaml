@@ -1,7 +1,7 @@
 description: Nine methods on all of Fashion-MNIST, each tuned with six trainings. Under 90 minutes on two cores.
 dataset: fashion-mnist
 model: {name: cnn-small, width: 8, features: 64}
-train: {epochs: 3, subset_steps: 600, batch_size: 64, optimizer: adam, lr: 0.006}
+train: {epochs: 2, subset_steps: 500, batch_size: 64, optimizer: adam, lr: 0.006}
 validation: {examples: 2000, labels: clean}
 # The main cell is tuned for its worst case, and every other for its accuracy. One list of candidates serves
 # them all, so each has strong settings for robustness and gentle ones for heavy noise.
