@@ -1,4 +1,4 @@
-description: Nine methods on all of Fashion-MNIST, each tuned with six trainings. Under 90 minutes on two cores.
+description: Eight methods on all of Fashion-MNIST, each tuned with six trainings. Under 90 minutes on two cores.
 dataset: fashion-mnist
 model: {name: cnn-small, width: 8, features: 64}
 train: {epochs: 2, subset_steps: 500, batch_size: 64, optimizer: adam, lr: 0.006}
@@ -53,19 +53,6 @@ methods:
       - {gamma: 1, ce_weight: 1}
       - {gamma: 2, alpha: 1.2, ce_weight: 3, train.lr: 0.003}
       - {alpha: 1.2, ce_weight: 10, train.lr: 0.002}
-  # The form in its authors' MNIST code, behind the paper's claim about attacks.
-  large-margin-authors:
-    loss: large-margin
-    denominator: constant
-    scores: probabilities
-    norm: linf
-    layers: [input, conv1, conv2]
-    scale_by_size: true
-    alpha: 4
-    ce_weight: 0
-    train: {grad_clip: 5}
-    tune: {gamma: [1000, 10000, 100000], train.lr: [0.003, 0.006]}
-    regimes: false
   cross-lipschitz:
     projections: 2
     tune: {weight: [0.02, 0.06, 0.2], train.lr: [0.004, 0.01]}
@@ -83,5 +70,5 @@ evaluate:
   suite: [textbook, standard]
   threats: {linf: [0.05, 0.1], l2: [0.5, 1]}
   margins: [l2]
-  examples: 400
+  examples: 250
   cells: clean
