@@ -23,6 +23,7 @@ LOSSES = {
     "large-margin: exact, all layers": {"denominator": "exact"},
     "large-margin: exact, input only": {"denominator": "exact", "layers": "input"},
     "cross-lipschitz": {},
+    "cross-lipschitz: 2 projections": {"projections": 2},
     "adversarial": {},
     "trades": {},
     "mma": {},

@@ -13,6 +13,7 @@ methods:
     alpha: 4
     layers: [input, conv1, conv2]
     scale_by_size: true
+    ce_weight: 0
     train: {grad_clip: 5}
   # The first-order distance in input space, differentiated in full.
   large-margin-exact:
@@ -23,6 +24,7 @@ methods:
     layers: input
     scores: logits
     denominator: exact
+    ce_weight: 0
 regimes:
   label_noise: [0.5]
   train_size: [100]

@@ -82,7 +82,7 @@ def trades(
 
 @register.loss("mma")
 def mma(
-    *, norm: Norm = "linf", d_max: PositiveFloat = 0.2, steps: PositiveInt = 7, clean_weight: Share = 1 / 3
+    *, norm: Norm = "linf", d_max: PositiveFloat = 0.3, steps: PositiveInt = 7, clean_weight: Share = 1 / 3
 ) -> Loss:
     """Cross-entropy at each example's own closest boundary point, within `d_max` (Ding et al. 2020).
 

@@ -11,7 +11,7 @@ from robustbench_lm.registry import register
 
 
 @register.loss("cross-lipschitz")
-def cross_lipschitz(*, weight: NonNegativeFloat = 0.01, projections: PositiveInt | None = None) -> Loss:
+def cross_lipschitz(*, weight: NonNegativeFloat = 0.06, projections: PositiveInt | None = None) -> Loss:
     """Cross-entropy plus `weight` times the mean over class pairs of |grad f_l - grad f_m|^2 at the input.
 
     That takes a backward pass per class. With `projections` it takes that many, along random signs of the

@@ -46,7 +46,7 @@ def _zero_bias(model: nn.Module) -> None:
 @register.loss("l-softmax")
 def l_softmax(
     *,
-    m: Annotated[float, Field(ge=1, le=64)] = 4.0,
+    m: Annotated[float, Field(ge=1, le=64)] = 2.0,
     lambda_start: NonNegativeFloat = 100.0,
     lambda_min: NonNegativeFloat = 5.0,
     anneal: Annotated[float, Field(ge=0, le=1)] = 0.5,

@@ -45,22 +45,23 @@ def boundary_distances(
 def large_margin(
     *,
     norm: LossNorm = "l2",
-    gamma: PositiveFloat = 10000.0,
-    alpha: Annotated[float, Field(ge=1)] | None = 4.0,
+    gamma: PositiveFloat = 1.0,
+    alpha: Annotated[float, Field(ge=1)] | None = 2.0,
     layers: Annotated[Several[str], Field(min_length=1)] = ("all",),
     top_k: PositiveInt = 1,
     aggregate: Literal["max", "sum"] = "max",
     scores: Literal["probabilities", "logits"] = "probabilities",
     denominator: Literal["constant", "exact"] = "constant",
     scale_by_size: bool = False,
-    ce_weight: NonNegativeFloat = 0.0,
+    ce_weight: NonNegativeFloat = 1.0,
     epsilon: NonNegativeFloat = 1e-6,
 ) -> Loss:
     """How far the distance to the boundary falls short of `gamma`, averaged over `layers`.
 
     A distance below gamma * (1 - alpha) is clipped and gets no gradient, which is how mislabelled points are
     ignored; `alpha=None` clips nothing. `layers` takes `input`, `hidden`, `all` and layer names.
-    `scale_by_size` multiplies each distance by its layer's size, as the authors do for linf.
+    `scale_by_size` multiplies each distance by its layer's size, as the authors do for linf. Cross-entropy is
+    added with `ce_weight`; 0 leaves the margin alone.
     """
     wanted = [layers] if isinstance(layers, str) else layers
     floor = None if alpha is None else gamma * (1 - alpha)

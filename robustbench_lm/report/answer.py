@@ -142,7 +142,7 @@ def _lead_for_many(study: Study, scope: Scope, topics: list[_Topic]) -> str:
     )
     rivals = len({method for cell in scope.cells for method in study.methods(cell)} - {study.baseline})
     text = (
-        f"Of {counted(rivals, 'method')}, {better or 'none'} {'are' if better > 1 else 'is'} better than "
+        f"Of {counted(rivals, 'other method')}, {better or 'none'} {'are' if better > 1 else 'is'} better than "
         f"{study.baseline} on at least one main figure, "
         f"and {worse or 'none'} {'are' if worse > 1 else 'is'} shown to be worse."
     )

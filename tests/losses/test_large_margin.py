@@ -38,7 +38,7 @@ def test_worked_values(norm, scores):
     values = x @ WEIGHT.T if scores == "logits" else (x @ WEIGHT.T).softmax(1)
     distances = boundary_distances(values, [x], Y, norm=norm, top_k=2, epsilon=0)
     assert distances.flatten().tolist() == pytest.approx([near, far], abs=1e-6)
-    settings = {"norm": norm, "scores": scores, "gamma": 5, "top_k": 2, "epsilon": 0}
+    settings = {"norm": norm, "scores": scores, "gamma": 5, "top_k": 2, "epsilon": 0, "ce_weight": 0}
     assert large_margin(**settings)(linear(), X, Y).item() == pytest.approx(5 - near, abs=1e-6)
     total = large_margin(**settings, aggregate="sum")(linear(), X, Y)
     assert total.item() == pytest.approx(10 - near - far, abs=1e-5)
@@ -74,7 +74,7 @@ class Wrapped(nn.Module):
 
 def passes_gradcheck(**settings):
     net, x, y = small_net()
-    wrapped = Wrapped(net, large_margin(gamma=50, top_k=2, aggregate="sum", **settings))
+    wrapped = Wrapped(net, large_margin(gamma=50, ce_weight=0, top_k=2, aggregate="sum", **settings))
     names, weights = zip(*wrapped.named_parameters(), strict=True)
     return torch.autograd.gradcheck(
         lambda *values: functional_call(wrapped, dict(zip(names, values, strict=True)), (x, y)),
@@ -92,21 +92,21 @@ def test_only_the_exact_denominator_passes_gradcheck(norm, scores):
 
 def test_constant_denominator_only_scales_the_gap_gradient():
     model = linear()
-    large_margin(scores="logits", gamma=5, epsilon=0)(model, X, Y).sum().backward()
+    large_margin(scores="logits", gamma=5, epsilon=0, ce_weight=0)(model, X, Y).sum().backward()
     assert torch.allclose(model.weight.grad, torch.cat([-X, X, 0 * X]) / 2**0.5)
 
 
 @pytest.mark.parametrize(("label", "value"), [(0, 0.0), (2, 1.0)])
 def test_a_term_outside_the_clamp_has_no_gradient(label, value):
     model = linear()
-    loss = large_margin(scores="logits", gamma=0.5, alpha=2)(model, X, torch.tensor([label]))
+    loss = large_margin(scores="logits", gamma=0.5, alpha=2, ce_weight=0)(model, X, torch.tensor([label]))
     loss.sum().backward()
     assert loss.item() == pytest.approx(value)
     assert not model.weight.grad.any()
 
 
 def test_scale_by_size_multiplies_the_distance():
-    loss = large_margin(norm="linf", scores="logits", gamma=5, scale_by_size=True, epsilon=0)
+    loss = large_margin(norm="linf", scores="logits", gamma=5, scale_by_size=True, epsilon=0, ce_weight=0)
     assert loss(linear(), X, Y).item() == pytest.approx(5 - 2 * 0.5)
 
 

@@ -88,7 +88,7 @@ def test_one_seed_gives_no_interval_and_no_verdict():
 
 def test_many_methods_are_counted_not_listed():
     lead = said(make_run([f"m{i}" for i in range(12)], seeds=range(5), extras=False))["lead"]
-    assert lead.startswith("Of 11 methods,")
+    assert lead.startswith("Of 11 other methods,")
     assert len(lead) < 300
 
 

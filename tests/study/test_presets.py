@@ -8,7 +8,7 @@ from robustbench_lm.plan import make_plan
 from robustbench_lm.plan.methods import expand_methods, tuning_budget
 from robustbench_lm.runner import outlook
 
-OFFLINE = ("smoke", "quick", "gate", "ablations")
+OFFLINE = ("smoke", "quick", "gate", "ablations", "defaults")
 SHRUNK = [
     "dataset={path: images.npz}",
     "regimes={}",

@@ -185,7 +185,7 @@ def test_list_shows_components_with_their_settings(run_bench):
     output = run_bench("list").output
     for text in (
         "l-softmax",
-        "m=4.0",
+        "m=2.0",
         "wide-resnet",
         "depth=28",
         "boundary-walk",
