@@ -52,10 +52,8 @@ def show_outcome(run: Run) -> None:
     console.print(table)
 
     manifest = run.manifest
-    click.echo(
-        "Each eps shows the worst case over all attacks."
-        + " ! marks an audit warning." * bool(manifest.warnings)
-    )
+    key = ["Each eps shows the worst case over all attacks."] * bool(manifest.protocol.threats)
+    click.echo(" ".join(key + ["! marks an audit warning."] * bool(manifest.warnings)))
     warnings = {(found["method"], found["sign"]): found["message"] for found in reversed(manifest.warnings)}
     _some([f"Warning for {method} ({sign}): {text}" for (method, sign), text in reversed(warnings.items())])
     _some([f"Failed: {_trial(failure)}: {failure['reason']}" for failure in manifest.failures])
