@@ -1,8 +1,8 @@
 description: Four losses on 10,000 CIFAR-10 images, with people's noisy labels. Reads two files in the working folder.
 # reports/README.md says what the files hold.
 dataset: {path: cifar10-subset.npz}
-model: cnn-small
-train: {steps: 700, subset_steps: 200, batch_size: 64, optimizer: adam, lr: 0.004}
+model: {name: cnn-small, width: 8, features: 64}
+train: {steps: 600, subset_steps: 200, batch_size: 64, optimizer: adam, lr: 0.004}
 validation: {examples: 1000, labels: clean}
 tuning: {budget: 3, metric: accuracy}
 methods:
@@ -44,5 +44,5 @@ evaluate:
   suite: [textbook, standard]
   threats: {linf: [2/255], l2: [0.25]}
   margins: [l2]
-  examples: 200
+  examples: 150
   cells: clean
