@@ -93,6 +93,7 @@ def training_set(
         return TrainingSet(noisy, clean.y, None)
     as_noisy = validation.labels == "noisy"
     if validation.fraction is None:
-        return TrainingSet(noisy, clean.y, labelled(aside, "validation noise")[as_noisy])
+        clean_aside, noisy_aside = labelled(aside, "validation noise")
+        return TrainingSet(noisy, clean.y, noisy_aside if as_noisy else clean_aside)
     kept, held = hold_out(clean.y, validation.fraction, generator(seed, "validation"))
     return TrainingSet(noisy.take(kept), clean.y[kept], (noisy if as_noisy else clean).take(held))

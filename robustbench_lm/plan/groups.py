@@ -83,16 +83,17 @@ class Cells:
                     self.unattacked,
                     selection and Selection(selection.split, "accuracy", None),
                 )
-            smaller = replace(regime, train_size=min(regime.train_size, self.most_for_tuning))
+            smaller = replace(regime, train_size=self.most_for_tuning)
             for name, method in methods.items():
-                if method.in_regimes or regime is main:
-                    trainings, probes = (
-                        [self._training(model, c.loss, c.train, where, selection) for c in method.candidates]
-                        for where in (regime, smaller)
-                    )
-                    yield Group(
-                        labels | cell | {"method": name}, method.candidates, trainings, probes, measurement
-                    )
+                if not (method.in_regimes or regime is main):
+                    continue
+                candidates = method.candidates
+                trainings = probes = [
+                    self._training(model, c.loss, c.train, regime, selection) for c in candidates
+                ]
+                if regime.train_size > smaller.train_size:
+                    probes = [self._training(model, c.loss, c.train, smaller, selection) for c in candidates]
+                yield Group(labels | cell | {"method": name}, candidates, trainings, probes, measurement)
 
     def _attacked(self, model: Spec, protocol: Protocol) -> Measurement:
         plain = component("loss", "cross-entropy").resolve({})

@@ -120,9 +120,7 @@ def _selection_notes(plan: Plan) -> Iterator[str]:
         yield "Cells that are not attacked are scored by validation accuracy."
     if budget := tuning_budget(plan.config):
         yield f"Tuning chose by validation {score}, with {budget} trainings for each tuned method in each cell."
-        if sizes := {
-            g.probes[0].regime.train_size for g in plan.groups if g.probes[0].key != g.trainings[0].key
-        }:
+        if sizes := {g.probes[0].regime.train_size for g in plan.groups if g.probes is not g.trainings}:
             yield f"Cells with more examples were tuned on a subset of {', '.join(f'{n:,}' for n in sorted(sizes))}."
         if fixed := [name for name, method in plan.methods.items() if not method.candidates[0].repeats]:
             yield f"Not tuned, for want of a grid: {', '.join(fixed)}."

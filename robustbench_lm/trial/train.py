@@ -107,8 +107,8 @@ def _train(training: Training, device: torch.device, saver: Saver, saved: Record
     if selection and given.validation:
         score = _scorer(selection, given.validation, batch_size)
         # An attack after every leg is worth its time only if it picks the checkpoint that is evaluated.
-        cheap = selection.protocol and training.checkpoint == "last"
-        watch = partial(accuracy, data=given.validation, batch_size=batch_size) if cheap else score
+        plain = partial(accuracy, data=given.validation, batch_size=batch_size)
+        watch = score if training.checkpoint == "selected" else plain
     trained = trainer.run(
         training.steps,
         accuracy=partial(
@@ -120,9 +120,7 @@ def _train(training: Training, device: torch.device, saver: Saver, saved: Record
     )
     checkpoints = {"last": trained.last, "selected": trained.selected}
     trainer.model.load_state_dict(checkpoints[training.checkpoint])
-    scores = [leg["validation_score"] for leg in trained.history]
-    watched = max(scores) if training.checkpoint == "selected" else scores[-1]
-    validation_score = score(trainer.model) if score and score is not watch else watched
+    validation_score = score(trainer.model) if score else None
     figures = [
         *_fit(trainer.model, given, batch_size),
         figure("train_seconds", trained.seconds),
