@@ -60,7 +60,8 @@ def test_infinite_margins_stay_in_the_median():
 @pytest.mark.parametrize(("seeds", "documented"), [(3, 3.26), (5, 1.68), (10, 1.00)])
 def test_the_documented_smallest_differences_are_found_four_times_in_five(seeds, documented):
     critical = scipy.stats.t.ppf(0.975, seeds - 1)
-    assert scipy.stats.nct.sf(critical, seeds - 1, documented * seeds**0.5) == pytest.approx(0.8, abs=0.005)
+    below, above = scipy.stats.nct.sf(critical, seeds - 1, np.add(documented, [-0.005, 0.005]) * seeds**0.5)
+    assert below <= 0.8 <= above
     draws = np.random.default_rng(0).normal(documented, 1, (2000, seeds))
     assert np.mean([stats.mean_interval(draw).p < 0.05 for draw in draws]) == pytest.approx(0.8, abs=0.03)
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from ruamel.yaml import YAML
 
@@ -30,6 +32,17 @@ def study(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("robustbench_lm.runner.output.write_report", lambda *_: None)
     return lambda config, **options: run(config, workers=1, device="cpu", **options)
+
+
+@pytest.fixture
+def write_named_blocks(tmp_path):
+    """Writes every code block of a page that starts with a comment naming its file."""
+
+    def write(page):
+        for name, code in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", page.read_text(), re.DOTALL):
+            (tmp_path / name).write_text(code)
+
+    return write
 
 
 @pytest.fixture

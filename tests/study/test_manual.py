@@ -28,7 +28,7 @@ def build():
 """
 SHORTER = ["train.steps=15", "train.lr=0.01", "seeds=[0]", "evaluate.examples=10", "evaluate.suite=fgsm"]
 #: Commands with these words need a download, a cluster or the test data, so only their options are checked.
-ELSEWHERE = ("timm:", "--scheduler", "/shared/store", "benchmarks/", "paper-", "fashion-mnist", "cifar10")
+ELSEWHERE = ("timm:", "--scheduler", "/shared/store", "benchmarks/", "paper-")
 # The shell parses the block. Each call of run-bench is written down, and no other program runs.
 RECORDER = """
 run-bench() { printf '%s\\0' "$@" >> calls; echo >> calls; }
@@ -49,13 +49,8 @@ def pages_with(language):
     )
 
 
-def write_named_blocks(page):
-    for name, code in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", page.read_text(), re.DOTALL):
-        Path(name).write_text(code)
-
-
 @pytest.fixture
-def user(run_bench, monkeypatch, tmp_path):
+def user(run_bench, monkeypatch, write_named_blocks):
     """A user's folder. Returns a way to run a command there, with studies cut short and no report drawn."""
     monkeypatch.setattr("robustbench_lm.runner.output.write_report", lambda *_: None)
     monkeypatch.setattr("robustbench_lm.report.write_report", lambda _, folder: folder)
@@ -103,7 +98,7 @@ def prepare(user, text):
 
 
 @pages_with("sh")
-def test_the_commands_run(page, user):
+def test_the_commands_run(page, user, write_named_blocks):
     write_named_blocks(page)
     for block in blocks(page, "sh"):
         prepare(user, block)
@@ -149,7 +144,15 @@ def test_the_snippets_run(page, user):
             names[name]()
 
 
-def test_the_configs_plan_and_the_suite_loads(tmp_path, monkeypatch):
+def test_the_loop_snippet_trains_and_the_attack_snippet_breaks_some():
+    loop, attack = {}, {}
+    exec(blocks(ROOT / "docs/comparing.md", "python")[0], loop)
+    exec(blocks(ROOT / "docs/evaluating.md", "python")[0], attack)
+    assert all(parameter.grad.any() for parameter in loop["model"].parameters())
+    assert attack["e"].robust.tolist() != [[True] * 100] * 2
+
+
+def test_the_configs_plan_and_the_suite_loads(tmp_path, monkeypatch, write_named_blocks):
     monkeypatch.chdir(tmp_path)
     for page in ("comparing.md", "evaluating.md"):
         write_named_blocks(ROOT / "docs" / page)

@@ -1,7 +1,6 @@
 """Plug-ins, written as the manual shows them. Each runs in a fresh process, as a user's would."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,15 +26,8 @@ def command(folder, *args, **environment):
     return done.stdout
 
 
-def write_manual_files(folder):
-    """Every code block of the page that starts with a comment naming its file."""
-    page = (ROOT / "docs" / "plugins.md").read_text()
-    for name, code in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", page, re.DOTALL):
-        (folder / name).write_text(code)
-
-
-def test_the_manuals_loss_reaches_the_report_through_workers(tmp_path, monkeypatch):
-    write_manual_files(tmp_path)
+def test_the_manuals_loss_reaches_the_report_through_workers(tmp_path, monkeypatch, write_named_blocks):
+    write_named_blocks(ROOT / "docs/plugins.md")
     command(tmp_path, "focal.yaml", "--workers", "2", "--set", "evaluate.examples=20")
     assert "focal power=2" in (tmp_path / "reports/focal/report.html").read_text()
     clean = pd.read_csv(tmp_path / "reports/focal/summary.csv").query("metric == 'clean_accuracy'")
@@ -53,8 +45,8 @@ def test_the_manuals_loss_reaches_the_report_through_workers(tmp_path, monkeypat
     assert trainings_left() == 6  # its two methods on three seeds, and not the baseline
 
 
-def test_the_manuals_model_and_data_set_and_the_example_attack(study, tiny, tmp_path):
-    write_manual_files(tmp_path)
+def test_the_manuals_model_and_data_set_and_the_example_attack(study, tiny, tmp_path, write_named_blocks):
+    write_named_blocks(ROOT / "docs/plugins.md")
     tiny |= {
         "plugins": ["parts.py", str(ROOT / "attacks/example_plugin.py")],
         "dataset": "moons",
@@ -68,8 +60,8 @@ def test_the_manuals_model_and_data_set_and_the_example_attack(study, tiny, tmp_
     assert means["worst_case"] <= means["corners"] < means.iloc[0]
 
 
-def test_an_entry_point_is_loaded(tmp_path):
-    write_manual_files(tmp_path)
+def test_an_entry_point_is_loaded(tmp_path, write_named_blocks):
+    write_named_blocks(ROOT / "docs/plugins.md")
     metadata = tmp_path / "extras-1.0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: extras\nVersion: 1.0\n")
