@@ -1,14 +1,19 @@
 """What earlier releases stored must open. The folder `1` was written in format 1, and is never made again."""
 
+import hashlib
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 from robustbench_lm import check
+from robustbench_lm.config import load_config
 from robustbench_lm.models.checkpoint import load_checkpoint
+from robustbench_lm.plan import make_plan
 from robustbench_lm.runfolder import read_run
 from robustbench_lm.store import Store
+from robustbench_lm.training import Trainer
 
 
 @pytest.fixture
@@ -39,3 +44,30 @@ def test_every_record_of_the_store_opens(stored, shelf):
     store = Store.open(stored / "store")
     records = [store.get(shelf, path.stem) for path in (stored / "store" / shelf).glob("*.safetensors")]
     assert [bool(record.facts["figures"] and record.arrays) for record in records] == [True, True]
+
+
+def test_the_stored_study_has_no_training_to_do(stored, run_bench, monkeypatch):
+    """Its resolved config is used, since the study was stored while L-Softmax's default m was 4."""
+    before = read_run(stored / "run")
+    (stored / "resolved.yaml").write_text(json.dumps(before.manifest.config))
+    monkeypatch.setattr(Trainer, "step", lambda *_: pytest.fail("a stored training was done again"))
+    result = run_bench(stored / "resolved.yaml", "--store", stored / "store", "--out", "again", "--workers=1")
+    assert result.exit_code == 0, result.output
+    assert len(list((stored / "store/trainings").iterdir())) == 2
+    assert read_run("again").history.equals(before.history)
+    assert check(stored / "run", "again", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("metric", "digest"),
+    [
+        ("accuracy", "d26fbfd78b547744"),
+        ("robust_accuracy", "10f372e19f558f1c"),
+        ("median_margin", "a6f76e78caf5edaa"),
+    ],
+)
+def test_the_keys_of_trainings_are_those_of_format_1(metric, digest):
+    plan = make_plan(load_config(Path(__file__).with_name("keys.yaml"), [f"tuning.metric={metric}"]))
+    trainings = [*plan.tuning_trainings(), *(group.measurement.source for group in plan.groups)]
+    keys = " ".join(sorted({training.key for training in trainings}))
+    assert hashlib.sha256(keys.encode()).hexdigest()[:16] == digest

@@ -1,0 +1,46 @@
+name: released
+description: Every config key of release ac9bac7 that needs no images.
+plugins: [plugins.py]
+dataset: {name: released-data, spread: 0.07}
+model: {name: released-model, width: 6}
+seeds: [0, 1]
+train:
+  epochs: 1
+  steps: 30
+  subset_steps: 25
+  batch_size: 32
+  optimizer: adamw
+  lr: 0.05
+  momentum: 0.8
+  weight_decay: 1e-4
+  schedule: cosine
+  grad_clip: 5
+  dropout: 0.05
+  augment: {shift: 0, flip: false}
+  precision: float32
+methods:
+  cross-entropy: {loss: cross-entropy}
+  own: {loss: released-loss, train: {lr: 0.04}, sweep: {weight: [0.02]}, regimes: false}
+  angular: {loss: l-softmax, tune: {m: [1, 2]}, regimes: false}
+regimes:
+  label_noise: [0.2]
+  asymmetric_noise: {rates: [0.2], map: {0: 1}}
+  label_file: {path: labels.csv, columns: [crowd]}
+  train_size: [150]
+  noise_train_size: 150
+  cross: false
+validation: {examples: 30, labels: clean, checkpoint: selected}
+tuning: {budget: 2, metric: robust_accuracy, eps: 0.05, train_size: 150, tune: {}}
+evaluate:
+  suite: [suite.yaml]
+  threats: {linf: [8/255], l2: [0.1]}
+  margins: [l2]
+  examples: 20
+  cells: clean
+  transfer: true
+  measures: [features, verification, layer-margins]
+  gaussian_noise: [0.1]
+  pairs:
+  batch_size: 16
+  certify: true
+  exact_seconds: 1
