@@ -1,4 +1,5 @@
 description: The four parts of standard AutoAttack (Croce and Hein 2020). Needs the torchattacks extra.
+version: 1
 attacks:
   apgd-ce: {attack: "torchattacks:APGD", role: cascade, steps: 100, loss: ce}
   apgd-t: {attack: "torchattacks:APGDT", role: cascade, steps: 100}

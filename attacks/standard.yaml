@@ -1,15 +1,16 @@
 description: FGSM and PGD for comparison, then the race and a gradient-free search. Escalates by itself.
+version: 1
 attacks:
   fgsm:
   pgd: {steps: 20}
   race: {role: cascade}
-  longer-race: {attack: race, role: recheck, share: 0.01, rivals: 2, heats: [[50, 2, 0.6]]}
+  longer-race: {attack: race, role: recheck, share: 0.01, target_classes: 2, rounds: [[50, 2, 0.6]]}
   patch-search: {role: cascade, share: 0.02, queries: 50}
 
   escalated-race:
     attack: race
     role: escalation
-    heats: [[10, 1, 1.0], [40, 0.5, 0.1], [100, 0.1, 0.5]]
+    rounds: [[10, 1, 1.0], [40, 0.5, 0.1], [100, 0.1, 0.5]]
   escalated-search: {attack: patch-search, role: escalation, share: 0.25, queries: 2000}
 
   boundary-walk: {role: margin}

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from robustbench_lm import evaluate, measure_margins
 from robustbench_lm.bounds import Effort, Prover, Region, trace
+from robustbench_lm.threat import LINF
 
 EPS = {"mnist_mlp_lpd": 0.1, "mnist_mlp_pgd": 0.03, "mnist_mlp_plain": 0.02, "mnist_cnn_wk17a": 0.1}
 
@@ -51,9 +52,9 @@ def bounds(names: list[str], count: int | None) -> bool:
     for name in names:
         x, y = first(name, count or 10_000)
         prover = Prover(trace(published.load(name), x[0]), x[0])
-        region = Region(x.double(), torch.full((len(x),), EPS[name], dtype=torch.float64), "linf", (0.0, 1.0))
-        gaps, seconds = timed(prover.gaps, region, y, Effort.ALL_SLOPES)
-        certified = gaps.amin(1) > 0
+        region = Region(x.double(), torch.full((len(x),), EPS[name], dtype=torch.float64), LINF, (0.0, 1.0))
+        margins, seconds = timed(prover.margins, region, y, Effort.ALL_SLOPES)
+        certified = margins.amin(1) > 0
         wrong = contradictions(name, certified)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(

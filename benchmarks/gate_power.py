@@ -14,31 +14,35 @@ from itertools import combinations
 import numpy as np
 
 from robustbench_lm import stats
-from robustbench_lm.gate import CheckResult, Figure
+from robustbench_lm.gate import CheckResult, Metric
 from robustbench_lm.gate.decision import decide
-from robustbench_lm.gate.figures import promised
-from robustbench_lm.gate.limits import Limits
+from robustbench_lm.gate.metrics import Limits, promised
 from robustbench_lm.gate.pairing import measure
-from robustbench_lm.gate.trials import Examples, Key, Trial, finished_trials, outcomes
-from robustbench_lm.protocol import differences
-from robustbench_lm.runfolder import Manifest, read_run
+from robustbench_lm.gate.trials import ExampleResults, Key, TrialResults, finished_trials, outcomes
+from robustbench_lm.results.comparability import Differences, differences
+from robustbench_lm.results.folder import read_run
+from robustbench_lm.results.schema import Manifest
 
 DROP = 0.05
 GROUP = ("data", "model", "none", 0.0, None, "method")
 
 
-def judge(manifest: Manifest, old: dict[Key, Trial], new: dict[Key, Trial], tolerance: float) -> CheckResult:
+def judge(
+    manifest: Manifest, old: dict[Key, TrialResults], new: dict[Key, TrialResults], tolerance: float
+) -> CheckResult:
     """The gate's own measurement and decision, less the reading of folders."""
     other = manifest.model_copy(update={"config": {}})
     return CheckResult(decide(measure(manifest, old, other, new), Limits.parse(tolerance, {}, {})))
 
 
-def as_eval(margin: np.ndarray, figures: list[Figure]) -> dict[Key, Trial]:
-    examples = Examples(np.arange(len(margin)), np.ones(len(margin)), (margin > 0).astype(float), margin)
+def as_eval(margin: np.ndarray, figures: list[Metric]) -> dict[Key, TrialResults]:
+    examples = ExampleResults(
+        np.arange(len(margin)), np.ones(len(margin)), (margin > 0).astype(float), margin
+    )
     each = {figure: outcomes(examples, figure) for figure in figures}
     values = {f: stats.quantile(found, 0.5) if f.is_margin else found.mean() for f, found in each.items()}
     rows = {figure: [{"value": value, "n": len(margin)}] for figure, value in values.items()}
-    return {((), None): Trial(rows, {str(figures[-1].norm): examples})}
+    return {((), None): TrialResults(rows, {str(figures[-1].norm): examples})}
 
 
 def shuffled(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -79,9 +83,11 @@ def by_seed(manifest: Manifest, seeds: int, noise: float, drop: float, repeats: 
     """Robust accuracy that varies normally from seed to seed. Unlike the rest, this is synthetic."""
     random, robust = np.random.default_rng(0), promised(manifest.protocol)[1]
 
-    def recipe(mean: float) -> dict[Key, Trial]:
+    def recipe(mean: float) -> dict[Key, TrialResults]:
         values = random.normal(mean, noise, seeds).clip(0, 1)
-        return {(GROUP, seed): Trial({robust: [{"value": v, "n": 1000}]}) for seed, v in enumerate(values)}
+        return {
+            (GROUP, seed): TrialResults({robust: [{"value": v, "n": 1000}]}) for seed, v in enumerate(values)
+        }
 
     return alarm_rate(lambda: judge(manifest, recipe(0.7), recipe(0.7 - drop), 0.02), repeats)
 
@@ -89,7 +95,11 @@ def by_seed(manifest: Manifest, seeds: int, noise: float, drop: float, repeats: 
 def report(folders: list[str], examples: int, repeats: int) -> Iterator[str]:
     runs = [read_run(folder) for folder in folders]
     manifest, figures = runs[0].manifest, promised(runs[0].manifest.protocol)
-    if len(runs) < 2 or len(figures) != 3 or any(differences(manifest, run.manifest) for run in runs):
+    if (
+        len(runs) < 2
+        or len(figures) != 3
+        or any(differences(manifest, run.manifest) != Differences() for run in runs)
+    ):
         raise SystemExit("give two or more evals of the same examples, at one eps and with --margins")
     norm, eps = str(figures[1].norm), float(figures[1].eps or 0)
     margins = {run.manifest.methods[0]: finished_trials(run)[(), None].examples[norm].margin for run in runs}

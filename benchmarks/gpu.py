@@ -17,10 +17,10 @@ from robustbench_lm import InputError, evaluate, registry
 from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split, load_dataset
 from robustbench_lm.engines import find_devices
+from robustbench_lm.engines.devices import device_name
 from robustbench_lm.models import build_classifier
 from robustbench_lm.seeds import seeded
 from robustbench_lm.training import Trainer
-from robustbench_lm.trial.facts import device_name
 
 
 @dataclass(frozen=True)

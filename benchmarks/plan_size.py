@@ -19,9 +19,9 @@ from unittest.mock import patch
 
 from robustbench_lm import run
 from robustbench_lm.config import load_config
-from robustbench_lm.plan import make_plan
-from robustbench_lm.runner.agenda import trials_of
 from robustbench_lm.store import Record, Store
+from robustbench_lm.study.plan import make_plan
+from robustbench_lm.study.run import trials_of
 
 
 def study(methods: int, seeds: int, noises: int) -> dict:
@@ -58,7 +58,7 @@ def listing(folder: Path) -> None:
 
 def tables(folder: Path) -> None:
     options = {"store": folder / "store", "device": "cpu", "workers": 1}
-    with patch("robustbench_lm.runner.output.write_report"):
+    with patch("robustbench_lm.study.publish.write_report"):
         run(study(methods=1, seeds=1, noises=0), out=folder / "one", **options)
     config, store = study(methods=20, seeds=10, noises=4), Store.open(folder / "store")
     trials = trials_of(make_plan(load_config(config)), store)
@@ -68,14 +68,14 @@ def tables(folder: Path) -> None:
     )
     for trial in trials:
         figures = [
-            row | {"value": row["value"] * random.uniform(0.9, 1)} for row in measured.facts["figures"]
+            row | {"value": row["value"] * random.uniform(0.9, 1)} for row in measured.metadata["figures"]
         ]
         store.put("trainings", trial.training.key, trained)
-        store.put("evaluations", trial.key, Record(measured.facts | {"figures": figures}, measured.arrays))
+        store.put("evaluations", trial.key, Record(measured.metadata | {"figures": figures}, measured.arrays))
     with timed("reading the records of 1,000 trials") as peer:
         for trial in trials:
             assert store.get("trainings", trial.training.key) and store.get("evaluations", trial.key)
-    with timed("their tables and checkpoints", peer), patch("robustbench_lm.runner.output.write_report"):
+    with timed("their tables and checkpoints", peer), patch("robustbench_lm.study.publish.write_report"):
         done = run(config, out=folder / "many", **options)
     assert not done.manifest.failures
     with timed("the same run again, with its report", peer):

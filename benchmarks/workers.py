@@ -27,7 +27,7 @@ def instrumented(log: str, arguments: list[str]) -> None:
     import torch._dynamo  # noqa: F401  (the first optimiser imports it, and that is not training)
 
     from robustbench_lm.cli import main
-    from robustbench_lm.runner import agenda, output
+    from robustbench_lm.study import publish, run
     from robustbench_lm.training import Trainer
 
     seconds = Counter()
@@ -45,8 +45,8 @@ def instrumented(log: str, arguments: list[str]) -> None:
         setattr(owner, name, timed)
 
     watch(Trainer, "run", "training")
-    watch(agenda, "evaluate_job", "evaluation")
-    watch(output, "write_report", "report")
+    watch(run, "measure_job", "evaluation")
+    watch(publish, "write_report", "report")
     try:
         main(arguments)
     finally:

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from robustbench_lm.models.checkpoint import load_checkpoint
     from robustbench_lm.registry import register
     from robustbench_lm.report import write_report
-    from robustbench_lm.runfolder import Run, read_run
-    from robustbench_lm.runner import run
+    from robustbench_lm.results.folder import Run, read_run
+    from robustbench_lm.study.run import run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,8 +41,8 @@ _HOMES = {
     "models.checkpoint": ("load_checkpoint",),
     "registry": ("register",),
     "report": ("write_report",),
-    "runfolder": ("Run", "read_run"),
-    "runner": ("run",),
+    "results.folder": ("Run", "read_run"),
+    "study.run": ("run",),
 }
 
 

@@ -34,7 +34,7 @@ class NotComparableError(BenchError):
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
-    """The error for a name outside `choices`, pointing at the nearest one."""
+    """Make the error for a name outside `choices`, suggesting the nearest one."""
     choices = sorted(choices)
     message = f"unknown {what} {name!r}."
     folded = {choice.lower(): choice for choice in choices}
@@ -55,7 +55,7 @@ def located(where: object) -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    """One line about an error from code that is not ours."""
+    """Describe any error in one line."""
     if isinstance(error, BenchError):
         return str(error)
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -16,7 +16,7 @@ from pydantic import create_model
 
 from robustbench_lm.config import Settings, validate
 from robustbench_lm.errors import InputError, describe, unknown
-from robustbench_lm.threat import NORMS, Norm
+from robustbench_lm.threat import NORMS, NormName
 
 Kind = Literal["loss", "attack", "model", "dataset"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,7 +28,7 @@ ENTRY_POINTS = "robustbench_lm.plugins"
 class Traits:
     """What the evaluation needs to know about an attack."""
 
-    norms: tuple[Norm, ...] = NORMS
+    norms: tuple[NormName, ...] = NORMS
     minimum_norm: bool = False
     gradient_free: bool = False
 
@@ -43,7 +43,9 @@ class Spec:
     version: str
 
     def build(self) -> Any:
-        return component(self.kind, self.name).factory(**self.settings)
+        found = component(self.kind, self.name)
+        names = {found.key_name(name): name for name in found.schema.model_fields}
+        return found.factory(**{names[key]: value for key, value in self.settings.items()})
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,13 @@ class Component:
 
     def resolve(self, settings: Mapping[str, Any]) -> Spec:
         """Check `settings` and add the defaults, so that spelling a default out changes no key."""
-        return Spec(self.kind, self.name, dict(validate(self.schema, settings)), self.version)
+        values = {self.key_name(name): value for name, value in validate(self.schema, settings)}
+        return Spec(self.kind, self.name, values, self.version)
+
+    def key_name(self, setting: str) -> str:
+        """The name that a setting has in store keys: its released one, if it was renamed."""
+        found = self.schema.model_fields.get(setting)
+        return (found and found.serialization_alias) or setting
 
 
 _components: dict[Kind, dict[str, Component]] = {"loss": {}, "attack": {}, "model": {}, "dataset": {}}
@@ -82,7 +90,7 @@ def _is_ours(factory: Callable[..., Any]) -> bool:
 
 
 def _source_digest(factory: Callable[..., Any]) -> str:
-    """Changes whenever the file, or the notebook cell, that defines a plug-in is edited."""
+    """Digest the file, or the notebook cell, that defines a plug-in."""
     path = Path(inspect.getfile(factory))
     try:
         source = path.read_bytes() if path.is_file() else inspect.getsource(factory).encode()
@@ -113,7 +121,7 @@ class Register:
     """Decorators that add a component. Raising `version` invalidates the component's stored results."""
 
     def loss(self, name: str, *, version: int = 1) -> Callable[[F], F]:
-        """The factory returns `loss(model, x, y, *, progress)`, which gives one value per example."""
+        """Register a loss. The factory returns `loss(model, x, y, *, progress)`, giving one value per example."""
         return _registering("loss", name, version)
 
     def attack(
@@ -121,19 +129,19 @@ class Register:
         name: str,
         *,
         version: int = 1,
-        norms: Iterable[Norm] = NORMS,
+        norms: Iterable[NormName] = NORMS,
         minimum_norm: bool = False,
         gradient_free: bool = False,
     ) -> Callable[[F], F]:
-        """The factory returns `attack(model, x, y, *, threat)`, which gives one point per example."""
+        """Register an attack. The factory returns `attack(model, x, y, *, threat)`, giving a point per example."""
         return _registering("attack", name, version, Traits(tuple(norms), minimum_norm, gradient_free))
 
     def model(self, name: str, *, version: int = 1) -> Callable[[F], F]:
-        """The factory returns `build(input_shape, classes)`, which gives a module that outputs logits."""
+        """Register a model. The factory returns `build(input_shape, classes)`, giving a module with logits."""
         return _registering("model", name, version)
 
     def dataset(self, name: str, *, version: int = 1) -> Callable[[F], F]:
-        """The factory returns `(x_train, y_train, x_test, y_test)`."""
+        """Register a data set. The factory returns `(x_train, y_train, x_test, y_test)`."""
         return _registering("dataset", name, version)
 
 
@@ -169,7 +177,7 @@ def plug_ins() -> list[Component]:
 
 
 def adopt(sent: Component) -> None:
-    """In a worker, take on a component that only the parent process has registered."""
+    """Register in a worker a component that only the parent process has registered."""
     if _components[sent.kind].setdefault(sent.name, sent).version != sent.version:
         raise InputError(f"the plug-in {sent.kind} {sent.name!r} was edited during the run; run again")
 

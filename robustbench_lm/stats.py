@@ -67,7 +67,7 @@ def holm(p_values: ArrayLike, weights: ArrayLike = 1.0) -> np.ndarray:
 
 
 def verdict(gain: float, p: float) -> Verdict:
-    """What a difference says, given that a positive `gain` is an improvement."""
+    """Turn a difference and its p-value into a verdict. A positive `gain` is an improvement."""
     if not p < ALPHA:
         return "inconclusive"
     return "better" if gain > 0 else "worse"

@@ -15,7 +15,7 @@ from robustbench_lm.attacks.signatures import adopt_settings
 from robustbench_lm.attacks.target import Attack, Target
 from robustbench_lm.errors import InputError, unknown
 from robustbench_lm.registry import Component, Traits, add_family, register
-from robustbench_lm.threat import Norm, Threat
+from robustbench_lm.threat import NORMS, Threat, get_norm
 
 _GRADIENT_FREE = ("Noise", "Contrast", "Blur", "Boundary", "Inversion", "HopSkipJump", "Dataset", "Pointwise")
 
@@ -28,12 +28,12 @@ def _foolbox() -> ModuleType:
     return foolbox
 
 
-def _adapt(choose: Callable[[Any, Norm], Any]) -> Attack:
-    """`choose(foolbox.attacks, norm)` makes the attack. Only its points are used, never its success flags."""
+def _adapt(choose: Callable[[Any, str], Any]) -> Attack:
+    """Wrap the Foolbox attack that `choose(foolbox.attacks, "Linf")` makes. Its success flags are ignored."""
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         foolbox = _foolbox()
-        chosen = choose(foolbox.attacks, threat.norm)
+        chosen = choose(foolbox.attacks, threat.norm.capitalize())
         wrapped = foolbox.PyTorchModel(model, bounds=threat.bounds, device=x.device)
         budget = (
             {"epsilon": threat.eps} if isinstance(chosen, foolbox.attacks.base.FixedEpsilonAttack) else {}
@@ -52,7 +52,7 @@ def _adapt(choose: Callable[[Any, Norm], Any]) -> Attack:
 @register.attack("fgsm")
 def fgsm() -> Attack:
     """One step on the cross-entropy (Goodfellow et al. 2015), from Foolbox."""
-    return _adapt(lambda attacks, norm: attacks.FGSM() if norm == "linf" else attacks.FGM())
+    return _adapt(lambda attacks, norm: getattr(attacks, f"{norm}FastGradientAttack")())
 
 
 @register.attack("pgd")
@@ -64,7 +64,7 @@ def pgd(
     `step_size` is a share of eps, by default 2.5 / steps.
     """
     settings = {"steps": steps, "rel_stepsize": step_size or 2.5 / steps, "random_start": random_start}
-    return _adapt(lambda attacks, norm: (attacks.LinfPGD if norm == "linf" else attacks.L2PGD)(**settings))
+    return _adapt(lambda attacks, norm: getattr(attacks, f"{norm}PGD")(**settings))
 
 
 @register.attack("cw", norms=["l2"], minimum_norm=True)
@@ -96,11 +96,7 @@ def ddn(*, steps: PositiveInt = 100) -> Attack:
 @register.attack("deepfool", minimum_norm=True)
 def deepfool(*, steps: PositiveInt = 50) -> Attack:
     """DeepFool (Moosavi-Dezfooli et al. 2016), from Foolbox."""
-    return _adapt(
-        lambda attacks, norm: (attacks.LinfDeepFoolAttack if norm == "linf" else attacks.L2DeepFoolAttack)(
-            steps=steps
-        )
-    )
+    return _adapt(lambda attacks, norm: getattr(attacks, f"{norm}DeepFoolAttack")(steps=steps))
 
 
 def _find(name: str) -> Component:
@@ -118,15 +114,15 @@ def _find(name: str) -> Component:
     if p is None and issubclass(attack, bases.FixedEpsilonAttack):
         p = 2 if "L2" in attack.__name__ else None
     minimum_norm = issubclass(attack, bases.MinimizationAttack)
-    if p not in (2, float("inf")) and not minimum_norm:
-        raise InputError(f"foolbox:{name} has its budget in a norm other than linf or l2")
-    by_p: dict[Any, tuple[Norm, ...]] = {2: ("l2",), float("inf"): ("linf",)}
+    norms = tuple(norm for norm in NORMS if get_norm(norm).p == p)
+    if not (norms or minimum_norm):
+        raise InputError(f"foolbox:{name} has its budget in a norm other than {' or '.join(NORMS)}")
 
     def factory(**settings: Any) -> Attack:
         return _adapt(lambda *_: attack(**settings))
 
     adopt_settings(factory, attack)
-    traits = Traits(by_p.get(p, ("linf", "l2")), minimum_norm, any(word in name for word in _GRADIENT_FREE))
+    traits = Traits(norms or NORMS, minimum_norm, any(word in name for word in _GRADIENT_FREE))
     return Component("attack", f"foolbox:{name}", factory, version("foolbox"), traits)
 
 

@@ -1,4 +1,4 @@
-"""A race between (example, rival class) pairs, which spends its steps where an example may still break."""
+"""Targeted PGD on (example, target class) pairs, which spends its steps where an example may still break."""
 
 import math
 from typing import Annotated
@@ -7,73 +7,123 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from robustbench_lm.attacks.descent import descend
-from robustbench_lm.attacks.geometry import best_rivals
+from robustbench_lm.attacks.geometry import logit_margin, room_downhill, top_wrong_classes
 from robustbench_lm.attacks.target import Attack, Target
+from robustbench_lm.config.settings import formerly
 from robustbench_lm.registry import register
 from robustbench_lm.threat import Threat
 
 #: Fewer pairs than this cost hardly less, since the calls' overhead takes over.
-SMALLEST_WAVE = 8
+SMALLEST_CHUNK = 8
 
-#: A heat's steps, its pairs per wave for each example in the race, and its ReLU smoothing.
-Heat = tuple[PositiveInt, PositiveFloat, NonNegativeFloat]
+#: A round's steps, its pairs per chunk for each example in the race, and its ReLU smoothing.
+Round = tuple[PositiveInt, PositiveFloat, NonNegativeFloat]
 # Another random start mostly ends where the last one did; another smoothing finds another local minimum.
-_HEATS = ((1, 1, 0.6), (3, 0.4, 0.6), (10, 0.1, 0.5), (25, 0.04, 0.2), (50, 0.03, 1.5))
+_ROUNDS = ((1, 1, 0.6), (3, 0.4, 0.6), (10, 0.1, 0.5), (25, 0.04, 0.2), (50, 0.03, 1.5))
 
 
-class _Race:
-    """The standings. A pair's score is the share of its clean gap that is left: at zero, it breaks."""
+def descend(
+    model: Target,
+    x: Tensor,
+    y: Tensor,
+    target_class: Tensor,
+    threat: Threat,
+    *,
+    steps: int,
+    smoothing: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Run PGD from a random start on the logit margin to `target_class`.
 
-    def __init__(self, model: Target, x: Tensor, y: Tensor, threat: Threat, rivals: int) -> None:
+    Returns the last points, the least margin on the way [N], and which examples broke [N]. An example drops out
+    when it breaks, and the rest are packed into full batches. Only the gradient's direction is used, so the
+    scale of the logits cannot matter. The step and the ReLU smoothing shrink together.
+    """
+    points, broken = torch.empty_like(x), torch.zeros_like(y, dtype=torch.bool)
+    least = torch.full_like(y, torch.inf, dtype=x.dtype)
+    alive = torch.arange(len(x), device=x.device)
+    point = threat.random_point(x)
+    for step in range(steps + 1):
+        decay = (1 + math.cos(math.pi * step / steps)) / 2
+        if step < steps:
+            logits, gradient = model.margin_gradient(point, y, target_class, smoothing=smoothing * decay**2)
+        else:
+            logits = model.logits(point)
+        least[alive] = least[alive].minimum(logit_margin(logits, y, target_class))
+        done = logit_margin(logits, y) < -model.clearance(logits)
+        broken[alive] = done
+        if step == steps or done.all():
+            break
+        if done.any():
+            points[alive[done]] = point[done]
+            keep = (~done).nonzero()[:, 0]
+            alive, x, y, target_class, point, gradient = (
+                t.index_select(0, keep) for t in (alive, x, y, target_class, point, gradient)
+            )
+        if not threat.norm.is_box:
+            gradient = _inside_box(gradient, point, threat)
+        # The first step spans the ball, so that where it starts hardly matters.
+        point = threat.project(point.sub(threat.norm.steepest(gradient), alpha=2 * threat.eps * decay), x)
+    points[alive] = point
+    return points, least, broken
+
+
+def _inside_box(gradient: Tensor, point: Tensor, threat: Threat) -> Tensor:
+    """The gradient without the coordinates where descent would leave the box, and so waste an L2 step."""
+    return room_downhill(point, gradient.sign(), threat.bounds).sign_().mul_(gradient)
+
+
+class _Pairs:
+    """The (example, target class) pairs. Each is scored by its least logit margin over its clean one; 0 is broken."""
+
+    def __init__(self, model: Target, x: Tensor, y: Tensor, threat: Threat, target_classes: int) -> None:
         self.model, self.x, self.y, self.threat = model, x, y, threat
         logits = model.logits(x)
-        classes = best_rivals(logits, y, rivals)
-        # Pairs are laid out rival by rival, so that ties in the score send the likeliest rival first.
+        classes = top_wrong_classes(logits, y, target_classes)
+        # Pairs are laid out class by class, so that ties in the score send the likeliest class first.
         self.example = torch.arange(len(x), device=x.device).repeat(classes.shape[1])
-        self.rival = classes.T.flatten()
-        self.clean_gap = (logits[self.example, y[self.example]] - logits[self.example, self.rival]).clamp_min(
-            1e-30
-        )
-        self.score = torch.ones_like(self.clean_gap)
+        self.target_class = classes.T.flatten()
+        self.clean_margin = (
+            logits[self.example, y[self.example]] - logits[self.example, self.target_class]
+        ).clamp_min(1e-30)
+        self.score = torch.ones_like(self.clean_margin)
         self.points, self.best = x.clone(), torch.full_like(y, torch.inf, dtype=x.dtype)
 
-    def heat(self, steps: int, wave: int, smoothing: float, *, reach: float, most: int) -> None:
-        """Run the leading pairs, wave after wave, while a wave breaks any or the next pair is within reach.
+    def run_round(self, steps: int, chunk: int, smoothing: float, *, reach: float, most: int) -> None:
+        """Attack the lowest-scoring pairs, chunk by chunk, while a chunk breaks any or the next is within reach.
 
-        A pair is within reach if `reach` times the largest gain of this heat so far would break it. So the
-        effort follows how much more steps are seen to help on this model, up to `most` pairs. Each wave is
+        A pair is within reach if `reach` times the largest gain of this round so far would break it. So the
+        effort follows how much more steps are seen to help on this model, up to `most` pairs. Each chunk is
         twice the last, up to one pair per example.
         """
         waiting = self.score.argsort(stable=True)
         limit, gain = math.inf, 0.0
         while most > 0:
             waiting = waiting[self.best[self.example[waiting]] > -math.inf]
-            pairs = waiting[: min(wave, most)]
+            pairs = waiting[: min(chunk, most)]
             pairs = pairs[self.score[pairs] <= limit]
             if not len(pairs):
                 return
             waiting, before = waiting[len(pairs) :], self.score[pairs]
             self._run(pairs, steps, smoothing)
             most -= len(pairs)
-            wave = max(wave, min(2 * wave, len(self.x)))
+            chunk = max(chunk, min(2 * chunk, len(self.x)))
             gain = max(gain, (before - self.score[pairs]).max().item())
-            # The leaders are expected to break; breaks at the back of a wave say that more will follow.
+            # The leaders are expected to break; breaks at the back of a chunk say that more will follow.
             late_breaks = (self.score[pairs[len(pairs) // 2 :]] == 0).any()
             limit = math.inf if late_breaks or reach == math.inf else reach * gain
 
     def _run(self, pairs: Tensor, steps: int, smoothing: float) -> None:
         rows = self.example[pairs]
-        points, gaps, broken = descend(
+        points, margins, broken = descend(
             self.model,
             self.x[rows],
             self.y[rows],
-            self.rival[pairs],
+            self.target_class[pairs],
             self.threat,
             steps=steps,
             smoothing=smoothing,
         )
-        score = (gaps / self.clean_gap[pairs]).nan_to_num(1.0).clamp_min(0)
+        score = (margins / self.clean_margin[pairs]).nan_to_num(1.0).clamp_min(0)
         self.score[pairs] = self.score[pairs].minimum(score)
         score[broken] = -math.inf
         self.best.scatter_reduce_(0, rows, score, "amin")
@@ -87,27 +137,27 @@ class _Race:
 @register.attack("race")
 def race(
     *,
-    rivals: PositiveInt = 9,
-    heats: Annotated[tuple[Heat, ...], Field(min_length=1)] = _HEATS,
+    target_classes: Annotated[PositiveInt, formerly("rivals")] = 9,
+    rounds: Annotated[tuple[Round, ...], Field(min_length=1), formerly("heats")] = _ROUNDS,
     reach: NonNegativeFloat = 2.0,
-    heat_budget: PositiveInt = 30,
+    round_budget: Annotated[PositiveInt, formerly("heat_budget")] = 30,
 ) -> Attack:
-    """Descent on the gap to each of the `rivals` likeliest classes, in heats of growing length.
+    """Targeted PGD on each of the `target_classes` likeliest wrong classes, in rounds of growing length.
 
-    Every pair runs in the first heat. A later one takes no further wave after `heat_budget` steps per example.
-    Every run starts at a random point, since a margin loss can leave the gradient at the input itself all
-    but useless.
+    Each of `rounds` gives its steps, its pairs per chunk for each example, and its ReLU smoothing. Every pair
+    runs in the first round. A later one stops after `round_budget` steps per example. Every run starts at a
+    random point, since a margin loss can leave the gradient at the input itself all but useless.
     """
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
-        standings = _Race(model, x, y, threat, rivals)
-        for number, (steps, share, smoothing) in enumerate(heats, 1):
-            wave = max(SMALLEST_WAVE, math.ceil(share * len(x)))
+        pairs = _Pairs(model, x, y, threat, target_classes)
+        for number, (steps, share, smoothing) in enumerate(rounds, 1):
+            chunk = max(SMALLEST_CHUNK, math.ceil(share * len(x)))
             if number == 1:
-                standings.heat(steps, wave, smoothing, reach=math.inf, most=rivals * len(x))
+                pairs.run_round(steps, chunk, smoothing, reach=math.inf, most=target_classes * len(x))
             else:
-                most = max(wave, heat_budget * len(x) // steps)
-                standings.heat(steps, wave, smoothing, reach=reach, most=most)
-        return standings.points
+                most = max(chunk, round_budget * len(x) // steps)
+                pairs.run_round(steps, chunk, smoothing, reach=reach, most=most)
+        return pairs.points
 
     return attack

@@ -8,14 +8,14 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from robustbench_lm.attacks.geometry import gap_to
+from robustbench_lm.attacks.geometry import logit_margin
 from robustbench_lm.attacks.target import Attack, Target
 from robustbench_lm.registry import register
 from robustbench_lm.threat import Threat
 
 
 def _patch(x: Tensor, share: float) -> tuple[tuple[Any, ...], Tensor]:
-    """An index of about `share` of each example, and random signs that broadcast over it.
+    """Choose a random patch of about `share` of each example. Returns its index, and random signs for it.
 
     An image gets a square with one sign per channel; anything else gets scattered coordinates.
     """
@@ -31,10 +31,10 @@ def _patch(x: Tensor, share: float) -> tuple[tuple[Any, ...], Tensor]:
 
 
 def _propose(point: Tensor, x: Tensor, threat: Threat, done: float) -> Tensor:
-    """A change to one patch. Patches shrink from a fifth of the input to a few pixels."""
+    """Change one random patch of `point`. As `done` goes from 0 to 1, patches shrink to a few pixels."""
     where, signs = _patch(x, 0.2 * 0.02**done)
     proposal = point.clone()
-    if threat.norm == "linf":
+    if threat.norm.is_box:
         proposal[where] = (x[where] + threat.eps * signs).clamp_(*threat.bounds)
         return proposal
     proposal[where] += signs * (threat.eps * 0.6 * 0.25**done / math.sqrt(x[where][0].numel()))
@@ -43,17 +43,17 @@ def _propose(point: Tensor, x: Tensor, threat: Threat, done: float) -> Tensor:
 
 def _search(model: Target, x: Tensor, y: Tensor, threat: Threat, queries: int) -> Tensor:
     points, alive = x.clone(), torch.arange(len(x), device=x.device)
-    point, gap = x.clone(), gap_to(model.logits(x), y)
+    point, margin = x.clone(), logit_margin(model.logits(x), y)
     for query in range(queries):
         proposal = _propose(point, x, threat, query / queries)
         logits = model.logits(proposal)
-        new_gap = gap_to(logits, y)
-        better = (new_gap <= gap).nonzero()[:, 0]  # a tie is taken too, to cross plateaus
-        point[better], gap[better] = proposal[better], new_gap[better]
-        done = new_gap < -model.clearance(logits)
+        new_margin = logit_margin(logits, y)
+        better = (new_margin <= margin).nonzero()[:, 0]  # a tie is taken too, to cross plateaus
+        point[better], margin[better] = proposal[better], new_margin[better]
+        done = new_margin < -model.clearance(logits)
         if done.any():
             points[alive[done]] = proposal[done]
-            alive, x, y, point, gap = (t[~done] for t in (alive, x, y, point, gap))
+            alive, x, y, point, margin = (t[~done] for t in (alive, x, y, point, margin))
             if not len(alive):
                 break
     points[alive] = point
@@ -62,7 +62,7 @@ def _search(model: Target, x: Tensor, y: Tensor, threat: Threat, queries: int) -
 
 @register.attack("patch-search", gradient_free=True)
 def patch_search(*, queries: PositiveInt = 100) -> Attack:
-    """Try `queries` random changes to a patch, keeping each one that narrows the logit gap."""
+    """Try `queries` random changes to a patch, keeping each one that lowers the logit margin."""
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         return _search(model, x, y, threat, queries)

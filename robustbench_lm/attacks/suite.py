@@ -1,20 +1,20 @@
 """Suites: named lists of attacks, each with its role in an evaluation."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from robustbench_lm.config import Settings, find_shipped, read_yaml, shipped, validate
 from robustbench_lm.config.schema import gather_settings
 from robustbench_lm.config.settings import Several
 from robustbench_lm.errors import InputError, located, unknown
 from robustbench_lm.registry import Spec, component, components
-from robustbench_lm.threat import NORMS, Norm
+from robustbench_lm.threat import NORMS, NormName
 
-#: compare: runs on every example, and gets a figure of its own.
+#: compare: runs on every example, and gets a metric of its own.
 #: cascade: runs on the examples that are still unbroken.
 #: recheck: the same, and what it breaks is evidence that the cascade had not converged.
 #: escalation: runs on the unbroken examples when gradients prove untrustworthy.
@@ -26,7 +26,7 @@ RESERVED = ("worst_case", "transfer")
 class _EntrySettings(Settings):
     attack: str | None = None
     role: Role = "compare"
-    norms: Several[Norm] = NORMS
+    norms: Several[NormName] = NORMS
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
     settings: dict[str, Any] = {}
 
@@ -37,36 +37,42 @@ class _EntrySettings(Settings):
 
 class _SuiteFile(Settings):
     description: str = ""
+    #: Of a shipped suite. The gate relies on a later version being never weaker.
+    version: PositiveInt = 1
     attacks: Annotated[dict[str, _EntrySettings], Field(min_length=1)]
 
 
 @dataclass(frozen=True)
-class Entry:
+class SuiteEntry:
     """One attack of a suite. With a `share` below 1 it starts on that share of the nearest survivors."""
 
     name: str
     spec: Spec
     role: Role
-    norms: tuple[Norm, ...]
+    norms: tuple[NormName, ...]
     share: float
     minimum_norm: bool
     gradient_free: bool
+    #: The shipped suite that lists it, and the settings that are spelt out. Neither is part of a key.
+    shipped_in: str | None = field(default=None, compare=False)
+    given: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
 class Suite:
-    entries: tuple[Entry, ...]
+    entries: tuple[SuiteEntry, ...]
+    shipped_versions: dict[str, int] = field(default_factory=dict, compare=False)
 
-    def select(self, norm: Norm, *roles: Role) -> list[Entry]:
+    def select(self, norm: str, *roles: Role) -> list[SuiteEntry]:
         return [entry for entry in self.entries if entry.role in roles and norm in entry.norms]
 
-    def require(self, norm: Norm) -> None:
-        """Refuse a norm that nothing would attack, since every example would then look robust."""
+    def require(self, norm: str) -> None:
+        """Refuse a norm that no entry attacks, in which every example would look robust."""
         if not self.select(norm, "compare", "cascade"):
             raise InputError(f"the suite has no attack for the {norm} norm")
 
 
-def make_entry(name: str, given: Any = None) -> Entry:
+def make_entry(name: str, given: Any = None) -> SuiteEntry:
     settings = validate(_EntrySettings, given)
     found = component("attack", settings.attack or name)
     if name in RESERVED:
@@ -77,14 +83,17 @@ def make_entry(name: str, given: Any = None) -> Entry:
         raise InputError(f"share: an attack with the role {settings.role} runs on every example")
     norms = tuple(norm for norm in found.traits.norms if norm in settings.norms)
     spec = found.resolve(settings.settings)
-    return Entry(
+    traits, given = found.traits, tuple(found.key_name(key) for key in settings.settings)
+    return SuiteEntry(
         name,
         spec,
         settings.role,
         norms,
         settings.share,
-        found.traits.minimum_norm,
-        found.traits.gradient_free,
+        traits.minimum_norm,
+        traits.gradient_free,
+        None,
+        given,
     )
 
 
@@ -93,28 +102,31 @@ def load_suite(names: str | Path | Iterable[str | Path], folder: Path = Path()) 
 
     An attack that two of them list alike runs once. One that differs is kept under a longer name.
     """
-    entries: dict[str, Entry] = {}
+    entries: dict[str, SuiteEntry] = {}
+    versions: dict[str, int] = {}
     for name in map(str, [names] if isinstance(names, str | Path) else names):
-        for title, given in _listing(name, folder).items():
+        listing, shipped_in = _listing(name, folder), name if name in shipped("attacks") else None
+        versions |= {name: listing.version} if shipped_in else {}
+        for title, given in listing.attacks.items():
             with located(f"suite {name}: attacks.{title}"):
-                entry = make_entry(title, given)
+                entry = replace(make_entry(title, given), shipped_in=shipped_in)
                 if entries.setdefault(title, entry) != entry:
                     longer = f"{title}-{Path(name).stem}"
-                    entries[longer] = make_entry(longer, given.model_copy(update={"attack": entry.spec.name}))
+                    entries[longer] = replace(entry, name=longer)
     for norm in NORMS:
         if not Suite(tuple(entries.values())).select(norm, "margin"):
             title = f"boundary-walk-{norm}"
             entries[title] = make_entry(title, {"attack": "boundary-walk", "role": "margin", "norms": norm})
-    return Suite(tuple(entries.values()))
+    return Suite(tuple(entries.values()), versions)
 
 
-def _listing(name: str, folder: Path) -> dict[str, _EntrySettings]:
+def _listing(name: str, folder: Path) -> _SuiteFile:
     suites = shipped("attacks")
     if name in suites or name.lower().endswith((".yaml", ".yml")):
         path = find_shipped("attacks", name if name in suites else folder / name)
         content = read_yaml(path)
         with located(path):
-            return validate(_SuiteFile, content).attacks
+            return validate(_SuiteFile, content)
     if ":" in name or name in components("attack"):
-        return {name: _EntrySettings()}
+        return _SuiteFile(attacks={name: _EntrySettings()})
     raise unknown("suite or attack", name, [*suites, *components("attack")])

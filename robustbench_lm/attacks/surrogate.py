@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robustbench_lm.models.stem import can_fold, folded_conv2d
+from robustbench_lm.models.parts import can_fold, folded_conv2d
 
 _RELU = {F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
 _ROUNDING = {getattr(home, name) for home in (torch, Tensor) for name in ("round", "floor", "ceil", "trunc")}
@@ -35,7 +35,7 @@ class _RampedReLU(torch.autograd.Function):
 
 
 class Surrogate(TorchFunctionMode):
-    """While active: ramps ReLU's derivative, passes gradients through rounding, and notes the last softmax.
+    """A torch function mode that smooths ReLU's derivative, skips rounding's, and notes the last softmax.
 
     `smoothing` is the ramp's half-width as a share of the layer's root mean square. `bridge` is the input
     of a model that cuts the graph while preprocessing: it is reconnected at the first layer with weights.

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from robustbench_lm.attacks.geometry import gap_to
+from robustbench_lm.attacks.geometry import logit_margin
 from robustbench_lm.attacks.surrogate import Surrogate
 from robustbench_lm.errors import EvaluationError, InputError, describe
 from robustbench_lm.threat import Threat
@@ -20,7 +20,7 @@ class Target(nn.Module):
     """A frozen classifier in eval mode, which counts the examples that pass through it.
 
     Calling it gives the model's own outputs and gradients, as scores [N, K] with K at least 2: that is what
-    the referee and other people's attacks get. `logits` and `gap_gradient` see through a final softmax,
+    the referee and other people's attacks get. `logits` and `margin_gradient` see through a final softmax,
     rounding and a cut graph, and are for attacks that must not be fooled by those.
     """
 
@@ -34,7 +34,7 @@ class Target(nn.Module):
         self._inspect(probe)
 
     def train(self, mode: bool = True) -> Self:
-        """Attack libraries switch modes as they please; the model under them must not follow."""
+        """Stay in eval mode, whatever mode an attack library asks for."""
         return self
 
     def forward(self, x: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class Target(nn.Module):
         try:
             x = probe.detach().requires_grad_()
             input_gradient(self(x), x)
-            self.bridged = not self.gap_gradient(probe, labels, smoothing=1.0)[1].any()
+            self.bridged = not self.margin_gradient(probe, labels, smoothing=1.0)[1].any()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -106,10 +106,10 @@ class Target(nn.Module):
 
     def misclassified(self, scores: Tensor, y: Tensor) -> Tensor:
         """Whether `scores` are wrong by more than rounding, and so would be wrong in any other batch."""
-        return gap_to(scores, y) < -tolerance(scores).clamp_min(self._score_rounding)
+        return logit_margin(scores, y) < -tolerance(scores).clamp_min(self._score_rounding)
 
     def clearance(self, logits: Tensor) -> Tensor:
-        """How far below zero an attack must push a gap in `logits` for the referee to accept the point."""
+        """How far below zero [N] an attack must push a logit margin for the referee to accept the point."""
         return 1.5 * tolerance(logits).clamp_min(self._logit_rounding)
 
     def in_batches(self, work: Callable[..., Tensor], *columns: Tensor) -> Tensor:
@@ -142,10 +142,10 @@ class Target(nn.Module):
             out = (out + 1e-37).log()
         return torch.cat([torch.zeros_like(out), out], 1) if out.shape[1] == 1 else out
 
-    def gap_gradient(
-        self, x: Tensor, y: Tensor, rival: Tensor | None = None, *, smoothing: float = 0.0
+    def margin_gradient(
+        self, x: Tensor, y: Tensor, target_class: Tensor | None = None, *, smoothing: float = 0.0
     ) -> tuple[Tensor, Tensor]:
-        """The logits, and the gradient of each example's gap to `rival`, in batches."""
+        """The logits [N, K], and the gradient of each example's logit margin to `target_class`, in batches."""
         logits, gradients = [], []
         for start in range(0, len(x), self.batch_size):
             rows = slice(start, start + self.batch_size)
@@ -153,7 +153,10 @@ class Target(nn.Module):
             with torch.enable_grad():
                 out = self.surrogate_logits(batch, smoothing)
                 gradients.append(
-                    input_gradient(gap_to(out, y[rows], None if rival is None else rival[rows]), batch)
+                    input_gradient(
+                        logit_margin(out, y[rows], None if target_class is None else target_class[rows]),
+                        batch,
+                    )
                 )
             logits.append(out.detach())
         return torch.cat(logits), torch.cat(gradients)

@@ -54,7 +54,7 @@ def _make(library: Any, name: str, settings: dict[str, Any], model: _UnitImages,
     eps = threat.eps / model.span
     supplied = {
         "eps": eps,
-        "norm": {"linf": "Linf", "l2": "L2"}[threat.norm],
+        "norm": threat.norm.capitalize(),
         "seed": int(torch.randint(2**31, ())),
         "n_classes": min(classes, 10),  # the label and nine targets
     }

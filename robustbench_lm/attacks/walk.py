@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from robustbench_lm.attacks.geometry import TINY, best_rivals, gap_to, step_to_plane
+from robustbench_lm.attacks.geometry import logit_margin, step_to_plane, top_wrong_classes
 from robustbench_lm.attacks.target import Attack, Target, input_gradient
+from robustbench_lm.config.settings import formerly
 from robustbench_lm.registry import register
-from robustbench_lm.threat import DUAL, Threat, length, per_example
+from robustbench_lm.threat import TINY, Threat, per_example
 
 #: The share of the way to the input that a step is pulled: at first, and by the end of a trial and of the walk.
 _PULL, _TRIAL_PULL, _LAST_PULL = 0.7, 0.2, 0.03
@@ -19,24 +21,27 @@ _STRETCHES = (1.0001, 1.002, 1.02, 1.1, 1.5, 3.0, 10.0)
 
 
 @dataclass(frozen=True)
-class _Lead:
-    """For each example: a rival class, and a point near the boundary with it."""
+class _Candidate:
+    """A target class for each example, and a point near the boundary with it."""
 
-    rival: Tensor
+    target_class: Tensor
     point: Tensor
 
 
-def _nearest(followed: list[tuple[_Lead, Tensor]], keep: int) -> list[_Lead]:
-    """Each example's `keep` nearest leads, from leads with their distances."""
-    leads, distances = zip(*followed, strict=True)
-    rivals, points = torch.stack([lead.rival for lead in leads]), torch.stack([lead.point for lead in leads])
+def _nearest(followed: list[tuple[_Candidate, Tensor]], keep: int) -> list[_Candidate]:
+    """Keep each example's `keep` nearest candidates, given candidates with their distances."""
+    candidates, distances = zip(*followed, strict=True)
+    target_classes, points = (
+        torch.stack([candidate.target_class for candidate in candidates]),
+        torch.stack([candidate.point for candidate in candidates]),
+    )
     order = torch.stack(distances).nan_to_num(torch.inf).argsort(dim=0, stable=True)[:keep]
     rows = torch.arange(order.shape[1], device=order.device)
-    return [_Lead(rivals[place, rows], points[place, rows]) for place in order]
+    return [_Candidate(target_classes[place, rows], points[place, rows]) for place in order]
 
 
 class _Walk:
-    """One batch's walk. Every misclassified point on the way is a candidate for the answer."""
+    """The boundary walk of one batch. It keeps each example's closest misclassified point so far."""
 
     def __init__(self, model: Target, x: Tensor, y: Tensor, threat: Threat) -> None:
         self.model, self.x, self.y, self.threat = model, x, y, threat
@@ -44,44 +49,49 @@ class _Walk:
 
     def note(self, rows: Tensor, point: Tensor, logits: Tensor) -> Tensor:
         """Keep the points that are the closest misclassified ones so far. Returns which are misclassified."""
-        wrong = gap_to(logits, self.y[rows]) < -self.model.clearance(logits)
-        distance = length(point - self.x[rows], self.threat.norm)
+        wrong = logit_margin(logits, self.y[rows]) < -self.model.clearance(logits)
+        distance = self.threat.norm.length(point - self.x[rows])
         closer = (wrong & (distance < self.distance[rows])).nonzero()[:, 0]
         self.found[rows[closer]], self.distance[rows[closer]] = point[closer], distance[closer]
         return wrong
 
-    def first_leads(self, rivals: int, smoothing: float) -> list[_Lead]:
-        """Each rival's boundary, linearised at the input. For a linear model that is the answer."""
-        x, leads = self.x.detach().requires_grad_(), []
+    def first_candidates(self, target_classes: int, smoothing: float) -> list[_Candidate]:
+        """Project onto each target class's boundary, linearised at the input. This is exact for a linear model."""
+        x, candidates = self.x.detach().requires_grad_(), []
         with torch.enable_grad():
             logits = self.model.surrogate_logits(x, smoothing)
-            for rival in best_rivals(logits.detach(), self.y, rivals).T:
-                gap = gap_to(logits, self.y, rival)
-                gradient = input_gradient(gap, x, retain_graph=True)
-                leads.append(
-                    _Lead(rival, step_to_plane(self.x, gap.detach(), gradient, self.threat, iterations=3))
+            for target_class in top_wrong_classes(logits.detach(), self.y, target_classes).T:
+                margin = logit_margin(logits, self.y, target_class)
+                gradient = input_gradient(margin, x, retain_graph=True)
+                candidates.append(
+                    _Candidate(
+                        target_class,
+                        step_to_plane(self.x, margin.detach(), gradient, self.threat, iterations=3),
+                    )
                 )
-        return leads
+        return candidates
 
-    def follow(self, lead: _Lead, steps: int, last_pull: float, smoothing: float) -> tuple[_Lead, Tensor]:
-        """Each step pulls the point towards the input, then projects it back onto the linearised boundary.
+    def follow(
+        self, candidate: _Candidate, steps: int, last_pull: float, smoothing: float
+    ) -> tuple[_Candidate, Tensor]:
+        """Walk along a boundary: pull the point towards the input, then project it back, `steps` times.
 
         Returns where it got to, and that point's distance plus the first-order distance still to go.
         """
-        point, everyone = lead.point, torch.arange(len(self.x), device=self.x.device)
+        point, everyone = candidate.point, torch.arange(len(self.x), device=self.x.device)
         for step in range(steps):
             decay = (1 + math.cos(math.pi * step / steps)) / 2
-            logits, gradient = self.model.gap_gradient(
-                point, self.y, lead.rival, smoothing=smoothing * decay**2
+            logits, gradient = self.model.margin_gradient(
+                point, self.y, candidate.target_class, smoothing=smoothing * decay**2
             )
             self.note(everyone, point, logits)
-            gap = gap_to(logits, self.y, lead.rival) + 1.5 * self.model.clearance(logits)
+            margin = logit_margin(logits, self.y, candidate.target_class) + 1.5 * self.model.clearance(logits)
             anchor = point.lerp(self.x, last_pull + (_PULL - last_pull) * decay)
-            gap = gap + (gradient * (anchor - point)).flatten(1).sum(1)
-            point = step_to_plane(anchor, gap, gradient, self.threat, iterations=1)
-        gap = gap + (gradient * (point - anchor)).flatten(1).sum(1)
-        to_go = gap.clamp_min(0) / length(gradient, DUAL[self.threat.norm]).clamp_min(TINY)
-        return _Lead(lead.rival, point), length(point - self.x, self.threat.norm) + to_go
+            margin = margin + (gradient * (anchor - point)).flatten(1).sum(1)
+            point = step_to_plane(anchor, margin, gradient, self.threat, iterations=1)
+        margin = margin + (gradient * (point - anchor)).flatten(1).sum(1)
+        to_go = margin.clamp_min(0) / self.threat.norm.dual.length(gradient).clamp_min(TINY)
+        return _Candidate(candidate.target_class, point), self.threat.norm.length(point - self.x) + to_go
 
     def cross(self, point: Tensor) -> None:
         """Find where the ray from the input through `point` first changes the prediction."""
@@ -113,7 +123,7 @@ class _Walk:
         trial = x.lerp(point[rows], per_example(stretch[rows], x)).clamp_(*self.threat.bounds)
         return self.note(rows, trial, self.model.logits(trial))
 
-    def borrow(self) -> None:
+    def bisect_to_other_class(self) -> None:
         """Where gradients led nowhere, bisect towards an input that is given another class."""
         lost = self.distance.isinf()
         if lost.any():
@@ -126,26 +136,30 @@ class _Walk:
 @register.attack("boundary-walk", minimum_norm=True)
 def boundary_walk(
     *,
-    rivals: PositiveInt = 10,
-    heats: tuple[tuple[PositiveInt, PositiveInt], ...] = ((1, 4), (4, 1)),
+    target_classes: Annotated[PositiveInt, formerly("rivals")] = 10,
+    rounds: Annotated[tuple[tuple[PositiveInt, PositiveInt], ...], formerly("heats")] = ((1, 4), (4, 1)),
     steps: PositiveInt = 24,
     smoothing: NonNegativeFloat = 0.4,
 ) -> Attack:
-    """Follow the boundaries with `rivals` classes, dropping the farther ones, and the nearest for `steps`.
+    """Find the closest misclassified point, by following the boundaries with `target_classes` classes.
 
-    Each of `heats` gives the steps that every remaining boundary gets, and how many stay in after them.
+    Each of `rounds` gives the steps that every remaining boundary gets, and how many of the nearest stay in.
+    The last of those is followed for `steps`.
     """
 
     def walk(model: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         state = _Walk(model, x, y, threat)
-        leads = state.first_leads(rivals, smoothing)
-        for trial_steps, keep in heats:
-            leads = _nearest(
-                [state.follow(lead, trial_steps, _TRIAL_PULL, smoothing) for lead in leads], keep
+        candidates = state.first_candidates(target_classes, smoothing)
+        for trial_steps, keep in rounds:
+            candidates = _nearest(
+                [state.follow(candidate, trial_steps, _TRIAL_PULL, smoothing) for candidate in candidates],
+                keep,
             )
-        (best,) = _nearest([state.follow(lead, steps, _LAST_PULL, smoothing) for lead in leads], 1)
+        (best,) = _nearest(
+            [state.follow(candidate, steps, _LAST_PULL, smoothing) for candidate in candidates], 1
+        )
         state.cross(best.point)
-        state.borrow()
+        state.bisect_to_other_class()
         return state.found
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:

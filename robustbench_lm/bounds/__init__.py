@@ -4,5 +4,3 @@ from robustbench_lm.bounds.graph import Graph, UnsupportedError
 from robustbench_lm.bounds.prover import Effort, Prover
 from robustbench_lm.bounds.region import Region
 from robustbench_lm.bounds.tracing import trace
-
-__all__ = ["Effort", "Graph", "Prover", "Region", "UnsupportedError", "trace"]

@@ -14,7 +14,7 @@ from robustbench_lm.bounds.graph import Graph, ReLU, UnsupportedError
 from robustbench_lm.bounds.propagation import Enclosure
 
 MOST_UNITS = 20_000
-#: The solver's tolerances are 1e-6 and below. It must rule out every gap up to this, with rows scaled to 1.
+#: The solver's tolerances are 1e-6 and below. It must rule out every margin up to this, with rows scaled to 1.
 _MARGIN = 1e-4
 #: The solver drops smaller weights unasked, so they are dropped here and allowed for.
 _NEGLIGIBLE = 1e-8
@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Decision:
-    """`safe` is a proof. `point` is a claim for the referee. With neither, the example stays open."""
+    """The solver's answer: a proof (`safe`), a `point` for the referee to check, or neither."""
 
     safe: bool = False
     point: Tensor | None = None
@@ -37,27 +37,27 @@ def check_solvable(graph: Graph) -> None:
         raise UnsupportedError(f"it takes up to {MOST_UNITS:,} inputs and ReLUs, and the model has {units:,}")
 
 
-def decide(known: Enclosure, y: Tensor, rivals: Tensor, seconds: float) -> Decision:
-    """Whether any of `rivals` [R] can reach the label `y` [1] in the one region of `known`."""
+def decide(known: Enclosure, y: Tensor, target_classes: Tensor, seconds: float) -> Decision:
+    """Decide whether any of `target_classes` [R] can reach the logit of `y` [1] in the region of `known`."""
     deadline = time.monotonic() + seconds
     if not all(side.isfinite().all() for side in (*known.low, *known.high)):
         return Decision()
     program, safe = _Program(known), True
-    for rival in rivals:
+    for target_class in target_classes:
         left = deadline - time.monotonic()
         if left <= 0:
             return Decision()
-        decision = program.solve(known.gap_rows(y, rival.view(1, 1)), left)
+        decision = program.solve(known.margin_rows(y, target_class.view(1, 1)), left)
         if decision.point is not None:
             logits = known.graph(decision.point)[0]
-            if logits[rival] > logits[y[0]]:
+            if logits[target_class] > logits[y[0]]:
                 return decision
         safe &= decision.safe
     return Decision(safe)
 
 
 class _Program:
-    """Each variable is a value divided by the largest size that it can have, and each row is scaled to 1.
+    """The mixed-integer program of one example, with its variables and rows scaled to 1.
 
     The solver's tolerances are absolute, and would otherwise mean nothing for very large or small weights.
     """
@@ -130,9 +130,9 @@ class _Program:
             matrix, size, slack = self._scaled(matrix)
             self.rows.append((matrix, low / size - slack, high / size + slack))
 
-    def solve(self, gap: Form, seconds: float) -> Decision:
-        """Look for a point at which the one row `gap` is not clearly positive. If there is none, it is safe."""
-        matrix, offset, allowance = self._written_out(self.known.graph.output, gap)
+    def solve(self, margin: Form, seconds: float) -> Decision:
+        """Look for a point at which the one row `margin` is not clearly positive. If there is none, it is safe."""
+        matrix, offset, allowance = self._written_out(self.known.graph.output, margin)
         objective, size, slack = self._scaled(matrix)
         rows = [*self.rows, (objective, np.array([-np.inf]), (allowance - offset) / size + slack + _MARGIN)]
         width = len(self.low) + 1  # one more variable, fixed at 1, carries the objective's constant
@@ -143,7 +143,7 @@ class _Program:
             integrality=np.append(self.whole, 0),
             bounds=optimize.Bounds(np.append(self.low, 1), np.append(self.high, 1)),
             constraints=optimize.LinearConstraint(sparse.vstack(blocks), low, high),
-            # A point whose gap is clearly negative will do; it need not be the least.
+            # A point whose margin is clearly negative will do; it need not be the least.
             options={"time_limit": seconds, "mip_rel_gap": 100},
         )
         if result.x is None:

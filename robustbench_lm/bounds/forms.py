@@ -42,7 +42,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Form:
-    """`weights` is [S, N, R, *shape]: S signs of R rows for each of N examples.
+    """Linear functions of a layer. `weights` is [S, N, R, *shape]: S signs of R rows for each of N examples.
 
     A unit of a convolution depends on a small patch of the layers below. With a `window`, `weights` holds
     that patch alone, and is zero on padding.
@@ -63,14 +63,14 @@ class Form:
         return cls(torch.stack([sign * ones for sign in signs]).unflatten(3, shape), window)
 
     def seen(self, values: Tensor) -> Tensor:
-        """The layer's `values` [N or 1, *shape], arranged to broadcast against `weights`."""
+        """Arrange the layer's `values` [N or 1, *shape] to broadcast against `weights`."""
         if self.window is None:
             return values[:, None]
         index = self.window.index
         return values.flatten(1).expand(len(index), -1).gather(1, index.flatten(1)).view_as(index)
 
     def dot(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
-        """[S, N, R]: the rows at `values` [N or 1, *shape]. Other `weights` may stand in for their own."""
+        """Evaluate the rows at `values` [N or 1, *shape], with other `weights` if given. Returns [S, N, R]."""
         weights = self.weights if weights is None else weights
         if self.window is None:
             return (weights.flatten(3) @ values.flatten(1)[:, :, None])[..., 0]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_lm.bounds.forms import Shape
-from robustbench_lm.bounds.maps import LinearMap, Reshape, Scale
+from robustbench_lm.bounds.maps import Diagonal, LinearMap, Reshape
 
 #: Two float32 roundings, relative to the size of a value; and the least normal float32, for underflow.
 ULP = 2.0**-23
@@ -78,7 +78,7 @@ class ReLU:
         return z.relu()
 
     def lines(self, low: Tensor, high: Tensor) -> Lines:
-        """The chord above. Beneath, whichever of the two sides leaves the smaller area."""
+        """Bound the ReLU by its chord above, and beneath by whichever of its two sides leaves the smaller area."""
         below, above = low.clamp_max(0), high.clamp_min(0)
         slope = above / (above - below).clamp_min(1e-300)
         return Lines((above > -below).double(), None, slope, -slope * below)
@@ -98,14 +98,14 @@ class Softplus:
         return (self.beta * z).sigmoid()
 
     def lines(self, low: Tensor, high: Tensor) -> Lines:
-        """It is convex: the tangent at the middle lies beneath, and the chord above."""
+        """Bound the softplus, which is convex, by its chord above and its tangent at the middle beneath."""
         middle, start, end = (low + high) / 2, self(low), self(high)
         tangent, chord = self.slope(middle), ((end - start) / (high - low).clamp_min(1e-12)).clamp(0, 1)
         intercept = torch.maximum(start - chord * low, end - chord * high)
         return Lines(tangent, self(middle) - tangent * middle, chord, intercept)
 
     def rounding(self, high: Tensor) -> Tensor:
-        """Beyond its threshold, torch's softplus is the identity, which is a little too low."""
+        """How far torch's softplus may be from the exact one. Beyond its threshold it is the identity."""
         return 4 * ULP * (high + 1 / self.beta) + math.exp(-self.threshold) / self.beta
 
 
@@ -115,7 +115,7 @@ Node = Input | Affine | Activation
 
 @dataclass(frozen=True)
 class Graph:
-    """`squash` is the final `softmax`, `log_softmax` or `sigmoid` that was left off, as it keeps the order."""
+    """A traced network. `squash` names a final softmax, log-softmax or sigmoid, left off as it keeps the order."""
 
     nodes: tuple[Node, ...]
     squash: str | None = None
@@ -147,7 +147,7 @@ class Graph:
         for place, node in enumerate(self.nodes):
             if isinstance(node, Affine) and len(node.terms) == 1:
                 source, apply = node.terms[0]
-                if source in found and isinstance(apply, Reshape | Scale):
+                if source in found and isinstance(apply, Reshape | Diagonal):
                     found.add(place)
         return frozenset(found)
 

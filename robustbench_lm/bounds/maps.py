@@ -40,7 +40,7 @@ class Reshape:
 
 
 @dataclass(frozen=True)
-class Scale:
+class Diagonal:
     """Each value times its own `factor` [1, *shape]."""
 
     factor: Tensor
@@ -49,7 +49,7 @@ class Scale:
         return x * self.factor
 
     def absolute(self) -> LinearMap:
-        return Scale(self.factor.abs())
+        return Diagonal(self.factor.abs())
 
     def pull(self, form: Form, source: Shape) -> Form:
         return Form(form.weights * form.seen(self.factor), form.window)

@@ -95,8 +95,8 @@ class Enclosure:
     def least(
         self, start: int, form: Form, slopes: Slopes | None = None, lines: dict[int, Lines] | None = None
     ) -> Tensor:
-        """[S, N, R]: a lower bound on each row over the region."""
-        in_ball = self.region.norm == "l2"
+        """Bound each row from below over the region. Returns [S, N, R]."""
+        in_ball = not self.region.norm.is_box
         pulled = self.pull(start, form, (0,) if in_ball else self.graph.pixelwise, slopes, lines)
         total = pulled.offset - pulled.allowance
         for place, part in pulled.forms.items():
@@ -123,19 +123,19 @@ class Enclosure:
             side[place] = flat.scatter(1, units, sign * best).view_as(side[place])
 
     def loosest(self, place: int, most: int) -> Tensor:
-        """[N, at most `most`]: the units of an activation's input that its lines fit worst, as flat places."""
+        """Find up to `most` units of an activation's input that its lines fit worst. Returns flat places [N, R]."""
         node = self.graph.activations[place]
         low, high = self.low[node.source].flatten(1), self.high[node.source].flatten(1)
         slack = (-low).clamp_min(0) * high.clamp_min(0) if isinstance(node, ReLU) else high - low
         return slack.topk(min(most, int((slack > 0).sum(1).max())), sorted=False).indices
 
-    def gap_rows(self, y: Tensor, rivals: Tensor) -> Form:
-        """The logit of `y` [N] minus that of each of `rivals` [N, R]."""
+    def margin_rows(self, y: Tensor, target_classes: Tensor) -> Form:
+        """The logit of `y` [N] minus that of each of `target_classes` [N, R]."""
         classes = self.graph.classes
-        return Form((F.one_hot(y, classes)[:, None] - F.one_hot(rivals, classes)).double()[None])
+        return Form((F.one_hot(y, classes)[:, None] - F.one_hot(target_classes, classes)).double()[None])
 
-    def interval_gaps(self, rows: Form) -> Tensor:
-        """[N, R] from intervals alone, taken at the last activations so that the head's rows can cancel."""
+    def interval_margins(self, rows: Form) -> Tensor:
+        """Bound logit margins [N, R] by the intervals of the last activations, so that the head's rows can cancel."""
         pulled = self.pull(self.graph.output, rows, {0, *self.graph.activations})
         boxes = (self.least_in_box(place, form) for place, form in pulled.forms.items())
         return sum(boxes, pulled.offset - pulled.allowance)[0].nan_to_num(-torch.inf, -torch.inf, -torch.inf)

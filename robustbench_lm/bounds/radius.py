@@ -16,25 +16,26 @@ _GAINS = (1.02, 1.03, 1.05, 1.08)
 
 
 def largest_radius(prover: Prover, region: Region, y: Tensor) -> Tensor:
-    """float64 [N]: at least `region.radius`, which is proved already. Infinite if the whole box is safe."""
-    low, high = region.bounds
-    whole = (high - low) * (1 if region.norm == "linf" else math.sqrt(region.x[0].numel()))
+    """Find the largest radius that can be proved, from `region.radius` up: float64 [N], infinite for the box."""
+    whole = region.norm.diameter(region.bounds, region.x[0].numel())
     radius = _search(prover, region, y, whole).maximum(region.radius)
     rows = ((radius > 0) & (radius < whole)).nonzero()[:, 0]
     for gain in _GAINS if prover.has_slopes else ():
         trial = replace(region[rows], radius=radius[rows] * gain)
-        rows = rows[prover.gaps(trial, y[rows], Effort.OUTPUT_SLOPES).amin(1) > 0]
+        rows = rows[prover.margins(trial, y[rows], Effort.OUTPUT_SLOPES).amin(1) > 0]
         radius[rows] *= gain
     return radius.where(radius < whole, math.inf)
 
 
 def _search(prover: Prover, region: Region, y: Tensor, whole: float) -> Tensor:
-    """The share of the clean gap that the bound loses is nearly a power of the radius, so the secant method
-    runs on their logarithms. It bisects whenever that would leave the bracket."""
+    """Search for the radius at which the linear bound reaches zero, by the secant method with bisection.
+
+    It runs on logarithms, since the share of the logit margin that is lost is nearly a power of the radius.
+    """
 
     def bound(rows: Tensor, radius: Tensor) -> Tensor:
         trial = replace(region[rows], radius=radius)
-        return prover.gaps(trial, y[rows], Effort.LINEAR, settle=False).amin(1)
+        return prover.margins(trial, y[rows], Effort.LINEAR, settle=False).amin(1)
 
     precision, steps = _OTHERWISE if prover.graph.activations else _LINEAR
     proved = torch.zeros_like(region.radius)
@@ -43,10 +44,10 @@ def _search(prover: Prover, region: Region, y: Tensor, whole: float) -> Tensor:
     radius = region.radius[rows].clamp(whole * 2e-3, whole)
     failed, before = torch.full_like(radius, math.inf), None
     for _ in range(steps):
-        gap = bound(rows, radius)
-        proved[rows] = radius.where(gap > 0, proved[rows])
-        low, failed = proved[rows], failed.where(gap > 0, radius)
-        point = torch.stack([radius.log(), (1 - gap / clean[rows]).clamp_min(1e-12).log()])
+        margin = bound(rows, radius)
+        proved[rows] = radius.where(margin > 0, proved[rows])
+        low, failed = proved[rows], failed.where(margin > 0, radius)
+        point = torch.stack([radius.log(), (1 - margin / clean[rows]).clamp_min(1e-12).log()])
         power = 1.5 if before is None else (point[1] - before[1]) / (point[0] - before[0])
         root = (point[0] - point[1] / power).exp()
         found = (root >= low) & (root <= low * (1 + precision)) & (before is not None)

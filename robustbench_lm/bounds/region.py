@@ -13,7 +13,7 @@ from robustbench_lm.threat import Bounds, Norm, per_example
 
 @dataclass(frozen=True)
 class Region:
-    """`x` [N, ...] and `radius` [N] are float64."""
+    """A ball around each example, cut by the box. `x` [N, ...] and `radius` [N] are float64."""
 
     x: Tensor
     radius: Tensor
@@ -35,7 +35,7 @@ class Region:
         )
 
     def least_in_ball(self, form: Form, iterations: int) -> Tensor:
-        """[S, N, R]: a lower bound on each row over the l2 region, which more `iterations` make exact.
+        """Bound each row from below over the l2 region, as [S, N, R]. More `iterations` make it exact.
 
         For any t > 0, the least of a.d + (|d|^2 - r^2) / 2t over the box is such a bound (weak duality), and
         each coordinate reaches it by moving t |a| downhill or up to the box. The best t makes |d| = r. As |d|^2

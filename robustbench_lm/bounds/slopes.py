@@ -46,17 +46,17 @@ class _Adam:
         self.state = {key: values[:, :, rows] for key, values in self.state.items()}
 
 
-def optimise(known: Enclosure, rows: Form, gaps: Tensor, steps: int, most_units: dict[int, int]) -> Tensor:
-    """Raise the bounds `gaps` [N, R] on `rows` until they are positive.
+def optimise(known: Enclosure, rows: Form, margins: Tensor, steps: int, most_units: dict[int, int]) -> Tensor:
+    """Raise the bounds `margins` [N, R] on `rows` until they are positive.
 
     The intervals of up to `most_units[activation]` hidden units are narrowed in the same climb.
     """
-    graph, adam, best = known.graph, _Adam(), gaps.clone()
+    graph, adam, best = known.graph, _Adam(), margins.clone()
     units = {
         graph.activations[place].source: known.loosest(place, most) for place, most in most_units.items()
     }
     units = {node: chosen for node, chosen in sorted(units.items()) if chosen.numel() and graph.depth[node]}
-    live, history = torch.arange(len(gaps), device=gaps.device), []
+    live, history = torch.arange(len(margins), device=margins.device), []
     for step in range(steps):
         with torch.enable_grad():
             trial = replace(known, low=list(known.low), high=list(known.high))

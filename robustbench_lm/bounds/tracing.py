@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from robustbench_lm.bounds.aliases import AliasTracker
 from robustbench_lm.bounds.graph import Affine, Graph, Node, UnsupportedError, sources
-from robustbench_lm.bounds.ledger import Ledger
 from robustbench_lm.bounds.maps import Reshape, Select
 from robustbench_lm.bounds.translation import RULES, Arguments
 from robustbench_lm.errors import describe
@@ -50,7 +50,7 @@ def trace(model: nn.Module, example: Tensor) -> Graph:
     x = example.expand(_EXAMPLES, *example.shape).clone(memory_format=torch.contiguous_format)
     if x.dtype not in (torch.float32, torch.float64):
         raise UnsupportedError(f"it computes in {x.dtype}, and the bounds allow for float32 rounding only")
-    recorder = _Recorder(Ledger(x))
+    recorder = _Recorder(AliasTracker(x))
     try:
         with torch.no_grad(), _naming(model, recorder.layers), _Guard(recorder), recorder:
             out = model(x)
@@ -67,9 +67,9 @@ def trace(model: nn.Module, example: Tensor) -> Graph:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, tracker: AliasTracker) -> None:
         super().__init__()
-        self.ledger, self.busy = ledger, False
+        self.tracker, self.busy = tracker, False
         self.layers: list[str] = []
         self.refusal: str | None = None
         # A squash is a stand-in node, which nothing may read: its place gives its kind and whose it is.
@@ -88,7 +88,7 @@ class _Recorder(TorchDispatchMode):
         try:
             if torch.Tag.nondeterministic_seeded in func.tags:
                 raise UnsupportedError("is random")
-            if not any(map(self.ledger.follows, tree_leaves((args, kwargs)))):
+            if not any(map(self.tracker.follows, tree_leaves((args, kwargs)))):
                 return func(*args, **kwargs)
             return self._record(func, name if func.namespace == "aten" else str(func), args, kwargs)
         except UnsupportedError as error:
@@ -98,7 +98,7 @@ class _Recorder(TorchDispatchMode):
             self.busy = was_busy
 
     def _record(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        ledger, named = self.ledger, _by_name(func, args, kwargs)
+        tracker, named = self.tracker, _by_name(func, args, kwargs)
         if name in _BLANKS or name in _VIEWS or (func.is_view and "dtype" not in named):
             return func(*args, **kwargs)
         if "out" in named and name in _MOVES:
@@ -106,42 +106,42 @@ class _Recorder(TorchDispatchMode):
         if name in _MOVES:
             tags = self._moved(func, name, named)
             out = func(*args, **kwargs)
-            ledger.retag(out, tags)
+            tracker.retag(out, tags)
             if name in ("_to_copy", "copy", "cat") and self._narrows(named, out):
-                source = ledger.read(out)
-                shape = ledger.nodes[source].shape
-                ledger.write(out, ledger.add(Affine(shape, ((source, Reshape(shape)),), summands=1)))
+                source = tracker.read(out)
+                shape = tracker.nodes[source].shape
+                tracker.write(out, tracker.add(Affine(shape, ((source, Reshape(shape)),), summands=1)))
             return out
         if name in _SQUASHES or name == "log":
             node = self._squash(name, named)
         elif name in RULES:
-            node = RULES[name](ledger, named)
+            node = RULES[name](tracker, named)
         else:
             raise UnsupportedError("the bounds do not cover")
         out = func(*args, **kwargs)
         values, *others = tree_leaves(out)
-        ledger.write(values, node)
+        tracker.write(values, node)
         if others and "max_pool" in name:
-            ledger.forbid(others[0])  # where the maxima are
+            tracker.forbid(others[0])  # where the maxima are
         return out
 
     def _narrows(self, named: Arguments, out: Tensor) -> bool:
-        wide = (self.ledger.follows(value) and value.dtype == torch.float64 for value in tree_leaves(named))
+        wide = (self.tracker.follows(value) and value.dtype == torch.float64 for value in tree_leaves(named))
         return out.dtype == torch.float32 and any(wide)
 
     def _moved(self, func: Any, name: str, named: Arguments) -> Tensor:
         if name in ("_to_copy", "copy"):
-            return self.ledger.tags(named["src" if name == "copy" else "self"]).expand(named["self"].shape)
+            return self.tracker.tags(named["src" if name == "copy" else "self"]).expand(named["self"].shape)
         # Tags are whole numbers that float64 holds exactly, and every kernel takes float64.
         carried = {key: named[key] for key in ("self", "tensors") if key in named}
-        tagged = named | tree_map_only(Tensor, lambda value: self.ledger.tags(value).double(), carried)
-        if any(map(self.ledger.follows, tree_leaves([named[key] for key in named.keys() - carried.keys()]))):
+        tagged = named | tree_map_only(Tensor, lambda value: self.tracker.tags(value).double(), carried)
+        if any(map(self.tracker.follows, tree_leaves([named[key] for key in named.keys() - carried.keys()]))):
             raise UnsupportedError("picks values by the input")
         return func(**tagged | ({"value": 0} if "value" in named else {})).long()
 
     def _squash(self, name: str, named: Arguments) -> int:
-        source = self.ledger.read(named["self"])
-        shape = self.ledger.nodes[source].shape
+        source = self.tracker.read(named["self"])
+        shape = self.tracker.nodes[source].shape
         if name == "log":
             if self._squashes.get(source, ("",))[0] != "softmax":
                 raise UnsupportedError("the bounds do not cover")
@@ -155,21 +155,21 @@ class _Recorder(TorchDispatchMode):
             kind, classes = _SQUASHES[name], named["self"].shape[named["dim"]]
             if named["dim"] % named["self"].ndim == 0 or not 1 < classes == named["self"][0].numel():
                 raise UnsupportedError("the bounds cover only over the classes, as the last step")
-        node = self.ledger.add(Affine(shape, ((source, Reshape(shape)),)))
+        node = self.tracker.add(Affine(shape, ((source, Reshape(shape)),)))
         self._squashes[node] = kind, self.where(kind)
         return node
 
     def _beneath(self, squash: int) -> int:
-        node = self.ledger.nodes[squash]
+        node = self.tracker.nodes[squash]
         assert isinstance(node, Affine)
         return node.terms[0][0]
 
     def graph(self, out: Tensor) -> Graph:
-        ledger = self.ledger
-        last = ledger.read(out if out.ndim == 2 else out[:, None])
-        while _only_reshapes(ledger.nodes[last]) and last not in self._squashes:
+        tracker = self.tracker
+        last = tracker.read(out if out.ndim == 2 else out[:, None])
+        while _only_reshapes(tracker.nodes[last]) and last not in self._squashes:
             last = self._beneath(last)
-        for node in ledger.nodes:
+        for node in tracker.nodes:
             for source in sources(node):
                 if source in self._squashes and not (source == last and _only_reshapes(node)):
                     raise self.refuse(
@@ -183,7 +183,7 @@ class _Recorder(TorchDispatchMode):
             if width == 1
             else Affine((width,), ((last, Reshape((width,))),))
         )
-        return Graph((*ledger.nodes, logits), self._squashes[last][0] if last in self._squashes else None)
+        return Graph((*tracker.nodes, logits), self._squashes[last][0] if last in self._squashes else None)
 
 
 class _Guard(TorchFunctionMode):
@@ -195,7 +195,7 @@ class _Guard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, recorder = getattr(func, "__name__", ""), self.recorder
-        if name in _ESCAPES and not recorder.busy and any(map(recorder.ledger.follows, tree_leaves(args))):
+        if name in _ESCAPES and not recorder.busy and any(map(recorder.tracker.follows, tree_leaves(args))):
             shown = "data =" if name == "__set__" else name
             raise recorder.refuse(f"{recorder.where(shown)}, which hides values from the trace")
         return func(*args, **(kwargs or {}))

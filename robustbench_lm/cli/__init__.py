@@ -29,7 +29,7 @@ def _terminate(*_: object) -> None:
 
 class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """`run` may be left out."""
+        """Insert the command `run` where none is named."""
         if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
             meant = get_close_matches(args[0], self.commands, n=1, cutoff=0.75)
             if meant and not Path(args[0]).exists():

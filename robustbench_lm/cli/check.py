@@ -25,16 +25,16 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
     "--tolerance",
     "tolerances",
     multiple=True,
-    metavar="[FIGURE=]DROP",
+    metavar="[METRIC=]DROP",
     help="The drop that is accepted. The default, 0.02, is 2 points of accuracy and 2% of a median margin. "
-    "Repeat it to set one for a figure.",
+    "Repeat it to set one for a metric.",
 )
 @click.option(
     "--floor",
     "floors",
     multiple=True,
-    metavar="FIGURE=VALUE",
-    help="Fail if the figure is below this value, whatever the baseline has. Repeatable.",
+    metavar="METRIC=VALUE",
+    help="Fail if the metric is below this value, whatever the baseline has. Repeatable.",
 )
 @click.option("--strict", is_flag=True, help="Fail when the data cannot tell.")
 @click.option("--junit", type=_FILE, help="Write JUnit XML here.")
@@ -50,7 +50,7 @@ def check(
 ) -> None:
     """Fail if RUN_DIR is worse than BASELINE_DIR in clean accuracy, robust accuracy or median margin.
 
-    Two evals are paired by example, two runs by seed. A FIGURE is clean_accuracy,
+    Two evals are paired by example, two runs by seed. A METRIC is clean_accuracy,
     robust_accuracy[:NORM[:EPS]] or median_margin[:NORM].
 
     \b
@@ -90,21 +90,20 @@ def baseline(run_dir: Path, dest: Path) -> None:
 
 def _limits(tolerances: tuple[str, ...], floors: tuple[str, ...]) -> dict[str, Any]:
     """The options as `gate.check`'s keywords."""
-    tolerated, least = _by_figure("--tolerance", tolerances), _by_figure("--floor", floors)
+    tolerated, least = _by_metric("--tolerance", tolerances), _by_metric("--floor", floors)
     if "" in least:
-        raise InputError("--floor needs a figure, as in --floor clean_accuracy=0.95")
+        raise InputError("--floor needs a metric, as in --floor clean_accuracy=0.95")
     default = {"tolerance": tolerated.pop("")} if "" in tolerated else {}
     return default | {"tolerances": tolerated, "floors": least}
 
 
-def _by_figure(option: str, given: tuple[str, ...]) -> dict[str, float]:
+def _by_metric(option: str, given: tuple[str, ...]) -> dict[str, float]:
     with located(option):
-        return {figure: parse_number(number) for figure, _, number in (g.rpartition("=") for g in given)}
+        return {metric: parse_number(number) for metric, _, number in (g.rpartition("=") for g in given)}
 
 
 def _write_reports(result: CheckResult, junit: Path | None, markdown: Path | None) -> None:
-    from robustbench_lm.gate.junit import to_junit
-    from robustbench_lm.gate.pull_request import to_markdown
+    from robustbench_lm.gate.formats import to_junit, to_markdown
     from robustbench_lm.store import writing
 
     for path, render in ((junit, to_junit), (markdown, to_markdown)):

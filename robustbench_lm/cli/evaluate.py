@@ -118,10 +118,13 @@ def eval_command(out: Path | None, store: Path | None, device: str, **options: A
     MODEL is file.py:function or package.module:function, which returns a torch.nn.Module; a .pt2 export;
     timm:NAME; or a checkpoint that `run` wrote. Python files and .pt2 files are code: use only those you trust.
     """
-    from robustbench_lm.runner import Assessment, assess
+    from robustbench_lm.single.inputs import EvalOptions
+    from robustbench_lm.single.run import run_eval
 
     command = shlex.join(["run-bench", *sys.argv[1:]])
-    run = assess(Assessment(**options), command=command, out=out, store=store, device=device, progress=True)
+    run = run_eval(
+        EvalOptions(**options), command=command, out=out, store=store, device=device, progress=True
+    )
     for note in run.manifest.notes:
         click.echo(f"Note: {note}")
     show_outcome(run)

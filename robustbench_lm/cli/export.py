@@ -27,9 +27,13 @@ def export(checkpoint: Path, out: Path | None, plugins: tuple[Path, ...]) -> Non
 
     for path in plugins:
         import_file(path)
-    intake = export_checkpoint(checkpoint, out)
-    values = "features as the table has them" if intake.origin and intake.origin.scale else "values in [0, 1]"
-    names = [name for name, *_ in intake.outputs]
+    input_spec = export_checkpoint(checkpoint, out)
+    values = (
+        "features as the table has them"
+        if input_spec.origin and input_spec.origin.scale
+        else "values in [0, 1]"
+    )
+    names = [name for name, *_ in input_spec.outputs]
     click.echo(f"Wrote {out}. Load it with torch.export.load({str(out)!r}).module()")
-    click.echo(f"It takes float32 [N, {', '.join(map(str, intake.shape or ()))}]: {values}.")
+    click.echo(f"It takes float32 [N, {', '.join(map(str, input_spec.shape or ()))}]: {values}.")
     click.echo(f"It gives logits for: {', '.join(names[:20])}{', ...' * (len(names) > 20)}")

@@ -45,9 +45,12 @@ def _components(kind: Any, plugins: tuple[Path, ...]) -> Iterator[tuple[str, str
         registry.import_file(path)
     for name, found in sorted(registry.components(kind).items()):
         settings = [
-            key
-            if field.is_required()
-            else f"{key}={json.dumps(field.default, default=str, separators=(',', ':'))}"
+            "/".join(dict.fromkeys([key, found.key_name(key)]))
+            + (
+                ""
+                if field.is_required()
+                else f"={json.dumps(field.default, default=str, separators=(',', ':'))}"
+            )
             for key, field in found.schema.model_fields.items()
         ]
         yield (

@@ -25,7 +25,7 @@ def report(run_dirs: tuple[Path, ...], out: Path | None) -> None:
     from robustbench_lm.errors import InputError
     from robustbench_lm.report import write_report
     from robustbench_lm.report.merging import merge
-    from robustbench_lm.runfolder import read_run, write_run
+    from robustbench_lm.results.folder import read_run, write_run
 
     sources = {folder.resolve(): folder for folder in run_dirs}
     runs = [read_run(folder) for folder in sources.values()]

@@ -14,7 +14,8 @@ from robustbench_lm.cli.shared import device_option, out_option, show_outcome, s
 from robustbench_lm.errors import BenchError
 
 if TYPE_CHECKING:
-    from robustbench_lm.runner import Outlook, ShardResult
+    from robustbench_lm.study.dry_run import DryRun
+    from robustbench_lm.study.run import ShardResult
 
 
 @click.command()
@@ -54,21 +55,20 @@ def run(config: str, shard: str | None, dry_run: bool, **options: Any) -> None:
     check_device_name(options["device"])
     part = str(Shard() if shard is None else Shard.parse(shard))
     with _without_collection():
-        from robustbench_lm import runner
+        from robustbench_lm.study import dry_run as dry
+        from robustbench_lm.study import run as study
 
     if dry_run:
-        _show_outlook(
-            runner.outlook(config, store=options["store"], overrides=options["overrides"], shard=part)
-        )
+        _show_dry_run(dry.dry_run(config, store=options["store"], overrides=options["overrides"], shard=part))
     elif shard is None:
-        show_outcome(runner.run(config, progress=True, **options))
+        show_outcome(study.run(config, progress=True, **options))
     else:
-        _show_shard(part, runner.run_shard(config, part, progress=True, **options))
+        _show_shard(part, study.run_shard(config, part, progress=True, **options))
 
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """torch's import makes a great many objects that live for ever, which the collector need never visit."""
+    """Keep the garbage collector away from torch's import, whose many objects live for ever."""
     if "torch" in sys.modules:
         yield
         return
@@ -80,9 +80,9 @@ def _without_collection() -> Iterator[None]:
         gc.enable()
 
 
-def _show_outlook(outlook: Outlook) -> None:
-    click.echo(f"{outlook.name}: {outlook.trials} trials")
-    for stage, (cached, total) in outlook.stages.items():
+def _show_dry_run(dry_run: DryRun) -> None:
+    click.echo(f"{dry_run.name}: {dry_run.trials} trials")
+    for stage, (cached, total) in dry_run.stages.items():
         click.echo(f"  {stage:<11}{cached:>6} cached{total - cached:>7} remaining")
 
 

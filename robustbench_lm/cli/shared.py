@@ -10,7 +10,7 @@ import click
 from robustbench_lm.errors import BenchError
 
 if TYPE_CHECKING:
-    from robustbench_lm.runfolder import Run
+    from robustbench_lm.results.folder import Run
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 out_option = click.option(
@@ -48,7 +48,7 @@ def show_outcome(run: Run) -> None:
         table.add_row(*row)
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 160  # a log has no width, and a folded figure cannot be searched for
+        console.width = 160  # a log has no width, and a folded value cannot be searched for
     console.print(table)
 
     manifest = run.manifest

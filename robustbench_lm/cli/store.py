@@ -13,7 +13,7 @@ from robustbench_lm.cli.shared import store_option
 from robustbench_lm.errors import InputError
 
 if TYPE_CHECKING:
-    from robustbench_lm.store.upkeep import Entry
+    from robustbench_lm.store.cleanup import StoredFile
 
 
 @click.group("store")
@@ -25,13 +25,13 @@ def store_command() -> None:
 @store_option
 def size(store: Path | None) -> None:
     """Show the store's files and their size, by kind."""
-    from robustbench_lm.store import DEFAULT_STORE, upkeep
+    from robustbench_lm.store import DEFAULT_STORE, cleanup
 
-    records = upkeep.existing_store(store or DEFAULT_STORE)
-    found = list(upkeep.entries(records))
+    records = cleanup.existing_store(store or DEFAULT_STORE)
+    found = list(cleanup.stored_files(records))
     click.echo(records.root)
-    for shelf in ("trainings", "evaluations", "unfinished"):
-        click.echo(f"  {shelf:<13}{_amount([entry for entry in found if entry.shelf == shelf])}")
+    for kind in ("trainings", "evaluations", "unfinished"):
+        click.echo(f"  {kind:<13}{_amount([entry for entry in found if entry.kind == kind])}")
     click.echo(f"  {'total':<13}{_amount(found)}")
 
 
@@ -59,16 +59,16 @@ def prune(
     With both --keep and --unused-for, only what meets both conditions is removed. Run folders are complete
     without the store, and stay as they are.
     """
-    from robustbench_lm.store import DEFAULT_STORE, upkeep
+    from robustbench_lm.store import DEFAULT_STORE, cleanup
 
     if overrides and not keep:
         raise InputError("--set changes the configs given with --keep, and there are none")
-    records, keys = upkeep.existing_store(store or DEFAULT_STORE), None
+    records, keys = cleanup.existing_store(store or DEFAULT_STORE), None
     if keep:
-        from robustbench_lm.runner import needed_keys
+        from robustbench_lm.study.dry_run import needed_keys
 
         keys = {key for config in keep for key in needed_keys(config, overrides)}
-    pruning = upkeep.plan_pruning(records, keep=keys, unused_days=unused_for)
+    pruning = cleanup.plan_pruning(records, keep=keys, unused_days=unused_for)
     click.echo(f"Damaged or left over: {_amount(pruning.waste)}")
     click.echo(f"No longer wanted:     {_amount(pruning.unwanted)}")
     if pruning.unwanted and not (yes or dry_run or _confirmed()):
@@ -76,7 +76,7 @@ def prune(
             "nothing was removed. That work would have to be done again; add --yes to remove it."
         )
     if not dry_run:
-        upkeep.remove([*pruning.waste, *pruning.unwanted])
+        cleanup.remove([*pruning.waste, *pruning.unwanted])
     click.echo("Nothing was removed." if dry_run or not (pruning.waste or pruning.unwanted) else "Removed.")
 
 
@@ -87,7 +87,7 @@ def _confirmed() -> bool:
         return False
 
 
-def _amount(found: Sequence[Entry]) -> str:
+def _amount(found: Sequence[StoredFile]) -> str:
     count = sum(entry.size for entry in found)
     scale, unit = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
     return f"{len(found):>7,} files {count / scale:>7.1f} {unit}"

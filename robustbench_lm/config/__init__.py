@@ -11,24 +11,6 @@ from robustbench_lm.config.schema import (
     TrainSettings,
     TuningSettings,
     ValidationSettings,
+    default_batch_size,
 )
 from robustbench_lm.config.settings import Settings, validate
-
-__all__ = [
-    "Choice",
-    "Config",
-    "EvaluateSettings",
-    "LoadedConfig",
-    "Method",
-    "Regimes",
-    "Settings",
-    "TrainSettings",
-    "TuningSettings",
-    "ValidationSettings",
-    "find_shipped",
-    "load_config",
-    "read_yaml",
-    "shipped",
-    "validate",
-    "with_value",
-]

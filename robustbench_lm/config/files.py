@@ -68,7 +68,7 @@ def parse_yaml(source: bytes | str) -> Any:
 
 
 def _invisible(source: bytes | str, line: int) -> str:
-    """The cause of an error, where it is a character that looks like a space."""
+    """Name a character near the line of an error that looks like a space and is none."""
     text = source if isinstance(source, str) else source.decode(errors="replace")
     near = "".join(text.splitlines()[max(0, line - 1) : line + 1])
     found = [name for mark, name in (("\t", "tab"), ("\xa0", "no-break space")) if mark in near]

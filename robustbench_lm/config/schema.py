@@ -1,7 +1,8 @@
 """The keys of a benchmark config. Components' own settings are checked by the registry."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,7 +19,7 @@ from pydantic import model_validator as on_model
 
 from robustbench_lm.config.settings import Settings, Several
 from robustbench_lm.errors import InputError
-from robustbench_lm.threat import NORMS, Norm, check_eps
+from robustbench_lm.threat import NORMS, NormName, check_eps
 
 Rate = Annotated[float, Field(ge=0, le=1)]
 Grid = dict[str, Annotated[Several[Any], Field(min_length=1)]]
@@ -45,7 +46,7 @@ class Choice(Settings):
 
 
 def _as_files(given: Any) -> Any:
-    """`{path: FILE}`, and a name that can only be a path, stand for the data set `files`."""
+    """Expand `{path: FILE}`, or a name that can only be a path, into the data set `files`."""
     given = {"name": given} if isinstance(given, str) else given
     if not isinstance(given, Mapping):
         return given
@@ -180,7 +181,7 @@ class Threats(Settings):
             check_eps(eps, info.field_name)
         return tuple(sorted(values))
 
-    def by_norm(self) -> dict[Norm, tuple[float, ...]]:
+    def by_norm(self) -> dict[str, tuple[float, ...]]:
         return {norm: getattr(self, norm) for norm in NORMS if getattr(self, norm)}
 
 
@@ -194,12 +195,17 @@ class PairsFile(Settings):
 Measure = Literal["features", "verification", "layer-margins"]
 
 
+def default_batch_size(input_shape: Sequence[int]) -> int:
+    """The attacks' default batch size. It changes results, so it depends on the input and not on the machine."""
+    return max(8, min(256, 2**21 // math.prod(input_shape)))
+
+
 class EvaluateSettings(Settings):
     """What is measured on each trained model."""
 
     suite: Annotated[Several[str], Field(min_length=1)] = ("textbook", "standard")
     threats: Threats = Threats(linf=(0.05, 0.1), l2=(1, 2))
-    margins: Several[Norm] = ("l2",)
+    margins: Several[NormName] = ("l2",)
     examples: PositiveInt | None = 500
     cells: Literal["all", "clean"] = "all"
     transfer: bool = True
@@ -229,7 +235,7 @@ class Config(Settings):
 
     @classmethod
     def expand(cls, given: Any) -> Any:
-        """The default model needs images, so a table has a default of its own."""
+        """Make `mlp` the default model for a table, since the usual default needs images."""
         if not isinstance(given, Mapping):
             return given
         if "label" in given:
@@ -252,7 +258,7 @@ class Config(Settings):
     @on_field("methods", mode="before")
     @classmethod
     def _name_methods(cls, given: Any) -> Any:
-        """A plain list of losses names each method after its loss."""
+        """Turn a plain list of losses into methods that are named after them."""
         if isinstance(given, list) and all(isinstance(name, str) for name in given):
             return dict.fromkeys(given)
         if isinstance(given, Mapping):

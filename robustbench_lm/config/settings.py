@@ -4,7 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from robustbench_lm.errors import InputError, unknown
 from robustbench_lm.threat import parse_number
@@ -28,6 +36,11 @@ def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
 
 
+def formerly(name: str) -> Any:
+    """Annotate a renamed setting. The released `name` still works, and stays the one in store keys."""
+    return Field(serialization_alias=name)
+
+
 class Settings(BaseModel):
     """Frozen settings that refuse unknown keys and read `8/255` as a number."""
 
@@ -39,10 +52,14 @@ class Settings(BaseModel):
         given = cls.expand({} if given is None else given)
         if not isinstance(given, Mapping):
             return given
-        values = {}
+        renamed = {field.serialization_alias or name: name for name, field in cls.model_fields.items()}
+        values: dict[str, Any] = {}
         for key, value in given.items():
+            key = renamed.get(key, key)
             if key not in cls.model_fields:
                 raise unknown("key", key, cls.model_fields)
+            if key in values:
+                raise InputError(f"{key} is given twice, once as {cls.model_fields[key].serialization_alias}")
             types = _leaf_types(cls.model_fields[key].annotation)
             numeric = types & {int, float} and not types & {str, bool}
             values[key] = _read_numbers(value, key) if numeric else value

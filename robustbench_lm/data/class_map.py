@@ -6,10 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from robustbench_lm.data.class_names import class_key, is_number
-from robustbench_lm.data.examples import Examples
-from robustbench_lm.data.intake import Outputs
+from robustbench_lm.data.examples import Examples, class_key, is_number
 from robustbench_lm.errors import InputError, describe, located, unknown
+
+#: For each output, the names that it goes by. The first is the one that reports show.
+Outputs = tuple[tuple[str, ...], ...]
 
 
 @dataclass(frozen=True)

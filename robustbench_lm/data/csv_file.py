@@ -17,13 +17,13 @@ Row = tuple[int, list[str]]
 
 
 def column_key(name: str) -> str:
-    """What two spellings of one column's name have in common."""
+    """Normalise a column's name, ignoring case, underscores and spacing."""
     return " ".join(name.replace("_", " ").split()).casefold()
 
 
 @dataclass(frozen=True)
 class CsvFile:
-    """`columns` are the header's names. Unnamed columns before them, as pandas and R write, are left out."""
+    """A CSV file with its header found. Unnamed columns before `columns`, as pandas and R write, are left out."""
 
     path: Path
     delimiter: str
@@ -51,7 +51,7 @@ class CsvFile:
 
 
 def open_csv(path: Path, column: str) -> CsvFile:
-    """The table whose header names `column`. Of several such rows, the one with the most names is the header."""
+    """Find the delimiter and the header: the row with the most names, among those that name `column`."""
     tops = {mark: list(islice(_rows(path, mark), _ROWS_ABOVE_HEADER + 1)) for mark in _DELIMITERS}
     rows = [(mark, line, cells) for mark, top in tops.items() for line, cells in top]
     if not rows:

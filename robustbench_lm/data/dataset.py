@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from robustbench_lm.data.scaling import Scale
-from robustbench_lm.data.stream import Stream
-from robustbench_lm.data.torch_dataset import stream_dataset
+from robustbench_lm.data.stream import Stream, stream_dataset
 from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.registry import Spec
 from robustbench_lm.seeds import generator, seeded

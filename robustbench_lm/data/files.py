@@ -10,11 +10,10 @@ from torch import Tensor
 
 from robustbench_lm.config.settings import Several
 from robustbench_lm.data import table
-from robustbench_lm.data.class_names import class_key
 from robustbench_lm.data.dataset import Dataset, as_split
-from robustbench_lm.data.examples import Examples, Part
+from robustbench_lm.data.examples import Examples, Part, class_key
 from robustbench_lm.data.folder import read_folder
-from robustbench_lm.data.images import Framing
+from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.npz import read_archive
 from robustbench_lm.data.scaling import Scale, clipped
 from robustbench_lm.errors import InputError, located
@@ -22,27 +21,32 @@ from robustbench_lm.registry import register
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read a file. Each kind of file takes the settings that concern it."""
 
     label: str | None = None
     ignore: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
-    framing: Framing = Framing()  # noqa: RUF009  (it is frozen)
+    image_format: ImageFormat = ImageFormat()  # noqa: RUF009  (it is frozen)
     shape: tuple[int, ...] | None = None
 
-    def like(self, examples: Examples) -> "Reading":
-        """For a second file, which must give the same inputs as the first."""
+    def like(self, examples: Examples) -> "ReadOptions":
+        """The options for a second file, which must give the same inputs as `examples`."""
         shape = tuple(examples.x.shape[1:])
         return replace(
-            self, columns=examples.columns, framing=framing_for(shape) or self.framing, shape=shape
+            self,
+            columns=examples.columns,
+            image_format=image_format_for(shape) or self.image_format,
+            shape=shape,
         )
 
 
-def framing_for(shape: tuple[int, ...] | None) -> Framing | None:
-    """None unless `shape` is that of a grey or colour image."""
+def image_format_for(shape: tuple[int, ...] | None) -> ImageFormat | None:
+    """The format of images of that shape, or None unless it is that of a grey or colour image."""
     return (
-        Framing(shape[0], (shape[1], shape[2])) if shape and len(shape) == 3 and shape[0] in (1, 3) else None
+        ImageFormat(shape[0], (shape[1], shape[2]))
+        if shape and len(shape) == 3 and shape[0] in (1, 3)
+        else None
     )
 
 
@@ -50,27 +54,27 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in table.SUFFIXES and not path.is_dir()
 
 
-def read_part(path: Path, part: Part, reading: Reading) -> Examples | None:
+def read_part(path: Path, part: Part, options: ReadOptions) -> Examples | None:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     if path.is_dir():
-        return read_folder(path, part, reading.framing)
+        return read_folder(path, part, options.image_format)
     with located(path):
         if path.suffix.lower() == ".npz":
-            return read_archive(path, part, reading.shape)
+            return read_archive(path, part, options.shape)
         if not is_table(path):
             raise InputError("expected an .npz archive, a .csv or .tsv table, or a folder of images")
         return (
-            table.read_table(path, reading.label, reading.ignore, reading.columns)
+            table.read_table(path, options.label, options.ignore, options.columns)
             if part == "whole"
             else None
         )
 
 
-def read_either(path: Path, part: Part, reading: Reading) -> tuple[Examples, bool]:
+def read_either(path: Path, part: Part, options: ReadOptions) -> tuple[Examples, bool]:
     """That part, or all the examples of a file that has no parts; and whether it was all of them."""
-    found = read_part(path, part, reading)
-    whole = found or read_part(path, "whole", reading)
+    found = read_part(path, part, options)
+    whole = found or read_part(path, "whole", options)
     if whole is None:
         raise InputError(f"{path} has no {part} examples")
     return whole, found is None
@@ -88,22 +92,22 @@ def files(
 ) -> Dataset:
     """An .npz archive, a CSV table or a folder of images by class. Write it as {path: FILE_OR_FOLDER}."""
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
-    reading, source = Reading(label, ignore, framing=Framing(channels, size)), Path(path)
+    options, source = ReadOptions(label, ignore, image_format=ImageFormat(channels, size)), Path(path)
     check_options(source, table=bool(label or ignore), images=bool(size or channels))
-    train, whole = read_either(source, "train", reading)
+    train, whole = read_either(source, "train", options)
     if whole and not test:
         if train.columns:
             with located(path):
                 _check_labels(train)
         train, held = train.four_to_one()
     else:
-        held = read_either(Path(test or path), "test", reading.like(train))[0]
+        held = read_either(Path(test or path), "test", options.like(train))[0]
     with located(path):
         return _dataset(train, held, label)
 
 
 def check_options(path: Path, *, table: bool, images: bool) -> None:
-    """A setting that has no effect is more likely a mistake than harmless."""
+    """Refuse options that would have no effect on this kind of file."""
     if table and path.exists() and not is_table(path):
         raise InputError(f"`label` and `ignore` name columns of a table, and {path} is none")
     if images and path.is_file():
@@ -111,7 +115,7 @@ def check_options(path: Path, *, table: bool, images: bool) -> None:
 
 
 def _check_labels(rows: Examples) -> None:
-    """A label that appears once is a slip of the keyboard or a row of totals, and could never be tested."""
+    """Refuse a label that appears once. It is a typing error or a row of totals, and could never be tested."""
     if single := [name for name, count in zip(rows.names, rows.y.bincount(), strict=True) if count == 1]:
         raise InputError(
             f"{rows.first_of(single[0])}: no other row has the label {single[0]!r}. "

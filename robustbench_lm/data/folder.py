@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from robustbench_lm.data.examples import Examples, Part, numbered
-from robustbench_lm.data.images import SUFFIXES, Framing, measure_image, read_image
+from robustbench_lm.data.images import SUFFIXES, ImageFormat, measure_image, read_image
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import InputError
 
@@ -35,7 +35,7 @@ class _Images:
     root: Path
     files: np.ndarray  # paths under `root`, as bytes: a third of the memory that strings take
     shape: tuple[int, ...]
-    framing: Framing
+    image_format: ImageFormat
     threads: int
     cache: dict[int, Tensor] = field(default_factory=dict)
 
@@ -51,7 +51,7 @@ class _Images:
     def _image(self, row: int) -> Tensor:
         if row in self.cache:
             return self.cache[row]
-        image = read_image(self.path(row), self.shape, self.framing.fit)
+        image = read_image(self.path(row), self.shape, self.image_format.fit)
         # Batches are shuffled, so keeping the first to come hits as often as any other rule would.
         if len(self.cache) * (image.nbytes + 1024) < _CACHE_BYTES:
             self.cache[row] = image
@@ -59,7 +59,7 @@ class _Images:
 
     @cached_property
     def _treatment(self) -> bytes:
-        return repr((self.shape, self.framing.fit)).encode()
+        return repr((self.shape, self.image_format.fit)).encode()
 
     def digest(self, row: int) -> bytes:
         try:
@@ -68,7 +68,7 @@ class _Images:
             raise InputError(f"cannot read the image {self.path(row)}: {error.strerror}") from None
 
 
-def read_folder(folder: Path, part: Part, framing: Framing) -> Examples | None:
+def read_folder(folder: Path, part: Part, image_format: ImageFormat) -> Examples | None:
     """That part of the folder, or None if it has no such part."""
     root = _part_folder(folder, part)
     if root is None:
@@ -79,16 +79,16 @@ def read_folder(folder: Path, part: Part, framing: Framing) -> Examples | None:
     listed = np.concatenate(list(files.values()))
     thorough = len(listed) <= _CHECKED
     shapes = Counter(measure_image(root / os.fsdecode(file), thorough=thorough) for file in listed)
-    shape = (framing.channels or max(shapes)[0], *(framing.size or _usual_size(shapes)))
+    shape = (image_format.channels or max(shapes)[0], *(image_format.size or _usual_size(shapes)))
     large = any(height * width > _THREADED_PIXELS for _, height, width in shapes)
-    images = _Images(root, listed, shape, framing, min(8, os.cpu_count() or 1) if large else 1)
+    images = _Images(root, listed, shape, image_format, min(8, os.cpu_count() or 1) if large else 1)
     classes, names = numbered(list(files))
     y = classes.repeat_interleave(torch.tensor([len(found) for found in files.values()]))
     examples = Examples(Stream(images, torch.arange(len(y))), y, names, lambda row: str(images.path(row)))
 
     notes = []
-    if resized := sum(count for found, count in shapes.items() if found[1:] != shape[1:] or framing.fit):
-        how = "as the model prescribes" if framing.fit else "at the centre"
+    if resized := sum(count for found, count in shapes.items() if found[1:] != shape[1:] or image_format.fit):
+        how = "as the model prescribes" if image_format.fit else "at the centre"
         notes.append(
             f"{resized:,} of {len(y):,} images in {root.name} are scaled and cropped {how}, "
             f"to {shape[1]} x {shape[2]} pixels."
@@ -113,7 +113,7 @@ def _walk(folder: Path) -> Iterator[tuple[str, list[str], list[str]]]:
 
 
 def _part_folder(folder: Path, part: Part) -> Path | None:
-    """A folder called `test` that holds no folders is a class, or else unlabelled; either way it is no part."""
+    """Find the subfolder of that part. One called `test` that holds no folders is a class, and no part."""
     inner = {name.casefold(): folder / name for name in next(_walk(folder))[1]}
     found = {}
     for kind, names in _PARTS.items():

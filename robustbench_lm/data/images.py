@@ -26,7 +26,7 @@ _GREY = ("1", "L", "LA", "I;16", "I;16B", "I;16L")
 
 
 @dataclass(frozen=True)
-class Framing:
+class ImageFormat:
     """How images become inputs. What is None is chosen from the images themselves.
 
     `fit` is a model's own resizing and cropping. Without it an image is scaled until it covers `size`, which

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from robustbench_lm.data.class_names import class_key, is_number
 from robustbench_lm.data.csv_file import column_key, open_csv
+from robustbench_lm.data.examples import class_key, is_number
 from robustbench_lm.errors import InputError, located
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import torch
 
-from robustbench_lm.data.class_names import class_key, is_number
 from robustbench_lm.data.csv_file import CsvFile, column_key, open_csv
-from robustbench_lm.data.examples import Examples, numbered
+from robustbench_lm.data.examples import Examples, class_key, is_number, numbered
 from robustbench_lm.errors import InputError
 
 SUFFIXES = (".csv", ".tsv")

@@ -8,18 +8,4 @@ from robustbench_lm.engines.devices import check_device_name, default_workers, f
 from robustbench_lm.engines.dispatch import Engine, dispatch
 from robustbench_lm.engines.jobs import Job, Setup
 from robustbench_lm.engines.local import InProcessEngine, LocalEngine
-from robustbench_lm.engines.shards import Shard
-
-__all__ = [
-    "ClusterEngine",
-    "Engine",
-    "InProcessEngine",
-    "Job",
-    "LocalEngine",
-    "Setup",
-    "Shard",
-    "check_device_name",
-    "default_workers",
-    "dispatch",
-    "find_devices",
-]
+from robustbench_lm.engines.placement import Placement, Shard

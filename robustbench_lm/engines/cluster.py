@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from robustbench_lm.engines import guests
+from robustbench_lm.engines import dask_worker
 from robustbench_lm.engines.dispatch import Report
 from robustbench_lm.engines.jobs import Job, Outcome, Setup
 from robustbench_lm.errors import BenchError, InputError, describe
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class ClusterEngine:
-    """Only descriptions of jobs cross the network. Data, weights and results go through the file system."""
+    """Submits jobs to Dask. Only their descriptions cross the network; data and results use the file system."""
 
     def __init__(self, store: Store, setup: Setup, address: str, device: str) -> None:
         try:
@@ -31,7 +31,7 @@ class ClusterEngine:
         if not address.strip():  # Dask would start a cluster of its own
             raise InputError("--scheduler needs an address, such as tcp://127.0.0.1:8786")
         self._dask, self._address = distributed, address
-        self._visit = guests.Visit(uuid.uuid4().hex, setup, store, device)
+        self._state = dask_worker.WorkerState(uuid.uuid4().hex, setup, store, device)
         self._client: Any = None
         self._futures: set[Any] = set()
         self._numbers, self._stack = count(), ExitStack()
@@ -39,7 +39,7 @@ class ClusterEngine:
     def prepare(self, jobs: int) -> None:
         if self._client or not jobs:
             return
-        self._stack.enter_context(self._visit.store.claim(self._visit.name))  # which the workers look for
+        self._stack.enter_context(self._state.store.claim(self._state.name))  # which the workers look for
         try:
             self._client = self._dask.Client(self._address, set_as_default=False)
         except Exception as error:
@@ -54,9 +54,9 @@ class ClusterEngine:
         number = next(self._numbers)
         try:
             future = self._client.submit(
-                guests.do,
-                cloudpickle.dumps((self._visit, cloudpickle.dumps(job))),
-                key=f"robustbench-{self._visit.name}-{number}",
+                dask_worker.do,
+                cloudpickle.dumps((self._state, cloudpickle.dumps(job))),
+                key=f"robustbench-{self._state.name}-{number}",
                 priority=-number,
             )
         except Exception as error:
@@ -89,7 +89,7 @@ class ClusterEngine:
                 # Dask cannot interrupt a task, so each worker is asked to kill this run's processes.
                 with suppress(Exception):
                     self._client.run(
-                        guests.evict, self._visit.name, on_error="ignore", callback_timeout=_FAREWELL
+                        dask_worker.stop_run, self._state.name, on_error="ignore", callback_timeout=_FAREWELL
                     )
             with suppress(Exception):
                 self._client.close(timeout=_FAREWELL)

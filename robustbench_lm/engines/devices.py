@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -24,7 +25,7 @@ def check_device_name(name: str) -> None:
 
 
 def find_devices(name: str = "auto") -> list[torch.device]:
-    """`auto` is every visible GPU, else the CPU. `cuda` is every GPU, and `cuda:1` that one."""
+    """List the devices for a name. `auto` is every visible GPU, else the CPU; `cuda` is every GPU."""
     import torch
 
     check_device_name(name)
@@ -56,3 +57,9 @@ def only(device: torch.device) -> dict[str, str]:
         return {}
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return {"CUDA_VISIBLE_DEVICES": listed.split(",")[device.index].strip() if listed else str(device.index)}
+
+
+def device_name(device: torch.device) -> str:
+    import torch
+
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})"

@@ -27,8 +27,8 @@ class Engine(Protocol):
         """Stop at once, and leave no process behind."""
 
 
-def dispatch(engine: Engine, jobs: Sequence[Job]) -> Iterator[tuple[Job, str | None]]:
-    """Each job as it ends, with what went wrong, if anything. Keys must be distinct.
+def dispatch(engine: Engine, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
+    """Run the jobs, whose keys must be distinct, and yield each with its outcome as it ends.
 
     A job fails unattempted if one that it follows failed. One that another run is doing is put aside until that
     run has finished or died, so runs that share a store share the work.
@@ -76,4 +76,4 @@ def dispatch(engine: Engine, jobs: Sequence[Job]) -> Iterator[tuple[Job, str | N
             else:
                 ready.append(follower)
         left -= 1
-        yield job, outcome.error
+        yield job, outcome

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from robustbench_lm import __version__, registry
-from robustbench_lm.errors import InputError, WriteError, describe
+from robustbench_lm.errors import BenchError, InputError, WriteError, describe
 from robustbench_lm.store import Store
 
 if TYPE_CHECKING:
@@ -27,29 +27,32 @@ class Outcome:
 
     error: str | None = None
     busy: bool = False
+    error_type: type[BenchError] = BenchError
 
 
 @dataclass(frozen=True)
 class Job:
-    """`work(subject, store, device)` leaves its result in the store, after which `done(subject, store)` holds.
+    """A unit of work. `work(subject, store, device)` stores its result, after which `done(subject, store)` holds.
 
-    `after` are the keys of the jobs whose results it reads.
+    `after` are the keys of the jobs whose results it reads. With `one_thread`, the result does not depend on
+    how many jobs run beside it.
     """
 
     work: Callable[[Any, Store, torch.device], None]
     done: Callable[[Any, Store], bool]
     subject: Any
     after: tuple[str, ...] = ()
+    one_thread: bool = True
 
     @property
     def key(self) -> str:
         return self.subject.key
 
     def do(self, store: Store, device: torch.device) -> Outcome:
-        """Only a store that cannot be written stops the other jobs."""
+        """Do the job under its lock, unless it is done. Errors go in the outcome, but for an unwritable store."""
         import torch
 
-        with store.claim(self.key) as ours, _repeatable(device):
+        with store.claim(self.key) as ours, _on_device(device, self.one_thread):
             if not ours:
                 return Outcome(busy=True)
             try:
@@ -60,21 +63,23 @@ class Job:
             except (torch.OutOfMemoryError, MemoryError):
                 return Outcome("out of memory; use fewer --workers or a smaller batch_size, and run again")
             except (Exception, SystemExit) as error:
-                return Outcome(describe(error))
+                return Outcome(
+                    describe(error), error_type=type(error) if isinstance(error, BenchError) else BenchError
+                )
         return Outcome()
 
 
 @contextmanager
-def _repeatable(device: torch.device) -> Iterator[None]:
+def _on_device(device: torch.device, one_thread: bool) -> Iterator[None]:
     import torch
 
     with ExitStack() as stack:
-        # One thread each, because sums depend on how they are split and results must not depend on workers.
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
-        # Saturated softmaxes make subnormal numbers, on which a CPU can be many times slower.
-        stack.callback(torch.set_flush_denormal, False)
-        torch.set_flush_denormal(True)
+        if one_thread:  # sums depend on how they are split between threads
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+            # Saturated softmaxes make subnormal numbers, on which a CPU can be many times slower.
+            stack.callback(torch.set_flush_denormal, False)
+            torch.set_flush_denormal(True)
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.callback(torch.cuda.empty_cache)  # other workers may share the GPU

@@ -33,7 +33,7 @@ def serve() -> None:
     sys.path[:] = inbox.get()
 
     gc.disable()  # what the imports make lives for ever, and collecting it would only take time
-    import robustbench_lm.trial  # noqa: F401  (seconds of imports, spent while the parent rehearses)
+    import robustbench_lm.evaluation  # noqa: F401  (seconds of imports, spent during the preflight)
     from robustbench_lm.engines.devices import find_devices
     from robustbench_lm.errors import BenchError, describe
 

@@ -14,9 +14,9 @@ from robustbench_lm.attacks import load_suite
 from robustbench_lm.data.dataset import Split, as_split
 from robustbench_lm.errors import InputError
 from robustbench_lm.evaluation.audit import AuditWarning
-from robustbench_lm.evaluation.examination import examine
+from robustbench_lm.evaluation.evaluator import measure_model
 from robustbench_lm.evaluation.protocol import Protocol
-from robustbench_lm.threat import Bounds, Norm, check_bounds, check_norm, parse_number
+from robustbench_lm.threat import Bounds, NormName, check_bounds, check_norm, parse_number
 
 SuiteNames = str | Path | Iterable[str | Path]
 
@@ -25,11 +25,11 @@ SuiteNames = str | Path | Iterable[str | Path]
 class Evaluation:
     """What the attacks found on N examples. Tensors are on the device of `x`."""
 
-    norm: Norm
+    norm: NormName
     eps: tuple[float, ...]
     #: bool [len(eps), N]: classified correctly, and no attack succeeded.
     robust: Tensor = field(repr=False)
-    #: Like x: the closest witness found within the largest eps, else the clean input.
+    #: Like x: the closest adversarial example found within the largest eps, else the clean input.
     adversarial: Tensor = field(repr=False)
     #: bool [N]: the clean input is classified correctly.
     correct: Tensor = field(repr=False)
@@ -61,7 +61,7 @@ class Evaluation:
 class Margins:
     """Each example's distance to the decision boundary [N]. A misclassified example has margin 0."""
 
-    norm: Norm
+    norm: NormName
     #: The distance to `adversarial`; infinite where no misclassified point was found.
     upper: Tensor = field(repr=False)
     #: The first-order estimate, which is neither bound.
@@ -99,10 +99,10 @@ def evaluate(
     grid = _budgets(eps)
     protocol = Protocol(load_suite(suite), {known: grid}, (), bounds, batch_size, certify, exact_seconds)
     data = _checked(model, x, y, bounds)
-    found = examine(model, data, protocol, seed=seed)
+    found = measure_model(model, data, protocol, seed=seed)
     device, budgets = data.x.device, torch.tensor(grid, dtype=torch.float64)[:, None]
     beyond = (found.distance[known] > max(grid)).to(device)
-    adversarial = found.witness[known].to(device).clone()
+    adversarial = found.adversarial[known].to(device).clone()
     adversarial[beyond] = data.inputs(beyond)
     return Evaluation(
         norm=known,
@@ -136,7 +136,7 @@ def measure_margins(
         load_suite(suite), margins=(known,), bounds=bounds, batch_size=batch_size, certify=certify
     )
     data = _checked(model, x, y, bounds)
-    found, device = examine(model, data, protocol, seed=seed), data.x.device
+    found, device = measure_model(model, data, protocol, seed=seed), data.x.device
     upper = found.distance[known].float().to(device)
     return Margins(
         norm=known,
@@ -145,7 +145,7 @@ def measure_margins(
         lower=found.lower[known].to(device)
         if found.lower
         else torch.full_like(upper, math.nan if certify else 0),
-        adversarial=found.witness[known].to(device),
+        adversarial=found.adversarial[known].to(device),
         warnings=list(found.warnings),
         forward_passes=found.forwards,
         backward_passes=found.backwards,

@@ -1,17 +1,21 @@
-"""Signs that a robustness figure is too good (after Carlini et al. 2019 and Athalye et al. 2018)."""
+"""Signs that a robustness result is too good (after Carlini et al. 2019 and Athalye et al. 2018)."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from robustbench_lm.attacks import Target
+from robustbench_lm.attacks.geometry import logit_margin
 from robustbench_lm.errors import EvaluationError
 from robustbench_lm.stats import share_interval
-from robustbench_lm.threat import Norm, format_eps
+from robustbench_lm.threat import LINF, Bounds, format_eps
 
 #: Counts for a norm and eps; with eps None, for the norm; with both None, for the model.
-Evidence = dict[tuple[Norm | None, float | None], Counter[str]]
+Evidence = dict[tuple[str | None, float | None], Counter[str]]
 
 # A sign is raised when the share of examples that show it is above its limit with 95% confidence.
 MASKED = 0.10
@@ -27,11 +31,11 @@ MISLEADING = 0.25
 
 @dataclass(frozen=True)
 class AuditWarning:
-    """One sign, explained in a sentence. `norm` and `eps` say which figures it affects; None means all."""
+    """One sign, explained in a sentence. `norm` and `eps` say which metrics it affects; None means all."""
 
     sign: str
     message: str
-    norm: Norm | None = None
+    norm: str | None = None
     eps: float | None = None
 
     def __str__(self) -> str:
@@ -43,7 +47,7 @@ def _clearly_above(hits: int, total: int, limit: float) -> bool:
 
 
 def distrusts_gradients(at_threat: Counter[str], of_model: Counter[str], examples: int) -> bool:
-    """Whether to escalate. That costs only time, so it takes less evidence than a warning does."""
+    """Whether to run the escalation attacks. They cost only time, so this takes less evidence than a warning."""
     late = at_threat["black_box"] + at_threat["recheck"]
     return (
         late > max(1, examples * BLACK_BOX / 2) or of_model["misleading"] > MISLEADING * of_model["gradients"]
@@ -77,7 +81,7 @@ def audit_model(
         )
 
 
-def audit_norm(norm: Norm, counts: Counter[str]) -> Iterator[AuditWarning]:
+def audit_norm(norm: str, counts: Counter[str]) -> Iterator[AuditWarning]:
     if counts["invalid"] and counts["invalid"] == counts["claims"]:
         raise EvaluationError(f"every {norm} attack returned NaN or infinite points, so there is no score")
     if counts["invalid"]:
@@ -95,9 +99,9 @@ def audit_norm(norm: Norm, counts: Counter[str]) -> Iterator[AuditWarning]:
 
 
 def audit_threat(
-    norm: Norm, eps: float, robust: Tensor, alone: dict[str, Tensor], counts: Counter[str]
+    norm: str, eps: float, robust: Tensor, alone: dict[str, Tensor], counts: Counter[str]
 ) -> Iterator[AuditWarning]:
-    """`robust` is the worst case per example, and `alone` what each compared attack leaves."""
+    """Yield the warnings at one budget. `robust` [N] is the worst case, and `alone` each compared attack's."""
     examples, at = len(robust), f"At {norm} {format_eps(eps)}"
 
     def shows(hits: int | Tensor, limit: float) -> bool:
@@ -123,3 +127,21 @@ def audit_threat(
             f"{at}, longer runs broke {counts['recheck']} more of {examples} examples, so more may follow."
         )
         yield AuditWarning("not-converged", message, norm, eps)
+
+
+def check_gradients(model: Target, x: Tensor, y: Tensor, bounds: Bounds) -> dict[str, int]:
+    """Count, in one batch, the examples whose gradients cannot guide an attack.
+
+    dead_textbook: the cross-entropy's gradient is zero or not finite.
+    misleading: a step of one grey level down our own gradient is no better than the same step up.
+    """
+    x = x.detach().requires_grad_()
+    loss = F.cross_entropy(model(x), y, reduction="sum")
+    size = LINF.length(torch.autograd.grad(loss, x, materialize_grads=True)[0])
+    step = model.margin_gradient(x, y, smoothing=0.1)[1].sign() * (bounds[1] - bounds[0]) / 255
+    down, up = (logit_margin(model.logits((x + sign * step).clamp(*bounds)), y) for sign in (-1, 1))
+    return {
+        "gradients": len(x),
+        "dead_textbook": int((~size.isfinite() | (size == 0)).sum()),
+        "misleading": int((down >= up).sum()),
+    }

@@ -7,36 +7,36 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from robustbench_lm.attacks import Entry, Target
-from robustbench_lm.attacks.race import SMALLEST_WAVE
+from robustbench_lm.attacks import SuiteEntry, Target
+from robustbench_lm.attacks.race import SMALLEST_CHUNK
 from robustbench_lm.errors import BenchError, EvaluationError, describe
-from robustbench_lm.evaluation.audit import Evidence, distrusts_gradients
-from robustbench_lm.evaluation.gradients import check_gradients
+from robustbench_lm.evaluation.audit import Evidence, check_gradients, distrusts_gradients
 from robustbench_lm.evaluation.protocol import Protocol
-from robustbench_lm.evaluation.referee import Referee, Ruling
+from robustbench_lm.evaluation.referee import Referee, Verdicts
 from robustbench_lm.evaluation.transfer import Transfer
 from robustbench_lm.seeds import seeded
-from robustbench_lm.threat import Norm, Threat
+from robustbench_lm.threat import Threat
 
 _GRADIENT_SAMPLE = 64
 _UNLIMITED_SAMPLE = 8
 
 
 class Cascade:
-    """After `run`: the referee holds the worst case, and `alone[name, norm]` each compared attack's distances."""
+    """Runs a suite on one block. The referee then holds the worst case, and `alone` each compared attack's."""
 
     def __init__(
         self, model: Target, x: Tensor, y: Tensor, protocol: Protocol, seed: int, transfer: Transfer | None
     ) -> None:
         self.model, self.protocol, self.seed, self.transfer = model, protocol, seed, transfer
         self.referee = Referee(model, x, y, protocol.norms, protocol.bounds)
-        self.alone: dict[tuple[str, Norm], Tensor] = {}
+        self.alone: dict[tuple[str, str], Tensor] = {}
         self.evidence: Evidence = defaultdict(Counter)
-        # Per threat, the least share of each example's gap that any claim left: who is nearest to breaking.
-        self._gap_left: dict[Threat, Tensor] = defaultdict(lambda: torch.ones_like(y, dtype=x.dtype))
+        self.attacks_run: set[str] = set()
+        # Per threat, the least share of each example's margin that any claim left: who is nearest to breaking.
+        self._margin_left: dict[Threat, Tensor] = defaultdict(lambda: torch.ones_like(y, dtype=x.dtype))
 
-    def run(self, safe: dict[Norm, Tensor] | None = None) -> None:
-        """`safe` is a proved radius per example. The cascade spends nothing on budgets within it."""
+    def run(self, safe: dict[str, Tensor] | None = None) -> None:
+        """Run every attack. `safe` holds proved radii [N], and no effort is spent on budgets within them."""
         protocol, suite = self.protocol, self.protocol.suite
         correct = self.referee.correct.nonzero()[:, 0]
         for rows in correct[:_GRADIENT_SAMPLE].split(self.model.batch_size) if len(correct) else ():
@@ -60,10 +60,13 @@ class Cascade:
             if threats:
                 self._try_unlimited(threats[-1])
 
-    def _attack(self, entry: Entry, rows: Tensor, threat: Threat, referee: Referee | None = None) -> Ruling:
+    def _attack(
+        self, entry: SuiteEntry, rows: Tensor, threat: Threat, referee: Referee | None = None
+    ) -> Verdicts:
         referee = referee or self.referee
         if not len(rows):
-            return Ruling(*torch.zeros(3, 0, dtype=torch.float64, device=rows.device))
+            return Verdicts(*torch.zeros(3, 0, dtype=torch.float64, device=rows.device))
+        self.attacks_run.add(entry.name)
         threat = replace(threat, eps=math.inf) if entry.minimum_norm else threat
         with seeded(self.seed, entry.name, threat.norm, threat.eps, int(rows[0]), device=rows.device):
             try:
@@ -72,14 +75,14 @@ class Cascade:
                 raise
             except Exception as error:
                 raise EvaluationError(f"the attack {entry.name} failed: {describe(error)}") from error
-        ruling = referee.judge(rows, points, threat)
+        verdicts = referee.judge(rows, points, threat)
         if referee is self.referee:
-            self._gap_left[threat][rows] = self._gap_left[threat][rows].minimum(ruling.gap_left)
-            self.evidence[threat.norm, None].update(claims=len(rows), invalid=int((~ruling.finite).sum()))
-        return ruling
+            self._margin_left[threat][rows] = self._margin_left[threat][rows].minimum(verdicts.margin_left)
+            self.evidence[threat.norm, None].update(claims=len(rows), invalid=int((~verdicts.finite).sum()))
+        return verdicts
 
-    def _compare(self, entry: Entry, norm: Norm, threats: list[Threat]) -> None:
-        """Smallest budget first, since a witness within one budget is within every larger one."""
+    def _compare(self, entry: SuiteEntry, norm: str, threats: list[Threat]) -> None:
+        """Run a compared attack at each budget. The smallest goes first, since its successes count in all."""
         distance = self.alone[entry.name, norm] = self.referee.unbroken()
         for threat in threats[:1] if entry.minimum_norm else threats:
             rows = (distance > threat.eps).nonzero()[:, 0]
@@ -88,24 +91,24 @@ class Cascade:
     def _worst_case(self, threat: Threat, skipped: Tensor) -> None:
         suite, counts = self.protocol.suite, self.evidence[threat.norm, threat.eps]
         for entry in suite.select(threat.norm, "cascade", "recheck"):
-            broke = self._in_waves(entry, threat, skipped)
+            broke = self._in_chunks(entry, threat, skipped)
             counts["black_box"] += broke if entry.gradient_free else 0
             counts["recheck"] += broke if entry.role == "recheck" else 0
         if self.transfer:
             counts["black_box"] += self._transfer(self.transfer, threat)
         if distrusts_gradients(counts, self.evidence[None, None], len(skipped)):
             for entry in suite.select(threat.norm, "escalation"):
-                broke = self._in_waves(entry, threat, skipped)
+                broke = self._in_chunks(entry, threat, skipped)
                 counts["black_box"] += broke if entry.gradient_free else 0
 
-    def _in_waves(self, entry: Entry, threat: Threat, skipped: Tensor) -> int:
-        """Attack the nearest share of the survivors, then the next while any break. Returns how many did."""
+    def _in_chunks(self, entry: SuiteEntry, threat: Threat, skipped: Tensor) -> int:
+        """Attack the unbroken examples in chunks, nearest first, while any break. Returns how many did."""
         rows = self.referee.survivors(threat)
         rows = rows[~skipped[rows]]
-        rows = rows[self._gap_left[threat][rows].argsort(stable=True)]
-        size, total = max(SMALLEST_WAVE, math.ceil(entry.share * len(rows))), 0
-        for wave in rows.split(size):
-            broke = int((self._attack(entry, wave, threat).distance <= threat.eps).sum())
+        rows = rows[self._margin_left[threat][rows].argsort(stable=True)]
+        size, total = max(SMALLEST_CHUNK, math.ceil(entry.share * len(rows))), 0
+        for chunk in rows.split(size):
+            broke = int((self._attack(entry, chunk, threat).distance <= threat.eps).sum())
             total += broke
             if not broke:
                 break
@@ -114,18 +117,17 @@ class Cascade:
     def _transfer(self, transfer: Transfer, threat: Threat) -> int:
         referee, before = self.referee, len(self.referee.survivors(threat))
         points = transfer.points(referee.x, referee.y, threat, self.model.batch_size)
-        ruling = referee.judge(torch.arange(len(points), device=points.device), points, threat)
-        self.alone["transfer", threat.norm] = self.alone["transfer", threat.norm].minimum(ruling.distance)
+        verdicts = referee.judge(torch.arange(len(points), device=points.device), points, threat)
+        self.alone["transfer", threat.norm] = self.alone["transfer", threat.norm].minimum(verdicts.distance)
         return before - len(referee.survivors(threat))
 
     def _try_unlimited(self, threat: Threat) -> None:
-        """With the whole box to move in, working attacks break everything. These witnesses are not kept."""
+        """Attack a few unbroken examples with an unlimited budget, for the audit. The points are not kept."""
         rows = self.referee.survivors(threat)[:_UNLIMITED_SAMPLE]
         if not len(rows):
             return
-        low, high = threat.bounds
         x = self.referee.x[rows]
-        whole = replace(threat, eps=(high - low) * (1 if threat.norm == "linf" else math.sqrt(x[0].numel())))
+        whole = replace(threat, eps=threat.norm.diameter(threat.bounds, x[0].numel()))
         referee = Referee(self.model, x, self.referee.y[rows], (threat.norm,), threat.bounds)
         # The cascade goes first because it stops as soon as it succeeds.
         select = self.protocol.suite.select

@@ -1,4 +1,4 @@
-"""The other side of the bracket: radii that are proved safe, for one block of examples at a time."""
+"""Prove radii within which the prediction cannot change, for one block of examples at a time."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from robustbench_lm.attacks import Target
-from robustbench_lm.attacks.geometry import random_start
 from robustbench_lm.bounds import Effort, Graph, Prover, Region, UnsupportedError, trace
 from robustbench_lm.bounds.exact import check_solvable, decide
 from robustbench_lm.bounds.radius import largest_radius
@@ -15,7 +14,7 @@ from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.referee import Referee
 from robustbench_lm.seeds import seeded
-from robustbench_lm.threat import Norm, Threat
+from robustbench_lm.threat import LINF, Threat, get_norm
 
 NOT_CERTIFIED, NO_EXACT_STEP = "not-certified", "no-exact-step"
 #: How far the graph's outputs may be from the model's, as a share of the largest logit.
@@ -26,7 +25,7 @@ class Certifier:
     """Proves what it can of one model. If it cannot, `prover` is None and `findings` says why."""
 
     def __init__(self, model: Target, x: Tensor, protocol: Protocol) -> None:
-        """`x` [N, ...] is a few inputs, around which the traced graph is compared with the model."""
+        """Trace the model, and compare the graph with it around the few inputs `x` [N, ...]."""
         self.model, self.protocol = model, protocol
         self.prover: Prover | None = None
         self.exact_seconds: float | None = None
@@ -40,14 +39,14 @@ class Certifier:
             self.prover = Prover(graph, x[0])
             low, high = protocol.bounds
             for share in (0.01, 0.1, 1):
-                self.check(random_start(x, Threat("linf", share * (high - low), protocol.bounds)))
+                self.check(Threat(LINF, share * (high - low), protocol.bounds).random_point(x))
         if self.prover and protocol.exact_seconds:
             try:
                 check_solvable(graph)
                 self.exact_seconds = protocol.exact_seconds
             except UnsupportedError as error:
                 self.findings.append(
-                    AuditWarning(NO_EXACT_STEP, f"The exact step was left out: {error}.", "linf")
+                    AuditWarning(NO_EXACT_STEP, f"The exact step was left out: {error}.", LINF)
                 )
 
     def _give_up(self, reason: str) -> None:
@@ -63,8 +62,8 @@ class Certifier:
         if not (_disagreement(graph, logits, scores) <= allowed).all():
             self._give_up("the graph that was traced does not give the model's outputs")
 
-    def before_attacks(self, referee: Referee) -> dict[Norm, Tensor]:
-        """Radii [N] from the cheap bounds, which know nothing of any witness and so can be checked by them."""
+    def before_attacks(self, referee: Referee) -> dict[str, Tensor]:
+        """Prove radii [N] with the cheap bounds. These use no attack's result, so the attacks can check them."""
         self.check(referee.x)
         if self.prover is None:
             return {}
@@ -73,10 +72,10 @@ class Certifier:
             self._climb(self.prover, referee, norm, radii, Effort.LINEAR)
         return lower
 
-    def after_attacks(self, referee: Referee, lower: dict[Norm, Tensor]) -> dict[Norm, Tensor]:
+    def after_attacks(self, referee: Referee, lower: dict[str, Tensor]) -> dict[str, Tensor]:
         """Raise `lower` with the dearer bounds, on what is neither proved nor broken. Gives float32 [N]."""
         for norm, radii in lower.items():
-            self.check(referee.witness[norm])
+            self.check(referee.adversarial[norm])
             if self.prover is None:
                 return {}
             if self.prover.has_slopes:
@@ -84,41 +83,41 @@ class Certifier:
             if norm in self.protocol.margins or not self.prover.graph.activations:
                 rows = referee.correct.nonzero()[:, 0]
                 if len(rows):
-                    region = Region(referee.x[rows].double(), radii[rows], norm, referee.bounds)
+                    region = Region(referee.x[rows].double(), radii[rows], get_norm(norm), referee.bounds)
                     radii[rows] = largest_radius(self.prover, region, referee.y[rows])
-            if norm == "linf" and self.exact_seconds:
+            if get_norm(norm).is_box and self.exact_seconds:
                 self._solve(self.prover, referee, radii, self.exact_seconds)
         for norm, radii in lower.items():
             _check_bracket(radii, referee.distance[norm], norm)
         return {norm: _rounded_down(radii) for norm, radii in lower.items()}
 
-    def _budgets(self, referee: Referee, norm: Norm) -> Iterator[tuple[float, Region]]:
-        """Each eps, smallest first, with a region just larger: the margin must exceed eps, in float32 too."""
+    def _budgets(self, referee: Referee, norm: str) -> Iterator[tuple[float, Region]]:
+        """Yield each eps, smallest first, with a region just larger, since the margin must exceed eps in float32."""
         x = referee.x.double()
         for eps in sorted(set(self.protocol.threats.get(norm, ()))):
             radius = torch.tensor(eps * (1 + 2**-22) + 1e-30, dtype=torch.float32).item()
-            yield eps, Region(x, x.new_full((len(x),), radius), norm, referee.bounds)
+            yield eps, Region(x, x.new_full((len(x),), radius), get_norm(norm), referee.bounds)
 
-    def _climb(self, prover: Prover, referee: Referee, norm: Norm, radii: Tensor, effort: Effort) -> None:
+    def _climb(self, prover: Prover, referee: Referee, norm: str, radii: Tensor, effort: Effort) -> None:
         hopeful = referee.correct
         for eps, region in self._budgets(referee, norm):
             rows = (hopeful & (radii <= eps) & (referee.distance[norm] > eps)).nonzero()[:, 0]
-            rows = rows[prover.gaps(region[rows], referee.y[rows], effort).amin(1) > 0]
+            rows = rows[prover.margins(region[rows], referee.y[rows], effort).amin(1) > 0]
             radii[rows] = region.radius[rows]
             hopeful = radii > eps
 
     def _solve(self, prover: Prover, referee: Referee, radii: Tensor, seconds: float) -> None:
-        for eps, region in self._budgets(referee, "linf"):
-            for row in ((radii <= eps) & (referee.distance["linf"] > eps)).nonzero():
+        for eps, region in self._budgets(referee, LINF):
+            for row in ((radii <= eps) & (referee.distance[LINF] > eps)).nonzero():
                 y = referee.y[row]
-                gaps, order = prover.gaps(region[row], y, Effort.ALL_SLOPES)[0].sort()
+                margins, order = prover.margins(region[row], y, Effort.ALL_SLOPES)[0].sort()
                 decision = decide(
-                    prover.enclose(region[row]), y, prover.rivals(y)[0, order[gaps <= 0]], seconds
+                    prover.enclose(region[row]), y, prover.target_classes(y)[0, order[margins <= 0]], seconds
                 )
                 if decision.safe:
                     radii[row] = region.radius[row]
                 elif decision.point is not None:
-                    referee.judge(row, decision.point, Threat("linf", eps, referee.bounds))
+                    referee.judge(row, decision.point, Threat(LINF, eps, referee.bounds))
 
 
 def _disagreement(graph: Graph, logits: Tensor, scores: Tensor) -> Tensor:
@@ -128,7 +127,7 @@ def _disagreement(graph: Graph, logits: Tensor, scores: Tensor) -> Tensor:
     return (logits.softmax(1) - (scores.exp() if graph.squash == "log_softmax" else scores)).abs()
 
 
-def _check_bracket(lower: Tensor, upper: Tensor, norm: Norm) -> None:
+def _check_bracket(lower: Tensor, upper: Tensor, norm: str) -> None:
     crossed = ~(lower <= upper)
     if crossed.any():
         raise EvaluationError(

@@ -1,11 +1,12 @@
 """Everything about an evaluation except the model and the examples."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from robustbench_lm.attacks import Suite
 from robustbench_lm.errors import InputError
-from robustbench_lm.threat import NORMS, Bounds, Norm, check_eps
+from robustbench_lm.threat import NORMS, Bounds, check_eps
 
 #: Raise this when a change to the referee, the cascade, the bounds or the audit can change a result.
 VERSION = 1
@@ -14,8 +15,8 @@ VERSION = 1
 @dataclass(frozen=True)
 class Protocol:
     suite: Suite
-    threats: dict[Norm, tuple[float, ...]] = field(default_factory=dict)
-    margins: tuple[Norm, ...] = ()
+    threats: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    margins: tuple[str, ...] = ()
     bounds: Bounds = (0.0, 1.0)
     batch_size: int | None = None
     #: Whether to prove lower bounds, and the exact step's time limit per example and eps (None: no such step).
@@ -41,10 +42,5 @@ class Protocol:
             raise InputError("the exact step decides linf budgets only, and no linf eps was given")
 
     @property
-    def norms(self) -> tuple[Norm, ...]:
+    def norms(self) -> tuple[str, ...]:
         return tuple(norm for norm in NORMS if norm in self.threats or norm in self.margins)
-
-
-def default_batch_size(input_shape: tuple[int, ...]) -> int:
-    """The batch size is part of a result, so its default depends on the input alone, not on the machine."""
-    return max(8, min(256, 2**21 // math.prod(input_shape)))

@@ -2,7 +2,9 @@
 
 from robustbench_lm.gate.baseline import write_baseline
 from robustbench_lm.gate.checking import check
-from robustbench_lm.gate.figures import Figure
+from robustbench_lm.gate.metrics import Metric
 from robustbench_lm.gate.result import CheckResult, Finding
 
-__all__ = ["CheckResult", "Figure", "Finding", "check", "write_baseline"]
+Figure = Metric  # its released name
+
+__all__ = ["CheckResult", "Figure", "Finding", "Metric", "check", "write_baseline"]

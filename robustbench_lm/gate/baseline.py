@@ -8,7 +8,7 @@ from robustbench_lm.errors import BenchError, InputError
 from robustbench_lm.gate.result import shortened
 from robustbench_lm.gate.soundness import faults
 from robustbench_lm.gate.trials import finished_trials
-from robustbench_lm.runfolder import MANIFEST, read_run, write_run
+from robustbench_lm.results.folder import MANIFEST, read_run, write_run
 
 FILES = (MANIFEST, "results.csv", "examples.csv.gz")
 

@@ -1,19 +1,27 @@
-"""The check itself: refuse what cannot be compared, measure the rest, decide."""
+"""Check a run against a baseline: refuse what cannot be compared, measure the drops in the rest, and decide."""
 
 import math
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from robustbench_lm.gate import comparability
-from robustbench_lm.gate.audit import new_warnings
+import numpy as np
+
 from robustbench_lm.gate.decision import decide
-from robustbench_lm.gate.figures import promised
-from robustbench_lm.gate.limits import Limits
-from robustbench_lm.gate.pairing import measure
+from robustbench_lm.gate.metrics import CLEAN, Limits, Metric, promised
+from robustbench_lm.gate.pairing import measure, same_models
 from robustbench_lm.gate.result import CheckResult
 from robustbench_lm.gate.soundness import faults
-from robustbench_lm.gate.trials import finished_trials
-from robustbench_lm.runfolder import Run, read_run
+from robustbench_lm.gate.trials import Group, Key, TrialResults, describe, finished_trials, key_of
+from robustbench_lm.results.comparability import Differences, differences
+from robustbench_lm.results.folder import Run, read_run
+from robustbench_lm.results.schema import UNPROVED, Manifest
+
+# The attacks are blind, and mending that comes before any verdict.
+_MASKING = {"masked-gradients", "zero-gradients"}
+# The worst case attacks the logits beneath a softmax, and certified metrics are not gated.
+_HARMLESS = {"probability-output", *UNPROVED}
 
 
 def check(
@@ -39,25 +47,135 @@ def check(
     """
     limits = Limits.parse(tolerance, tolerances or {}, floors or {})
     old, new = (side if isinstance(side, Run) else read_run(side) for side in (baseline, run))
-    if problems := comparability.protocol_mismatches(old.manifest, new.manifest):
-        return CheckResult(problems=tuple(problems), strict=strict)
+    found = _differences(old.manifest, new.manifest)
+    if found.data:
+        return CheckResult(problems=(*found.data, *found.attacks), strict=strict)
     limits.check_all_apply(promised(old.manifest.protocol))
+    metrics = [CLEAN] if found.attacks else promised(old.manifest.protocol)
 
     before, after = finished_trials(old), finished_trials(new)
     problems = faults(old, before, "baseline") + faults(new, after, "run")
-    if problems := problems or comparability.unpaired(before, after):
-        return CheckResult(problems=tuple(problems), strict=strict)
+    if problems := problems or _unpaired(before, after, metrics):
+        return CheckResult(problems=(*found.attacks, *problems), strict=strict)
 
-    findings = decide(measure(old.manifest, before, new.manifest, after), limits)
-    warnings = new_warnings(old.manifest, new.manifest)
+    unchanged = same_models(old.manifest, before, new.manifest, after) if found.stronger else set()
+    findings = decide(measure(old.manifest, before, new.manifest, after, metrics, unchanged), limits)
+    warnings = new_warnings(old.manifest, new.manifest, unchanged)
     doubts = warnings.flattering + [
-        f"In the run, the {found.name} is infinite: the attacks failed where they worked on the baseline."
-        for found in findings
-        if found.value == math.inf and found.baseline < math.inf
+        f"In the run, the {finding.name} is infinite: the attacks failed where they worked on the baseline."
+        for finding in findings
+        if finding.value == math.inf and finding.baseline < math.inf
     ]
-    problems, notes = warnings.masking, warnings.harmless + comparability.unchecked(before, after)
-    if any(found.verdict == "regression" for found in findings):
+    problems, notes = found.attacks + warnings.masking, warnings.harmless + _unchecked(before, after)
+    regressed = {finding.figure for finding in findings if finding.verdict == "regression"}
+    # No attack has a part in clean accuracy, and a stronger evaluation may well raise new warnings.
+    if CLEAN in regressed or (regressed and found.stronger):
+        problems, notes = [], problems + notes
+    if regressed:
         notes = doubts + notes  # they can only flatter the run, so its regression stands
     else:
         problems = problems + doubts
+    if found.stronger and not found.attacks:
+        notes = [_stronger_note(old, new, found.stronger, dropped=bool(regressed - {CLEAN})), *notes]
     return CheckResult(findings, tuple(problems), tuple(notes), strict)
+
+
+def _stronger_note(baseline: Run, run: Run, reasons: list[str], *, dropped: bool) -> str:
+    renew = shlex.join(
+        ["run-bench", "baseline", str(run.folder or "RUN"), str(baseline.folder or "BASELINE")]
+    )
+    lead = (
+        "The evaluation has become stronger too, so some of the drop may not be the model's."
+        if dropped
+        else "The evaluation has become stronger since the baseline was made."
+    )
+    return f"{lead} {' '.join(reasons)} To accept this run and renew the baseline: {renew}"
+
+
+def _differences(baseline: Manifest, run: Manifest) -> Differences:
+    if baseline.kind != run.kind:
+        return Differences(
+            [f"The baseline was written by run-bench {baseline.kind} and the run by run-bench {run.kind}."]
+        )
+    if run.kind == "eval":
+        # The name is only a file's stem: the fingerprints say whether the data is the same.
+        renamed = dict(zip(baseline.datasets, run.datasets.values(), strict=False))
+        run = run.model_copy(update={"datasets": renamed})
+    found = differences(baseline, run)
+    found.data.extend(
+        f"The run has no data set {name}." for name in baseline.datasets if name not in run.datasets
+    )
+    return found
+
+
+def _unpaired(
+    baseline: dict[Key, TrialResults], run: dict[Key, TrialResults], metrics: list[Metric]
+) -> list[str]:
+    """A sentence for each trial or metric of the baseline that has no counterpart in the run."""
+    found = []
+    for key, old in baseline.items():
+        if key in run:
+            found += [
+                f"In the run, {describe(*key)} {fault}."
+                for fault in _unpaired_metrics(old, run[key], metrics)
+            ]
+        else:
+            found.append(f"In the run, {describe(*key)} is missing.")
+    return list(dict.fromkeys(found))
+
+
+def _unpaired_metrics(old: TrialResults, new: TrialResults, metrics: list[Metric]) -> Iterator[str]:
+    for metric in (metric for metric in metrics if metric in old.rows):
+        if metric not in new.rows:
+            yield f"has no {metric}"
+        elif old.count(metric) != new.count(metric):
+            yield f"has its {metric} from {new.count(metric):,} examples, not {old.count(metric):,}"
+    for norm in old.examples.keys() & new.examples.keys() if metrics != [CLEAN] else ():
+        a, b = old.examples[norm], new.examples[norm]
+        if not (np.array_equal(a.index, b.index) and np.array_equal(a.label, b.label)):
+            yield "has other examples or labels than in the baseline"
+
+
+def _unchecked(baseline: dict[Key, TrialResults], run: dict[Key, TrialResults]) -> list[str]:
+    """Notes on what goes unchecked because the baseline lacks it."""
+    groups, notes = {group for group, _ in baseline}, []
+    for (group, seed), trial in run.items():
+        if group not in groups:
+            notes.append(f"{describe(group)} is not in the baseline, so it is not checked.")
+        elif (group, seed) not in baseline:
+            notes.append(f"Seed {seed} is not in the baseline, so it is not checked.")
+        elif baseline[group, seed].rows.keys() == {CLEAN} != trial.rows.keys():
+            notes.append(f"The baseline did not attack {describe(group)}, so only clean accuracy is checked.")
+        else:
+            extra = (metric for metric in trial.rows if metric not in baseline[group, seed].rows)
+            notes += [f"The baseline has no {metric}, so it is not checked." for metric in extra]
+    return list(dict.fromkeys(notes))
+
+
+@dataclass(frozen=True)
+class NewWarnings:
+    """The run's new audit warnings as sentences, grouped by what they do to the check.
+
+    `masking` stops it. `flattering` stops a pass but lets a regression stand, since the true metrics can
+    only be lower; any sign not known to be harmless is here. `harmless` is only noted.
+    """
+
+    masking: list[str]
+    flattering: list[str]
+    harmless: list[str]
+
+
+def new_warnings(baseline: Manifest, run: Manifest, unchanged: Collection[Group] = ()) -> NewWarnings:
+    """Find the warnings that no seed of the baseline has in the same cell, method and norm."""
+    seen = {(key_of(old, baseline.kind)[0], old["sign"], old.get("norm")) for old in baseline.warnings}
+    found = NewWarnings([], [], [])
+    for warning in run.warnings:
+        (group, seed), sign = key_of(warning, run.kind), warning["sign"]
+        if (group, sign, warning.get("norm")) not in seen:
+            seen.add((group, sign, warning.get("norm")))
+            sentence = f"In the run, {describe(group, seed)} has a new {sign} warning: {warning['message']}"
+            if sign in _HARMLESS or group in unchanged:
+                found.harmless.append(sentence)
+            else:
+                (found.masking if sign in _MASKING else found.flattering).append(sentence)
+    return found

@@ -8,9 +8,9 @@ import numpy as np
 
 from robustbench_lm import stats
 from robustbench_lm.gate import drops
-from robustbench_lm.gate.limits import Limits
-from robustbench_lm.gate.pairing import Measurement
-from robustbench_lm.gate.result import FigureVerdict, Finding
+from robustbench_lm.gate.metrics import Limits
+from robustbench_lm.gate.pairing import PairedMetric
+from robustbench_lm.gate.result import Finding, MetricVerdict
 
 #: The most that luck with the seed is assumed to move an accuracy, and a margin as a share of itself.
 SEED_NOISE = 0.10
@@ -18,19 +18,19 @@ MARGIN_SEED_NOISE = 0.25
 #: The level of the whole check. Seeds leave one point of the 5% to the collapse rule's false alarms.
 LEVEL = {"examples": 0.05, "seeds": 0.04}
 #: Equally good models disagree far more under attack than on clean inputs, so robust accuracy is the
-#: noisiest figure as well as the main one. A method's robust accuracies together weigh at least this.
+#: noisiest metric as well as the main one. A method's robust accuracies together weigh at least this.
 ROBUST_WEIGHT = 4
 
 
-def decide(measurements: Sequence[Measurement], limits: Limits) -> tuple[Finding, ...]:
-    """Holm's correction spans every figure, so the whole check has at most 5% false alarms.
+def decide(measurements: Sequence[PairedMetric], limits: Limits) -> tuple[Finding, ...]:
+    """Give each metric its verdict. Holm's correction spans them all, for at most 5% false alarms.
 
     The intervals need no correction: the check passes only if every one of them does.
     """
     findings, weights = [], _weights(measurements)
     corrected = stats.holm([found.drop.p for found in measurements], weights)
     for found, p, weight in zip(measurements, corrected, weights, strict=True):
-        tolerance, floor, drop = limits.tolerance(found.figure), limits.floor(found.figure), found.drop
+        tolerance, floor, drop = limits.tolerance(found.metric), limits.floor(found.metric), found.drop
         verdict, reason = _judge(found, p, tolerance, floor)
         needed = None
         if verdict == "inconclusive" and not math.isnan(drop.estimate):
@@ -39,7 +39,7 @@ def decide(measurements: Sequence[Measurement], limits: Limits) -> tuple[Finding
         findings.append(
             Finding(
                 subject=found.subject,
-                figure=found.figure,
+                figure=found.metric,
                 verdict=verdict,
                 reason=reason,
                 baseline=found.baseline,
@@ -59,19 +59,19 @@ def decide(measurements: Sequence[Measurement], limits: Limits) -> tuple[Finding
     return tuple(findings)
 
 
-def _weights(measurements: Sequence[Measurement]) -> list[float]:
-    budgets = Counter(found.subject for found in measurements if found.figure.eps is not None)
+def _weights(measurements: Sequence[PairedMetric]) -> list[float]:
+    budgets = Counter(found.subject for found in measurements if found.metric.eps is not None)
     return [
-        1 if found.figure.eps is None else max(1, ROBUST_WEIGHT / budgets[found.subject])
+        1 if found.metric.eps is None else max(1, ROBUST_WEIGHT / budgets[found.subject])
         for found in measurements
     ]
 
 
-def _judge(found: Measurement, p: float, tolerance: float, floor: float | None) -> tuple[FigureVerdict, str]:
-    figure, drop = found.figure, found.drop
-    allowed = f"the tolerance of {figure.format_change(tolerance)}"
+def _judge(found: PairedMetric, p: float, tolerance: float, floor: float | None) -> tuple[MetricVerdict, str]:
+    metric, drop = found.metric, found.drop
+    allowed = f"the tolerance of {metric.format_change(tolerance)}"
     if floor is not None and round(found.value, 12) < floor:
-        return "regression", f"it is below the floor of {figure.format_value(floor)}"
+        return "regression", f"it is below the floor of {metric.format_value(floor)}"
     if found.certain:
         return "passed", found.certain
     if math.isnan(drop.estimate):
@@ -83,16 +83,16 @@ def _judge(found: Measurement, p: float, tolerance: float, floor: float | None) 
     if p < LEVEL[found.paired_by]:
         chance = "p < 0.0001" if p < 1e-4 else f"p = {p:.2g}"
         return "regression", f"the drop is beyond {allowed} and statistically supported ({chance})"
-    noise = MARGIN_SEED_NOISE if figure.is_margin else SEED_NOISE
+    noise = MARGIN_SEED_NOISE if metric.is_margin else SEED_NOISE
     if found.each_seed and drops.is_collapse(
         np.array(found.each_seed), tolerance=tolerance, seed_noise=noise, sampling_error=found.sampling_error
     ):
-        excess = figure.format_change(noise)
+        excess = metric.format_change(noise)
         return "regression", f"the drop is over {excess} beyond {allowed}, too far to put down to the seeds"
     return "inconclusive", f"the drop is beyond {allowed}, but could be chance"
 
 
-def _advise(found: Measurement, tolerance: float, alpha: float) -> tuple[int | None, str]:
+def _advise(found: PairedMetric, tolerance: float, alpha: float) -> tuple[int | None, str]:
     by_seed = found.paired_by == "seeds"
     if math.isnan(found.drop.spread):
         least = 3 if by_seed else max(100, 4 * found.drop.count)

@@ -1,4 +1,4 @@
-"""How far a figure fell and how sure that is, as pure functions. Intervals are two-sided at 95%."""
+"""How far a metric fell and how sure that is, as pure functions. Intervals are two-sided at 95%."""
 
 import math
 from collections.abc import Callable

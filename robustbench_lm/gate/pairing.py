@@ -1,31 +1,33 @@
-"""Each figure's drop from the baseline to the run: paired by example for evals, by seed for runs."""
+"""Each metric's drop from the baseline to the run: paired by example for evals, by seed for runs."""
 
 import math
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from robustbench_lm.gate import drops
-from robustbench_lm.gate.figures import Figure, promised
-from robustbench_lm.gate.trials import Group, Key, Trial, describe, outcomes
-from robustbench_lm.runfolder import Manifest
+from robustbench_lm.gate.metrics import CLEAN, Metric
+from robustbench_lm.gate.trials import Group, Key, TrialResults, describe, outcomes
+from robustbench_lm.results.schema import Manifest
 
 Unit = Literal["examples", "seeds"]
-_Pairs = list[tuple[Trial, Trial]]
+_NOT_TRAINING = ("name", "description", "evaluate")
+_Pairs = list[tuple[TrialResults, TrialResults]]
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """One figure on both sides. `certain` says why there is no drop to test, where that is so.
+class PairedMetric:
+    """One metric on both sides. `certain` says why there is no drop to test, where that is so.
 
     `each_seed` holds the seeds' drops, and `sampling_error` bounds the error that the choice of examples
     adds to them.
     """
 
     subject: str
-    figure: Figure
+    metric: Metric
     baseline: float
     value: float
     drop: drops.Drop
@@ -37,53 +39,107 @@ class Measurement:
 
 
 def measure(
-    baseline: Manifest, old: dict[Key, Trial], run: Manifest, new: dict[Key, Trial]
-) -> list[Measurement]:
-    """Every figure of the baseline. Both runs must be sound, and pair completely."""
-    groups: dict[Group, _Pairs] = defaultdict(list)
-    for key, trial in old.items():
-        groups[key[0]].append((trial, new[key]))
+    baseline: Manifest,
+    old: dict[Key, TrialResults],
+    run: Manifest,
+    new: dict[Key, TrialResults],
+    metrics: Sequence[Metric],
+    unchanged: Collection[Group] = (),
+) -> list[PairedMetric]:
+    """Measure the drop in each of `metrics`. The runs must pair completely. `unchanged` is from `same_models`."""
     found = []
-    for group, pairs in groups.items():
+    for group, pairs in _by_group(old, new).items():
         repeated = _is_repeat(pairs, baseline, run)
-        for figure in (figure for figure in promised(baseline.protocol) if figure in pairs[0][0].rows):
-            one = _by_seed(group, pairs, figure) if group else _by_example(*pairs[0], figure)
+        for metric in (metric for metric in metrics if metric in pairs[0][0].rows):
+            one = _by_seed(group, pairs, metric) if group else _by_example(*pairs[0], metric)
             if repeated:
                 same = drops.Drop(0.0, one.drop.count, 0.0, 0.0, 1.0)
                 one = replace(one, drop=same, certain="the results are identical")
-            elif figure.is_margin and one.baseline == 0:
+            elif group in unchanged:
+                one = replace(one, certain="the model is the same, and only the evaluation has changed")
+            elif metric.is_margin and one.baseline == 0:
                 one = replace(one, certain="a median margin of 0 cannot fall")
             found.append(one)
     return found
 
 
-def _by_example(old: Trial, new: Trial, figure: Figure) -> Measurement:
-    before, after = (outcomes(e, figure) for e in (old.examples_for(figure), new.examples_for(figure)) if e)
-    drop = (drops.median_drop if figure.is_margin else drops.share_drop)(before, after)
-    broken = _newly_broken([(old, new)], figure)
-    return Measurement("", figure, old.value(figure), new.value(figure), drop, "examples", broken)
+def _by_group(old: dict[Key, TrialResults], new: dict[Key, TrialResults]) -> dict[Group, _Pairs]:
+    groups: dict[Group, _Pairs] = defaultdict(list)
+    for key, trial in old.items():
+        groups[key[0]].append((trial, new[key]))
+    return groups
 
 
-def _by_seed(group: Group, pairs: _Pairs, figure: Figure) -> Measurement:
-    before, after = np.array([[trial.value(figure) for trial in pair] for pair in pairs]).T
-    count, old, new = pairs[0][0].count(figure), float(before.mean()), float(after.mean())
-    each = drops.seed_drops(before, after, relative=figure.is_margin)
+def same_models(
+    baseline: Manifest, old: dict[Key, TrialResults], run: Manifest, new: dict[Key, TrialResults]
+) -> set[Group]:
+    """Find the groups whose models are the very same in both runs, so that any drop is the evaluation's.
+
+    That takes equal predictions, and equal fingerprints. Release 0.1.0 recorded none for the models of `run`,
+    which are recognised by their recipe, or by real-valued measures that no attack has a part in.
+    """
+
+    def fingerprinted(group: Group, pairs: _Pairs) -> bool:
+        if not group and baseline.models:
+            return list(baseline.models.values()) == list(run.models.values())
+        if not group:
+            # That release's fingerprint does not tell two functions of one file apart.
+            first, second = (
+                (side.config.get("model_fingerprint"), side.config["model"].partition(":")[2])
+                for side in (baseline, run)
+            )
+            return first[0] is not None and first == second
+        if baseline.models.get(group[-1], "") == run.models.get(group[-1]):
+            return True
+        shared = [
+            (a.geometry[key], b.geometry[key]) for a, b in pairs for key in a.geometry.keys() & b.geometry
+        ]
+        recipes = [
+            {k: v for k, v in side.config.items() if k not in _NOT_TRAINING} for side in (baseline, run)
+        ]
+        if shared:
+            return all(math.isclose(a, b, rel_tol=1e-6) for a, b in shared)
+        return not baseline.models and not run.config.get("plugins") and recipes[0] == recipes[1]
+
+    return {
+        group
+        for group, pairs in _by_group(old, new).items()
+        if all(_same_predictions(*pair) for pair in pairs) and fingerprinted(group, pairs)
+    }
+
+
+def _same_predictions(old: TrialResults, new: TrialResults) -> bool:
+    a, b = old.examples_for(CLEAN), new.examples_for(CLEAN)
+    return old.value(CLEAN) == new.value(CLEAN) and not (a and b and (a.prediction != b.prediction).any())
+
+
+def _by_example(old: TrialResults, new: TrialResults, metric: Metric) -> PairedMetric:
+    before, after = (outcomes(e, metric) for e in (old.examples_for(metric), new.examples_for(metric)) if e)
+    drop = (drops.median_drop if metric.is_margin else drops.share_drop)(before, after)
+    broken = _newly_broken([(old, new)], metric)
+    return PairedMetric("", metric, old.value(metric), new.value(metric), drop, "examples", broken)
+
+
+def _by_seed(group: Group, pairs: _Pairs, metric: Metric) -> PairedMetric:
+    before, after = np.array([[trial.value(metric) for trial in pair] for pair in pairs]).T
+    count, old, new = pairs[0][0].count(metric), float(before.mean()), float(after.mean())
+    each = drops.seed_drops(before, after, relative=metric.is_margin)
     # As if the two sides were unpaired, which overstates it. A variance of 1 suits margins whose standard
     # deviation is about half their median.
-    variance = 1.0 if figure.is_margin else old * (1 - old) + new * (1 - new)
-    drop, broken = drops.mean_drop(each, resolution=1 / count), _newly_broken(pairs, figure)
-    measurement = Measurement(describe(group), figure, old, new, drop, "seeds", broken)
+    variance = 1.0 if metric.is_margin else old * (1 - old) + new * (1 - new)
+    drop, broken = drops.mean_drop(each, resolution=1 / count), _newly_broken(pairs, metric)
+    measurement = PairedMetric(describe(group), metric, old, new, drop, "seeds", broken)
     return replace(measurement, each_seed=tuple(each), sampling_error=math.sqrt(variance / count))
 
 
-def _newly_broken(pairs: _Pairs, figure: Figure) -> tuple[int, ...]:
+def _newly_broken(pairs: _Pairs, metric: Metric) -> tuple[int, ...]:
     """The test-set indices that hold in most of the baseline's seeds and fail in most of the run's."""
-    found = [e for pair in pairs for trial in pair if (e := trial.examples_for(figure))]
-    if figure.is_margin or len(found) < 2 * len(pairs):
+    found = [e for pair in pairs for trial in pair if (e := trial.examples_for(metric))]
+    if metric.is_margin or len(found) < 2 * len(pairs):
         return ()
     if not all(np.array_equal(e.index, found[0].index) for e in found):
         return ()
-    before, after = (np.mean([outcomes(e, figure) for e in found[side::2]], axis=0) for side in (0, 1))
+    before, after = (np.mean([outcomes(e, metric) for e in found[side::2]], axis=0) for side in (0, 1))
     return tuple(int(index) for index in found[0].index[(before > 0.5) & (after < 0.5)])
 
 
@@ -101,8 +157,8 @@ def _is_repeat(pairs: _Pairs, baseline: Manifest, run: Manifest) -> bool:
     return baseline.config == run.config or any(measured)
 
 
-def _same_results(old: Trial, new: Trial) -> bool:
-    return all(old.value(figure) == new.value(figure) for figure in old.rows) and all(
+def _same_results(old: TrialResults, new: TrialResults) -> bool:
+    return all(old.value(metric) == new.value(metric) for metric in old.rows if metric in new.rows) and all(
         norm in new.examples
         and np.array_equal(examples.prediction, new.examples[norm].prediction)
         and np.array_equal(examples.margin, new.examples[norm].margin)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from robustbench_lm.gate.figures import Figure
+from robustbench_lm.gate.metrics import Metric
 from robustbench_lm.report.escaping import one_line
 from robustbench_lm.report.wording import counted
 
-FigureVerdict = Literal["passed", "inconclusive", "regression"]
+MetricVerdict = Literal["passed", "inconclusive", "regression"]
 Verdict = Literal["passed", "inconclusive", "regression", "not-comparable"]
 
 _WORST_FIRST = ("regression", "inconclusive", "passed")
@@ -19,7 +19,7 @@ _LINES_SHOWN = 25
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """The verdict on one figure.
+    """The verdict on one metric.
 
     `subject` names the method and cell, and is empty for an eval. `drop`, its 95% interval `low` to `high`
     and `tolerance` are differences of fractions for an accuracy, and shares of `baseline` for a margin; a
@@ -28,8 +28,8 @@ class Finding:
     """
 
     subject: str
-    figure: Figure
-    verdict: FigureVerdict
+    figure: Metric
+    verdict: MetricVerdict
     reason: str
     baseline: float
     value: float
@@ -45,11 +45,15 @@ class Finding:
     newly_broken: tuple[int, ...]
 
     @property
+    def metric(self) -> Metric:
+        return self.figure
+
+    @property
     def name(self) -> str:
         return f"{self.figure} of {self.subject}" if self.subject else str(self.figure)
 
     def describe_change(self) -> str:
-        """Such as `-5.00 points (-6.40 to -3.60)`. People read a loss as negative, so this negates `drop`."""
+        """Format the change, as in `-5.00 points (-6.40 to -3.60)`. A loss is negative, unlike `drop`."""
         if math.isnan(self.drop):
             return "not measurable"
         change = self.figure.format_change(-self.drop, sign="+")
@@ -102,13 +106,13 @@ class CheckResult:
         if self.verdict == "not-comparable":
             return "Not comparable: the run cannot be judged against this baseline."
         count = sum(finding.verdict == self.verdict for finding in self.findings)
-        figures = f"{count} of {counted(len(self.findings), 'figure')}"
+        metrics = f"{count} of {counted(len(self.findings), 'metric')}"
         if self.verdict == "inconclusive":
             outcome = "which fails a strict check" if self.strict else "which fails only a strict check"
-            return f"Inconclusive: the data cannot tell for {figures}, {outcome}."
+            return f"Inconclusive: the data cannot tell for {metrics}, {outcome}."
         if self.verdict == "regression":
-            return f"Regression in {figures}."
-        return f"Passed: {figures} within tolerance."
+            return f"Regression in {metrics}."
+        return f"Passed: {metrics} within tolerance."
 
     def worst_first(self) -> list[Finding]:
         return sorted(self.findings, key=lambda finding: _WORST_FIRST.index(finding.verdict))
@@ -123,7 +127,7 @@ class CheckResult:
         return self.passed
 
     def __repr__(self) -> str:
-        """Short enough that pytest shows it whole after a bare `assert check(...)`."""
+        """Give the verdict and its first cause, short enough for pytest to show after `assert check(...)`."""
         causes = [*self.problems, *(str(f) for f in self.worst_first() if f.verdict != "passed")]
         return f"<{self.verdict}: {causes[0]}>" if causes else f"<{self.headline}>"
 

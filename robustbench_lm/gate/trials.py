@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robustbench_lm import tables
-from robustbench_lm.gate.figures import METRICS, Figure
-from robustbench_lm.runfolder import Run
+from robustbench_lm.gate.metrics import METRICS, Metric
+from robustbench_lm.results import schema
+from robustbench_lm.results.folder import Run
 
-#: The values of `tables.GROUP`. It is empty for an eval, whose names differ between checkpoints.
+#: The values of `schema.GROUP`. It is empty for an eval, whose names differ between checkpoints.
 Group = tuple[Any, ...]
 Key = tuple[Group, int | None]
+_GEOMETRY = ("intra_class_angle", "inter_class_angle", "layer_margin", "median_margin_estimate")
 
 
 @dataclass(frozen=True)
-class Examples:
+class ExampleResults:
     """One norm's results [N], ordered by `index` in the test set."""
 
     index: np.ndarray
@@ -28,39 +29,41 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """`rows` lists each figure's rows of results.csv: exactly one, unless the folder is damaged."""
+class TrialResults:
+    """One trial's results. `rows` lists each metric's rows of results.csv: one, unless the folder is damaged."""
 
-    rows: dict[Figure, list[tables.Row]] = field(default_factory=dict)
-    examples: dict[str, Examples] = field(default_factory=dict)
+    rows: dict[Metric, list[schema.Row]] = field(default_factory=dict)
+    examples: dict[str, ExampleResults] = field(default_factory=dict)
+    #: Angles and first-order margins. They follow from the weights alone, so they tell one model from another.
+    geometry: dict[tuple[Any, ...], float] = field(default_factory=dict)
 
-    def value(self, figure: Figure) -> float:
-        value = self.rows[figure][0]["value"]
+    def value(self, metric: Metric) -> float:
+        value = self.rows[metric][0]["value"]
         return math.nan if value is None else float(value)
 
-    def count(self, figure: Figure) -> int:
-        return int(self.rows[figure][0]["n"] or 0)
+    def count(self, metric: Metric) -> int:
+        return int(self.rows[metric][0]["n"] or 0)
 
-    def examples_for(self, figure: Figure) -> Examples | None:
-        if figure.norm is None:  # every norm repeats the same predictions
+    def examples_for(self, metric: Metric) -> ExampleResults | None:
+        if metric.norm is None:  # every norm repeats the same predictions
             return self.examples[min(self.examples)] if self.examples else None
-        return self.examples.get(figure.norm)
+        return self.examples.get(metric.norm)
 
 
-def outcomes(examples: Examples, figure: Figure) -> np.ndarray:
+def outcomes(examples: ExampleResults, metric: Metric) -> np.ndarray:
     """Per example [N]: the margin, or whether it counts towards the accuracy."""
-    if figure.is_margin:
+    if metric.is_margin:
         return examples.margin
     correct = examples.prediction == examples.label
-    return correct if figure.eps is None else correct & (examples.margin > figure.eps)
+    return correct if metric.eps is None else correct & (examples.margin > metric.eps)
 
 
 def key_of(row: Mapping[str, Any], kind: str) -> Key:
-    return ((), None) if kind == "eval" else (tables.key(row, tables.GROUP), row.get("seed"))
+    return ((), None) if kind == "eval" else (schema.key(row, schema.GROUP), row.get("seed"))
 
 
 def describe(group: Group, seed: int | None = None) -> str:
-    """Such as `hinge (mnist, mlp, symmetric noise 0.5, 100 training examples), seed 2`."""
+    """Name a group, as in `hinge (mnist, mlp, symmetric noise 0.5, 100 training examples), seed 2`."""
     if not group:
         return "the model"
     dataset, model, noise_type, label_noise, train_size, method = group
@@ -72,23 +75,26 @@ def describe(group: Group, seed: int | None = None) -> str:
     return f"{method} ({', '.join(parts)})" + ("" if seed is None else f", seed {seed}")
 
 
-def finished_trials(run: Run) -> dict[Key, Trial]:
-    """The trials that have results, with the figures that the gate checks."""
+def finished_trials(run: Run) -> dict[Key, TrialResults]:
+    """The trials that have results, with the metrics that the gate checks."""
     kind, results = run.manifest.kind, run.results
-    trials: dict[Key, Trial] = {}
+    trials: dict[Key, TrialResults] = {}
     checked = results["metric"].isin(METRICS) & results["layer"].isna() & (results["status"] == "ok")
-    for row in tables.rows(results[checked]):
-        trial = trials.setdefault(key_of(row, kind), Trial())
+    for row in schema.rows(results[checked]):
+        trial = trials.setdefault(key_of(row, kind), TrialResults())
         if row["attack"] == "worst_case" or (row["attack"] is None and row["metric"] != "robust_accuracy"):
-            trial.rows.setdefault(Figure(row["metric"], row["norm"], row["eps"]), []).append(row)
+            trial.rows.setdefault(Metric(row["metric"], row["norm"], row["eps"]), []).append(row)
+    for row in schema.rows(results[results["metric"].isin(_GEOMETRY) & (results["value"] > 0)]):
+        if owner := trials.get(key_of(row, kind)):
+            owner.geometry[schema.key(row, schema.METRIC)] = row["value"]
     ordered = run.examples.sort_values("index", kind="stable", ignore_index=True)
     columns = [_numbers(ordered[name]) for name in ("index", "label", "prediction", "margin_upper")]
-    numbers = ordered.groupby([*tables.TRIAL, "norm"], dropna=False, sort=False).ngroup().to_numpy()
+    numbers = ordered.groupby([*schema.TRIAL, "norm"], dropna=False, sort=False).ngroup().to_numpy()
     order = np.argsort(numbers, kind="stable")
     starts = np.flatnonzero(np.diff(numbers[order], prepend=-1))
-    for row, part in zip(tables.rows(ordered.iloc[order[starts]]), np.split(order, starts)[1:], strict=True):
+    for row, part in zip(schema.rows(ordered.iloc[order[starts]]), np.split(order, starts)[1:], strict=True):
         if owner := trials.get(key_of(row, kind)):
-            owner.examples[row["norm"] or ""] = Examples(*(column[part] for column in columns))
+            owner.examples[row["norm"] or ""] = ExampleResults(*(column[part] for column in columns))
     return trials
 
 

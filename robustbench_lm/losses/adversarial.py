@@ -8,17 +8,17 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from robustbench_lm.attacks.geometry import gap_to, random_start, steepest, step_to_plane
+from robustbench_lm.attacks.geometry import logit_margin, step_to_plane
 from robustbench_lm.losses.basic import Loss
 from robustbench_lm.models import at_least_float32, mode
 from robustbench_lm.registry import register
-from robustbench_lm.threat import Norm, Threat, length
+from robustbench_lm.threat import NormName, Threat, get_norm
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def _ramp(progress: float, warmup: float) -> float:
-    """A budget that starts at its full size can leave a small net predicting one class."""
+    """The share of eps to use at `progress`. A full budget from the start can leave a net predicting one class."""
     return min(1.0, progress / warmup) if warmup else 1.0
 
 
@@ -30,20 +30,20 @@ def _ascend(
     point = start
     for _ in range(steps):
         (gradient,) = torch.autograd.grad(objective(point.requires_grad_()), point)
-        point = threat.project(point.detach() + 2.5 * threat.eps / steps * steepest(gradient, threat.norm), x)
+        point = threat.project(point.detach() + 2.5 * threat.eps / steps * threat.norm.steepest(gradient), x)
     return point
 
 
 @register.loss("adversarial")
 def adversarial(
-    *, norm: Norm = "linf", eps: NonNegativeFloat = 0.1, steps: PositiveInt = 7, warmup: Share = 0.2
+    *, norm: NormName = "linf", eps: NonNegativeFloat = 0.1, steps: PositiveInt = 7, warmup: Share = 0.2
 ) -> Loss:
     """Cross-entropy on PGD examples (Madry et al. 2018). eps grows over the first `warmup` of the training."""
 
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         threat = Threat(norm, eps * _ramp(progress, warmup))
         with mode(model, training=False):
-            start = random_start(x, threat)
+            start = threat.random_point(x)
             worst = _ascend(
                 lambda point: F.cross_entropy(model(point), y, reduction="sum"), x, start, threat, steps
             )
@@ -62,7 +62,7 @@ def _divergence(clean: Tensor, perturbed: Tensor) -> Tensor:
 def trades(
     *,
     beta: NonNegativeFloat = 6.0,
-    norm: Norm = "linf",
+    norm: NormName = "linf",
     eps: NonNegativeFloat = 0.1,
     steps: PositiveInt = 7,
     warmup: Share = 0.2,
@@ -72,7 +72,7 @@ def trades(
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         threat = Threat(norm, eps * _ramp(progress, warmup))
         with mode(model, training=False), torch.no_grad():
-            clean, start = model(x), random_start(x, threat)
+            clean, start = model(x), threat.random_point(x)
             worst = _ascend(lambda point: _divergence(clean, model(point)).sum(), x, start, threat, steps)
         logits = at_least_float32(model(x))
         return F.cross_entropy(logits, y, reduction="none") + beta * _divergence(logits, model(worst))
@@ -82,7 +82,11 @@ def trades(
 
 @register.loss("mma")
 def mma(
-    *, norm: Norm = "linf", d_max: PositiveFloat = 0.3, steps: PositiveInt = 7, clean_weight: Share = 1 / 3
+    *,
+    norm: NormName = "linf",
+    d_max: PositiveFloat = 0.3,
+    steps: PositiveInt = 7,
+    clean_weight: Share = 1 / 3,
 ) -> Loss:
     """Cross-entropy at each example's own closest boundary point, within `d_max` (Ding et al. 2020).
 
@@ -95,11 +99,11 @@ def mma(
         point = x
         for step in range(steps):
             point = point.detach().requires_grad_()
-            gap = gap_to(at_least_float32(model(point)), y)
-            (gradient,) = torch.autograd.grad(gap.sum(), point)
+            margin = logit_margin(at_least_float32(model(point)), y)
+            (gradient,) = torch.autograd.grad(margin.sum(), point)
             point = point.detach()
             anchor = point.lerp(x, 1 / (1 + step))
-            remaining = gap.detach() + (gradient * (anchor - point)).flatten(1).sum(1)
+            remaining = margin.detach() + (gradient * (anchor - point)).flatten(1).sum(1)
             point = step_to_plane(anchor, remaining, gradient, Threat(norm))
         return point
 
@@ -108,7 +112,7 @@ def mma(
             point = closest(model, x, y)
         clean = F.cross_entropy(at_least_float32(model(x)), y, reduction="none")
         boundary = F.cross_entropy(at_least_float32(model(point)), y, reduction="none")
-        near = length(point - x, norm) < d_max
+        near = get_norm(norm).length(point - x) < d_max
         return clean_weight * clean + (1 - clean_weight) * near * boundary
 
     return loss

@@ -14,7 +14,7 @@ from robustbench_lm.registry import register
 
 
 def psi(cosine: Tensor, m: float) -> Tensor:
-    """(-1)^k cos(m theta) - 2k for theta in [k pi/m, (k+1) pi/m]: cos(m theta), made to keep falling."""
+    """L-Softmax's monotone form of cos(m theta): (-1)^k cos(m theta) - 2k for theta in [k pi/m, (k+1) pi/m]."""
     if m == int(m):
         # Chebyshev's recurrence keeps arccos, whose slope is infinite at both ends, out of the gradient.
         theta = cosine.detach().clamp(-1, 1).acos()

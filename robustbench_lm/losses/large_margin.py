@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from robustbench_lm.attacks.geometry import best_rivals
+from robustbench_lm.attacks.geometry import top_wrong_classes
 from robustbench_lm.config.settings import Several
 from robustbench_lm.losses.basic import Loss
 from robustbench_lm.models import at_least_float32, forward_with_layers, layer_names
 from robustbench_lm.registry import register
-from robustbench_lm.threat import DUAL, LossNorm, length
+from robustbench_lm.threat import LossNorm, get_norm
 
 
 def boundary_distances(
@@ -28,16 +28,16 @@ def boundary_distances(
 ) -> Tensor:
     """First-order distances [layers, top_k, N] to the boundaries with the `top_k` best wrong classes.
 
-    Each is the gap in `scores` [N, K] over the dual norm of that gap's gradient at one of `layers`, which
+    Each is the margin in `scores` [N, K] over the dual norm of that margin's gradient at one of `layers`, which
     are tensors that `scores` was computed from. Unless `exact`, the denominator gets no gradient.
     """
-    rivals = best_rivals(scores.detach(), y, top_k)
-    gaps = scores.gather(1, y[:, None]) - scores.gather(1, rivals)
-    distances = []
-    for gap in gaps.unbind(1):
-        gradients = torch.autograd.grad(gap.sum(), list(layers), retain_graph=True, create_graph=exact)
-        slopes = torch.stack([length(at_least_float32(gradient), DUAL[norm]) for gradient in gradients])
-        distances.append(gap / (epsilon + slopes))
+    target_classes = top_wrong_classes(scores.detach(), y, top_k)
+    margins = scores.gather(1, y[:, None]) - scores.gather(1, target_classes)
+    dual, distances = get_norm(norm).dual, []
+    for margin in margins.unbind(1):
+        gradients = torch.autograd.grad(margin.sum(), list(layers), retain_graph=True, create_graph=exact)
+        slopes = torch.stack([dual.length(at_least_float32(gradient)) for gradient in gradients])
+        distances.append(margin / (epsilon + slopes))
     return torch.stack(distances, dim=1)
 
 

@@ -1,9 +1,6 @@
 """Classifiers: the built-in architectures, and access to any module's layers and head."""
 
-from robustbench_lm.models import papers as papers
-from robustbench_lm.models import resnets as resnets
-from robustbench_lm.models import small as small
-from robustbench_lm.models import timm_adapter as timm_adapter
+from robustbench_lm.models import papers, resnets, small, timm_adapter
 from robustbench_lm.models.classifier import Classifier, build_classifier
 from robustbench_lm.models.layers import (
     at_least_float32,

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from robustbench_lm.data.intake import Intake, Origin
 from robustbench_lm.data.scaling import Scale
 from robustbench_lm.errors import InputError, located
-from robustbench_lm.models.classifier import Classifier, Shape, build_classifier
+from robustbench_lm.models.classifier import Classifier, InputSpec, Origin, Shape, build_classifier
 from robustbench_lm.models.timm_adapter import PREFIX
 from robustbench_lm.registry import Spec, component
 from robustbench_lm.seeds import seeded
@@ -35,10 +34,10 @@ def save_checkpoint(
     weights: Mapping[str, np.ndarray],
     origin: Origin | None = None,
 ) -> None:
-    """The arrays are the state dict, so `safetensors.torch.load_file` reads them too."""
+    """Write a checkpoint. Its arrays are the state dict, so `safetensors.torch.load_file` reads them too."""
     settings = component("model", spec.name).schema(**spec.settings).model_dump(mode="json")
-    facts = {"model": spec.name, "settings": settings, "input_shape": input_shape, "classes": classes}
-    write_record(path, Record(facts | {"origin": origin and asdict(origin)}, dict(weights)))
+    metadata = {"model": spec.name, "settings": settings, "input_shape": input_shape, "classes": classes}
+    write_record(path, Record(metadata | {"origin": origin and asdict(origin)}, dict(weights)))
 
 
 def load_checkpoint(path: str | Path) -> Classifier:
@@ -47,20 +46,24 @@ def load_checkpoint(path: str | Path) -> Classifier:
 
 
 def open_checkpoint(path: Path) -> tuple[Classifier, dict[str, Any]]:
-    """The classifier, and the facts that were saved with it."""
+    """The classifier, and the metadata that were saved with it."""
     record = read_record(path)
     with located(path):
-        if record is None or "model" not in record.facts:
+        if record is None or "model" not in record.metadata:
             raise InputError("damaged, or not a checkpoint that `run` wrote; other weights go with --weights")
-        facts = record.facts
-        spec = component("model", facts["model"]).resolve(facts["settings"])
-        return restore(spec, tuple(facts["input_shape"]), len(facts["classes"]), record.arrays), facts
+        metadata = record.metadata
+        spec = component("model", metadata["model"]).resolve(metadata["settings"])
+        return restore(
+            spec, tuple(metadata["input_shape"]), len(metadata["classes"]), record.arrays
+        ), metadata
 
 
-def intake_from(facts: Mapping[str, Any]) -> Intake:
-    origin = facts.get("origin")
+def input_spec_from(metadata: Mapping[str, Any]) -> InputSpec:
+    origin = metadata.get("origin")
     if origin:
         scale = origin["scale"]
         parts = scale and {key: tuple(v) if isinstance(v, list) else v for key, v in scale.items()}
         origin = Origin(origin["train"], Scale(**parts) if parts else None)
-    return Intake(tuple((name,) for name in facts["classes"]), tuple(facts["input_shape"]), origin=origin)
+    return InputSpec(
+        tuple((name,) for name in metadata["classes"]), tuple(metadata["input_shape"]), origin=origin
+    )

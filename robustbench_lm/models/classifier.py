@@ -1,10 +1,14 @@
-"""A network together with its input normalisation."""
+"""A network with its input normalisation, and what a model file says about its inputs and outputs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from robustbench_lm.data.class_map import Outputs
+from robustbench_lm.data.images import ImageFormat
+from robustbench_lm.data.scaling import Scale
 from robustbench_lm.errors import InputError, describe
 from robustbench_lm.registry import Spec
 
@@ -13,7 +17,7 @@ Builder = Callable[[Shape, int], nn.Module]
 
 
 class Classifier(nn.Module):
-    """Takes inputs in [0, 1] and gives logits, so that eps always means the same thing."""
+    """A network behind its normalisation. It takes inputs in [0, 1], so eps always means the same thing."""
 
     mean: Tensor
     std: Tensor
@@ -50,3 +54,21 @@ def image_shape(shape: Shape, *, least: int) -> tuple[int, int, int]:
     if len(shape) != 3 or min(shape[1:]) < least:
         raise InputError(f"needs images of at least {least} x {least} pixels, not inputs of shape {shape}")
     return shape[0], shape[1], shape[2]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The data that `run` trained a model on: the training split's fingerprint, and its features' scale."""
+
+    train: str
+    scale: Scale | None = None
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What a model file says about its inputs and outputs. Whatever it does not state is empty."""
+
+    outputs: Outputs = ()
+    shape: tuple[int, ...] | None = None
+    image_format: ImageFormat | None = None
+    origin: Origin | None = None

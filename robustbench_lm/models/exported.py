@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from robustbench_lm.data.intake import Intake
 from robustbench_lm.data.scaling import Scale
 from robustbench_lm.errors import InputError, describe, located
-from robustbench_lm.models.checkpoint import intake_from, open_checkpoint
+from robustbench_lm.models.checkpoint import input_spec_from, open_checkpoint
+from robustbench_lm.models.classifier import InputSpec
 from robustbench_lm.store import check_format, write_atomically
 
 FORMAT = 1
-_FACTS = "robustbench_lm.json"
+_METADATA = "robustbench_lm.json"
 
 _aten = torch.ops.aten
 # Attacks recognise torch's public functions, and an exported graph calls the operators beneath them.
@@ -62,7 +62,7 @@ class Exported(nn.Module):
 
     @torch.no_grad()
     def _takes_any_batch(self, example: Tensor) -> bool:
-        """A graph that was exported for one batch size often never uses that size."""
+        """Test whether the graph works on other batch sizes than the one that it was exported for."""
         random = torch.Generator().manual_seed(0)
         x = torch.rand(self.batch + 1, *example.shape[1:], generator=random).to(example)
         try:
@@ -89,10 +89,10 @@ def _cut_ending(graph: fx.GraphModule) -> Callable[[Any], Any]:
     return lambda out: function(out, *settings)
 
 
-def load_exported(path: Path, device: torch.device) -> tuple[nn.Module, Intake]:
+def load_exported(path: Path, device: torch.device) -> tuple[nn.Module, InputSpec]:
     from torch.export.passes import move_to_device_pass
 
-    extra, log = {_FACTS: ""}, logging.getLogger("torch.export")
+    extra, log = {_METADATA: ""}, logging.getLogger("torch.export")
     with located(path):
         was_disabled, log.disabled = log.disabled, True  # it logs a traceback for a file that is no export
         try:
@@ -112,11 +112,11 @@ def load_exported(path: Path, device: torch.device) -> tuple[nn.Module, Intake]:
         sizes = [size if isinstance(size, int) else size.node.hint or 2 for size in inputs[0].shape]
         fixed = all(isinstance(size, int) for size in inputs[0].shape[1:])
         model = Exported(graph, torch.empty(sizes, dtype=inputs[0].dtype, device=device))
-        if not extra[_FACTS]:
-            return model, Intake(shape=tuple(sizes[1:]) if fixed else None)
-        facts = json.loads(extra[_FACTS])
-        check_format(facts["format"], FORMAT, "the export")
-        return model, intake_from(facts)
+        if not extra[_METADATA]:
+            return model, InputSpec(shape=tuple(sizes[1:]) if fixed else None)
+        metadata = json.loads(extra[_METADATA])
+        check_format(metadata["format"], FORMAT, "the export")
+        return model, input_spec_from(metadata)
 
 
 def _uses_batch_statistics(node: fx.Node) -> bool:
@@ -139,18 +139,18 @@ class _RawFeatures(nn.Module):
         return ((x - self.low) / self.span).clamp(0, 1)
 
 
-def export_checkpoint(checkpoint: Path, path: Path) -> Intake:
+def export_checkpoint(checkpoint: Path, path: Path) -> InputSpec:
     """Write a program that takes batches of any size: images in [0, 1], or a table's own values."""
-    classifier, facts = open_checkpoint(checkpoint)
-    intake = intake_from(facts)
-    scale = intake.origin and intake.origin.scale
+    classifier, metadata = open_checkpoint(checkpoint)
+    input_spec = input_spec_from(metadata)
+    scale = input_spec.origin and input_spec.origin.scale
     model = nn.Sequential(_RawFeatures(scale), classifier).eval() if scale else classifier
     try:
-        example = torch.zeros(2, *facts["input_shape"])
+        example = torch.zeros(2, *metadata["input_shape"])
         program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     except Exception as error:
         raise InputError(f"{checkpoint}: torch.export cannot trace this model: {describe(error)}") from error
     content = io.BytesIO()
-    torch.export.save(program, content, extra_files={_FACTS: json.dumps({"format": FORMAT, **facts})})
+    torch.export.save(program, content, extra_files={_METADATA: json.dumps({"format": FORMAT, **metadata})})
     write_atomically(path, content.getvalue())
-    return intake
+    return input_spec

@@ -14,7 +14,7 @@ INPUT = "input"
 
 
 def at_least_float32(values: Tensor) -> Tensor:
-    """Margins are small differences of large numbers, so mixed precision stops at the model's outputs."""
+    """Widen half-precision values, since margins are small differences of large numbers."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -31,7 +31,7 @@ def head_of(model: nn.Module) -> nn.Linear:
 
 
 def layer_names(model: nn.Module) -> list[str]:
-    """`input`, then the model's own `margin_layers`, or else each child with weights but the last."""
+    """List `input`, then the model's own `margin_layers`, or else each child with weights but the last."""
     net = _net(model)
     hidden: Any = getattr(net, "margin_layers", None)
     if hidden is None:
@@ -86,7 +86,7 @@ def forward_with_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _switch(model: nn.Module, training: bool) -> None:
-    """Through `train`, which a module may override to do more than set its flag."""
+    """Set the mode through `train`, which a module may override to do more than set its flag."""
     with suppress(NotImplementedError):  # an exported program is fixed in the mode that it was exported in
         model.train(training)
 

@@ -49,7 +49,7 @@ class WideBlock(nn.Module):
 
 
 def _stages(block: type[BasicBlock | WideBlock], widths: list[int], blocks: int) -> dict[str, nn.Module]:
-    """`widths` starts with the stem's. Every stage after the first halves the image."""
+    """Build the residual stages. `widths` starts with the stem's, and each stage after the first halves the image."""
     return {
         f"stage{i}": nn.Sequential(
             block(widths[i - 1], widths[i], 1 if i == 1 else 2),

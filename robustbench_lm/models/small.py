@@ -6,8 +6,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 from robustbench_lm.models.classifier import Builder, Shape, image_shape
-from robustbench_lm.models.parts import dense, staged
-from robustbench_lm.models.stem import Stem
+from robustbench_lm.models.parts import Stem, dense, staged
 from robustbench_lm.registry import register
 
 

@@ -6,18 +6,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from robustbench_lm.data.class_map import imagenet_outputs
-from robustbench_lm.data.images import Framing
-from robustbench_lm.data.intake import Intake, Outputs
+from robustbench_lm.data.class_map import Outputs, imagenet_outputs
+from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.errors import InputError, describe
-from robustbench_lm.models.classifier import Builder, Classifier, Shape, image_shape
+from robustbench_lm.models.classifier import Builder, Classifier, InputSpec, Shape, image_shape
 from robustbench_lm.registry import Component, add_family
 
 PREFIX = "timm:"
 
 
 def _library(name: str) -> Any:
-    """timm, once it is known to have that model."""
+    """Import timm, and check that it has that model."""
     try:
         import timm
     except ImportError:
@@ -52,8 +51,8 @@ def _find(name: str) -> Component:
 add_family("model", "timm", _find)
 
 
-def load_timm(name: str, weights: Mapping[str, Tensor] | None) -> tuple[Classifier, Intake]:
-    """Behind its own normalisation. With `weights` it is left untrained, with as many outputs as they have."""
+def load_timm(name: str, weights: Mapping[str, Tensor] | None) -> tuple[Classifier, InputSpec]:
+    """Load a timm model behind its normalisation. With `weights` it is left untrained, with their output count."""
     timm = _library(name)
     try:
         net = timm.create_model(name, pretrained=weights is None)
@@ -71,8 +70,10 @@ def load_timm(name: str, weights: Mapping[str, Tensor] | None) -> tuple[Classifi
     channels, height, width = config["input_size"]
     transform = timm.data.create_transform(**config, normalize=False)
     del transform.transforms[-1]  # the step that makes a tensor of the image
-    framing = Framing(channels, (height, width), transform)
-    return Classifier(net, config["mean"], config["std"]), Intake(outputs, (channels, height, width), framing)
+    image_format = ImageFormat(channels, (height, width), transform)
+    return Classifier(net, config["mean"], config["std"]), InputSpec(
+        outputs, (channels, height, width), image_format
+    )
 
 
 def _outputs(net: Any) -> Outputs:
@@ -85,7 +86,7 @@ def _outputs(net: Any) -> Outputs:
     return imagenet_outputs(subset) if subset else ()
 
 
-class Framed(nn.Module):
+class Resized(nn.Module):
     """A model behind its own resizing and cropping, for arrays of images that have another size."""
 
     def __init__(self, model: nn.Module, fit: Callable[[Any], Any], channels: int) -> None:

@@ -9,15 +9,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from robustbench_lm.data.files import framing_for
-from robustbench_lm.data.images import Framing
-from robustbench_lm.data.intake import Intake
+from robustbench_lm.data.files import image_format_for
+from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.scaling import Scale
 from robustbench_lm.errors import InputError, describe, located, unknown
-from robustbench_lm.models.checkpoint import intake_from, open_checkpoint
-from robustbench_lm.models.classifier import Classifier
+from robustbench_lm.models.checkpoint import input_spec_from, open_checkpoint
+from robustbench_lm.models.classifier import Classifier, InputSpec
 from robustbench_lm.models.exported import load_exported
-from robustbench_lm.models.timm_adapter import PREFIX, Framed, load_timm
+from robustbench_lm.models.timm_adapter import PREFIX, Resized, load_timm
 from robustbench_lm.models.weights import load_weights, read_weights, under_key
 from robustbench_lm.registry import import_file
 from robustbench_lm.seeds import seeded
@@ -25,40 +24,44 @@ from robustbench_lm.seeds import seeded
 
 @dataclass(frozen=True)
 class UserModel:
-    """`takes_scaled` is for a checkpoint, whose features are scaled before it; others take a table's own values."""
+    """A model that the user named. With `takes_scaled` it takes features in [0, 1], else a table's own values."""
 
     module: nn.Module
-    intake: Intake
+    input_spec: InputSpec
     takes_scaled: bool = False
     notes: tuple[str, ...] = ()
 
     @property
-    def framing(self) -> Framing:
+    def image_format(self) -> ImageFormat:
         """What the model tells about the images that it takes. A first convolution tells their channels."""
         first = next((weight for weight in self.module.parameters() if weight.ndim > 1), torch.empty(0))
         channels = first.shape[1] if first.ndim == 4 and first.shape[1] in (1, 3) else None
-        return self.intake.framing or framing_for(self.intake.shape) or Framing(channels)
+        return (
+            self.input_spec.image_format or image_format_for(self.input_spec.shape) or ImageFormat(channels)
+        )
 
     def resizes(self, shape: tuple[int, ...]) -> bool:
         """Whether images of that shape must first pass through the model's own resizing."""
-        return self.framing.fit is not None and len(shape) == 3 and shape != self.intake.shape
+        return self.image_format.fit is not None and len(shape) == 3 and shape != self.input_spec.shape
 
     def fitted(
         self, shape: tuple[int, ...], scale: Scale | None, mean: Sequence[float], std: Sequence[float]
     ) -> nn.Module:
         """The model behind all of its preprocessing, so that eps is in the units of the inputs as attacked."""
-        model, fit = self.module, self.framing.fit
-        if (mean or std) and self.intake.origin:
+        model, fit = self.module, self.image_format.fit
+        if (mean or std) and self.input_spec.origin:
             raise InputError(
                 "a model that `run` trained does its own normalisation; leave out --mean and --std"
             )
         if (mean or std) and fit and isinstance(model, Classifier):
             mean, std, model = mean or model.mean.tolist(), std or model.std.tolist(), model.net
-        model = normalised(model, mean, std, (self.intake.shape or shape)[0])
-        if fit and self.intake.shape and self.resizes(shape):
-            return Framed(model, fit, self.intake.shape[0])
-        if self.intake.shape not in (None, shape):
-            raise InputError(f"the model takes inputs of shape {self.intake.shape}, and the data has {shape}")
+        model = normalised(model, mean, std, (self.input_spec.shape or shape)[0])
+        if fit and self.input_spec.shape and self.resizes(shape):
+            return Resized(model, fit, self.input_spec.shape[0])
+        if self.input_spec.shape not in (None, shape):
+            raise InputError(
+                f"the model takes inputs of shape {self.input_spec.shape}, and the data has {shape}"
+            )
         if scale and not self.takes_scaled:
             offsets = [-low / span for low, span in zip(scale.low, scale.span, strict=True)]
             return Classifier(model, offsets, [1 / span for span in scale.span])
@@ -83,17 +86,17 @@ def load_model(
             raise InputError(f"{reference} holds its own weights, so --weights does not apply")
         if suffix == ".pt2":
             return UserModel(*load_exported(Path(reference), device or torch.device("cpu")))
-        classifier, facts = open_checkpoint(Path(reference))
-        return UserModel(classifier, intake_from(facts), takes_scaled=True)
+        classifier, metadata = open_checkpoint(Path(reference))
+        return UserModel(classifier, input_spec_from(metadata), takes_scaled=True)
     with located(weights):
         tensors = under_key(read_weights(weights), weights_key) if weights else None
     if reference.startswith(PREFIX):
         with seeded(0, "user's model"):
-            classifier, intake = load_timm(reference.removeprefix(PREFIX), tensors)
-        model, net = UserModel(classifier, intake), classifier.net
+            classifier, input_spec = load_timm(reference.removeprefix(PREFIX), tensors)
+        model, net = UserModel(classifier, input_spec), classifier.net
     else:
         net = _call(reference)
-        model = UserModel(net, Intake())
+        model = UserModel(net, InputSpec())
     with located(weights):
         return replace(model, notes=load_weights(net, tensors)) if tensors else model
 

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from robustbench_lm.runfolder import Run
+    from robustbench_lm.results.folder import Run
 
 __all__ = ["headline", "write_report"]
 
-# Both functions import on first use, so that borrowing `escaping` loads no plotting library.
+# Both functions import on first use, so that importing `escaping` loads no plotting library.
 
 
 def write_report(run: "Run", folder: str | Path) -> Path:
@@ -20,7 +20,7 @@ def write_report(run: "Run", folder: str | Path) -> Path:
 
 def headline(run: "Run") -> tuple[list[str], list[list[str]]]:
     """The header and the rows of a short leaderboard in plain text, for a terminal."""
-    from robustbench_lm.report.study import Study
-    from robustbench_lm.report.terminal import short_leaderboard
+    from robustbench_lm.report.summary import short_leaderboard
+    from robustbench_lm.report.view import RunView
 
-    return short_leaderboard(Study(run))
+    return short_leaderboard(RunView(run))

@@ -1,4 +1,4 @@
-"""The answer: what the figures say, in sentences."""
+"""The answer: what the metrics say, in sentences."""
 
 import math
 from collections import defaultdict
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Statement
-from robustbench_lm.report.study import CLEAN, Cell, Measure, Scope, Study
+from robustbench_lm.report.view import CLEAN, Cell, Measure, RunView, Scope
 from robustbench_lm.report.wording import amount, counted, listed
 from robustbench_lm.threat import format_eps
 
@@ -18,7 +18,7 @@ _METHODS_IN_LEAD = 5
 
 @dataclass(frozen=True)
 class Answer:
-    """What was found for one data set and model: the gist, a statement per line, then the figures."""
+    """What was found for one data set and model: the gist, a statement per line, then the metrics."""
 
     title: str
     lead: str
@@ -27,7 +27,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class _Topic:
-    """`name` heads a finding, and `phrase` completes "is better"."""
+    """One subject of the answer. `name` heads its finding, and `phrase` completes "is better"."""
 
     name: str
     phrase: str
@@ -35,37 +35,37 @@ class _Topic:
     measure: Measure
 
 
-def answers(study: Study) -> list[Answer]:
+def answers(view: RunView) -> list[Answer]:
     found = []
-    for scope in study.scopes:
-        topics = _topics(study, scope)
+    for scope in view.scopes:
+        topics = _topics(view, scope)
         findings = tuple(
-            Statement(wording.sentence_case(topic.name), _finding(study, topic) + _lost(study, topic.cell))
+            Statement(wording.sentence_case(topic.name), _finding(view, topic) + _lost(view, topic.cell))
             for topic in topics
         )
-        lead = _lead(study, scope, topics) + (_losses(study, scope) if topics else "")
+        lead = _lead(view, scope, topics) + (_losses(view, scope) if topics else "")
         found.append(Answer(wording.scope_name(scope.main), lead, findings))
     return found
 
 
-def _topics(study: Study, scope: Scope) -> list[_Topic]:
-    """The figures that the answer speaks of. The rule for choosing them never looks at who wins."""
+def _topics(view: RunView, scope: Scope) -> list[_Topic]:
+    """Choose the metrics that the answer speaks of, by a rule that never looks at who wins."""
     main = scope.main
     topics = [_Topic("clean accuracy", "in clean accuracy", main, CLEAN)]
     by_norm = defaultdict(list)
-    for measure in study.worst_cases(main):
+    for measure in view.worst_cases(main):
         by_norm[measure.norm].append(measure)
     for measures in by_norm.values():
         telling = [
             measure
             for measure in measures
-            if any(reading.mean >= _LEAST_TELLING for reading in study.readings(main, measure).values())
+            if any(reading.mean >= _LEAST_TELLING for reading in view.readings(main, measure).values())
         ]
         chosen = telling[-1] if telling else measures[0]
         threat = wording.threat_name(chosen.norm, chosen.eps)
         phrase = f"under {wording.norm_name(chosen.norm)} attack (ε = {format_eps(chosen.eps or 0.0)})"
         topics.append(_Topic(f"worst case at {threat}", phrase, main, chosen))
-    for measure in study.measures(main, "median_margin"):
+    for measure in view.measures(main, "median_margin"):
         margin = f"{wording.norm_name(measure.norm)} margin"
         topics.append(_Topic(f"median {margin}", f"in {margin}", main, measure))
     noisy = [cell for cell in scope.regimes if cell.noisy]
@@ -76,93 +76,93 @@ def _topics(study: Study, scope: Scope) -> list[_Topic]:
     for cell in [*noisiest.values(), *small[-1:]]:
         regime = f"with {wording.regime_name(scope, cell)}"
         topics.append(_Topic(f"accuracy {regime}", regime, cell, CLEAN))
-    return [topic for topic in topics if study.readings(topic.cell, topic.measure)]
+    return [topic for topic in topics if view.readings(topic.cell, topic.measure)]
 
 
-def _judged(study: Study, topic: _Topic, verdict: str) -> list[str]:
+def _judged(view: RunView, topic: _Topic, verdict: str) -> list[str]:
     """The methods with that verdict, from the largest difference to the smallest."""
-    found = {m: study.comparison(topic.cell, m, topic.measure) for m in study.methods(topic.cell)}
+    found = {m: view.comparison(topic.cell, m, topic.measure) for m in view.methods(topic.cell)}
     sizes = {method: abs(c.difference) for method, c in found.items() if c and c.verdict == verdict}
     return sorted(sizes, key=lambda method: -sizes[method])
 
 
-def _lost(study: Study, cell: Cell) -> str:
-    return f" Failed: {names}." if (names := listed(study.lost(cell))) else ""
+def _lost(view: RunView, cell: Cell) -> str:
+    return f" Failed: {names}." if (names := listed(view.lost(cell))) else ""
 
 
-def _losses(study: Study, scope: Scope) -> str:
-    """A method that cannot train somewhere has no verdict there, and would otherwise look unbeaten."""
+def _losses(view: RunView, scope: Scope) -> str:
+    """Name the methods that failed on every seed somewhere, and would otherwise look unbeaten there."""
     places = defaultdict(list)
-    for method in study.all_methods:
-        if cells := [cell for cell in scope.cells if method in study.lost(cell)]:
+    for method in view.all_methods:
+        if cells := [cell for cell in scope.cells if method in view.lost(cell)]:
             regimes = listed((f"with {wording.regime_name(scope, cell)}" for cell in cells), most=2)
             places["" if len(cells) == len(scope.cells) else f" {regimes}"].append(method)
     return "".join(f"\n{listed(methods)} failed on every seed{where}." for where, methods in places.items())
 
 
-def _lead(study: Study, scope: Scope, topics: list[_Topic]) -> str:
+def _lead(view: RunView, scope: Scope, topics: list[_Topic]) -> str:
     if not topics:
         return "Every trial failed, so there is nothing to compare."
-    if not any(study.compares(topic.cell) for topic in topics):
-        return _lead_without_verdicts(study, scope, topics)
+    if not any(view.compares(topic.cell) for topic in topics):
+        return _lead_without_verdicts(view, scope, topics)
     records: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for verdict in ("better", "worse"):
         for topic in topics:
-            for method in _judged(study, topic, verdict):
+            for method in _judged(view, topic, verdict):
                 records[method][verdict].append(topic.phrase)
     if not records:
-        return f"No method is shown to be better or worse than {study.baseline} on the figures below."
+        return f"No method is shown to be better or worse than {view.baseline} on the metrics below."
     alike = defaultdict(list)
     for method in sorted(
-        records, key=lambda m: (-len(records[m].get("better", ())), study.all_methods.index(m))
+        records, key=lambda m: (-len(records[m].get("better", ())), view.all_methods.index(m))
     ):
         alike[
             tuple((verdict, listed(phrases, most=6)) for verdict, phrases in records[method].items())
         ].append(method)
     if len(alike) > _SENTENCES_IN_LEAD or len(records) > _METHODS_IN_LEAD:
-        return _lead_for_many(study, scope, topics)
+        return _lead_for_many(view, scope, topics)
     sentences: list[str] = []
     for ((verdict, where), *others), methods in alike.items():
-        than = "" if sentences else f" than {study.baseline}"
+        than = "" if sentences else f" than {view.baseline}"
         but = "".join(f", but {word} {phrases}" for word, phrases in others)
         sentences.append(
             f"{listed(methods)} {'is' if len(methods) == 1 else 'are'} {verdict}{than} {where}{but}."
         )
-    finished = study.readings(topics[0].cell, topics[0].measure)
-    if rest := [method for method in finished if method not in (*records, study.baseline)]:
-        sentences.append(f"For {listed(rest)}, the main figures give no verdict.")
+    finished = view.readings(topics[0].cell, topics[0].measure)
+    if rest := [method for method in finished if method not in (*records, view.baseline)]:
+        sentences.append(f"For {listed(rest)}, the main metrics give no verdict.")
     return "\n".join(sentences)
 
 
-def _lead_for_many(study: Study, scope: Scope, topics: list[_Topic]) -> str:
-    """Too many methods to name: count them, and name who gains most on each figure."""
+def _lead_for_many(view: RunView, scope: Scope, topics: list[_Topic]) -> str:
+    """Write the lead for too many methods to name: count them, and name who gains most on each metric."""
     better, worse = (
-        len({method for topic in topics for method in _judged(study, topic, verdict)})
+        len({method for topic in topics for method in _judged(view, topic, verdict)})
         for verdict in ("better", "worse")
     )
-    rivals = len({method for cell in scope.cells for method in study.methods(cell)} - {study.baseline})
+    others = len({method for cell in scope.cells for method in view.methods(cell)} - {view.baseline})
     text = (
-        f"Of {counted(rivals, 'other method')}, {better or 'none'} {'are' if better > 1 else 'is'} better than "
-        f"{study.baseline} on at least one main figure, "
+        f"Of {counted(others, 'other method')}, {better or 'none'} {'are' if better > 1 else 'is'} better than "
+        f"{view.baseline} on at least one main metric, "
         f"and {worse or 'none'} {'are' if worse > 1 else 'is'} shown to be worse."
     )
     leaders = defaultdict(list)
     for topic in topics:
-        if winners := _judged(study, topic, "better"):
+        if winners := _judged(view, topic, "better"):
             leaders[winners[0]].append(topic.phrase)
     gains = [f"{method} {listed(phrases, most=6)}" for method, phrases in leaders.items()]
     return f"{text}\nThe largest gains with a verdict: {'; '.join(gains)}." if gains else text
 
 
-def _lead_without_verdicts(study: Study, scope: Scope, topics: list[_Topic]) -> str:
+def _lead_without_verdicts(view: RunView, scope: Scope, topics: list[_Topic]) -> str:
     topic = next((topic for topic in topics if topic.measure.attack), topics[0])
-    readings = study.readings(topic.cell, topic.measure)
+    readings = view.readings(topic.cell, topic.measure)
     method = max(readings, key=lambda name: readings[name].mean)
     value = amount(topic.measure.metric, readings[method].mean) + wording.WARNED * bool(
         readings[method].signs
     )
-    if len(study.methods(scope.main)) == 1:
-        clean = study.readings(topic.cell, CLEAN).get(method)
+    if len(view.methods(scope.main)) == 1:
+        clean = view.readings(topic.cell, CLEAN).get(method)
         if not clean or not topic.measure.attack:
             return f"{method} has {value} {topic.name}."
         threat = wording.threat_name(topic.measure.norm, topic.measure.eps)
@@ -171,93 +171,93 @@ def _lead_without_verdicts(study: Study, scope: Scope, topics: list[_Topic]) -> 
             f"and {value} survive every attack tried at {threat}."
         )
     text = f"No method scores above {method} on {topic.name}, with {value}."
-    if study.is_eval:
+    if view.is_eval:
         return text.replace("No method", "No model", 1)
-    if study.baseline not in readings:
-        return f"{text} There is no verdict, because the baseline, {study.baseline}, has no result here."
+    if view.baseline not in readings:
+        return f"{text} There is no verdict, because the baseline, {view.baseline}, has no result here."
     return f"{text} There is no verdict, because that takes at least two seeds shared with the baseline."
 
 
-def _finding(study: Study, topic: _Topic) -> str:
+def _finding(view: RunView, topic: _Topic) -> str:
     cell, measure = topic.cell, topic.measure
-    readings = study.readings(cell, measure)
+    readings = view.readings(cell, measure)
     ranked = sorted(readings, key=lambda method: -readings[method].mean)
-    rivals = [
+    others = [
         method
         for method in ranked
-        if (found := study.comparison(cell, method, measure)) and not math.isnan(found.p)
+        if (found := view.comparison(cell, method, measure)) and not math.isnan(found.p)
     ]
-    if not rivals:
-        return "; ".join(_standing(study, topic, method) for method in ranked[:3]) + "."
-    better, worse = _judged(study, topic, "better"), _judged(study, topic, "worse")
+    if not others:
+        return "; ".join(_standing(view, topic, method) for method in ranked[:3]) + "."
+    better, worse = _judged(view, topic, "better"), _judged(view, topic, "worse")
     sentences = []
-    if rivals[0] not in (*better, *worse):
-        ahead = readings[rivals[0]].mean > readings[study.baseline].mean
-        role = "has the highest mean" if rivals[0] == ranked[0] else "is ahead" if ahead else "comes closest"
+    if others[0] not in (*better, *worse):
+        ahead = readings[others[0]].mean > readings[view.baseline].mean
+        role = "has the highest mean" if others[0] == ranked[0] else "is ahead" if ahead else "comes closest"
         sentences.append(
-            f"{rivals[0]} {role}, {_against(study, topic, rivals[0])}: {_doubt(study, topic, rivals[0])}."
+            f"{others[0]} {role}, {_against(view, topic, others[0])}: {_doubt(view, topic, others[0])}."
         )
     if better:
-        sentences.append(f"{better[0]} is better, {_against(study, topic, better[0])}.")
+        sentences.append(f"{better[0]} is better, {_against(view, topic, better[0])}.")
     if better[1:]:
         sentences.append(f"Also better: {listed(better[1:])}.")
     if worse and sentences:
-        sentences.append(f"Worse: {listed(_with_difference(study, topic, method) for method in worse)}.")
+        sentences.append(f"Worse: {listed(_with_difference(view, topic, method) for method in worse)}.")
     elif worse:
-        sentences.append(f"{worse[0]} is worse, {_against(study, topic, worse[0])}.")
+        sentences.append(f"{worse[0]} is worse, {_against(view, topic, worse[0])}.")
         sentences += [f"Also worse: {listed(worse[1:])}."] * (len(worse) > 1)
-    last = study.comparison(cell, rivals[-1], measure)
-    if rivals[1:] and last and last.high < 0 and last.verdict == "inconclusive" and not last.note:
-        trailing = _with_difference(study, topic, rivals[-1])
-        sentences.append(f"{trailing} is furthest behind: {_doubt(study, topic, rivals[-1])}.")
-    blocked = (m for m in rivals[1:] if (found := study.comparison(cell, m, measure)) and found.note)
-    if names := listed(f"{method} ({_value(study, topic, method)})" for method in blocked):
+    last = view.comparison(cell, others[-1], measure)
+    if others[1:] and last and last.high < 0 and last.verdict == "inconclusive" and not last.note:
+        trailing = _with_difference(view, topic, others[-1])
+        sentences.append(f"{trailing} is furthest behind: {_doubt(view, topic, others[-1])}.")
+    blocked = (m for m in others[1:] if (found := view.comparison(cell, m, measure)) and found.note)
+    if names := listed(f"{method} ({_value(view, topic, method)})" for method in blocked):
         sentences.append(f"A warning or a failed seed blocks the verdict on {names}.")
-    unpaired = (method for method in ranked if method not in (*rivals, study.baseline))
-    if names := listed(f"{method} ({_value(study, topic, method)})" for method in unpaired):
+    unpaired = (method for method in ranked if method not in (*others, view.baseline))
+    if names := listed(f"{method} ({_value(view, topic, method)})" for method in unpaired):
         sentences.append(f"Too few finite results for a verdict: {names}.")
     return " ".join(sentences)
 
 
-def _doubt(study: Study, topic: _Topic, method: str) -> str:
+def _doubt(view: RunView, topic: _Topic, method: str) -> str:
     """Why there is no verdict, which needs saying where the interval seems to give one."""
-    found = study.comparison(topic.cell, method, topic.measure)
+    found = view.comparison(topic.cell, method, topic.measure)
     if found and found.note:
         return found.note
     excludes_zero = found and (found.low > 0 or found.high < 0)
     return "inconclusive after Holm's correction" if excludes_zero else "inconclusive"
 
 
-def _value(study: Study, topic: _Topic, method: str) -> str:
-    reading = study.readings(topic.cell, topic.measure)[method]
-    marks = wording.WARNED * bool(reading.signs) + wording.FAILED * bool(study.failed(topic.cell, method))
+def _value(view: RunView, topic: _Topic, method: str) -> str:
+    reading = view.readings(topic.cell, topic.measure)[method]
+    marks = wording.WARNED * bool(reading.signs) + wording.FAILED * bool(view.failed(topic.cell, method))
     return amount(topic.measure.metric, reading.mean) + marks
 
 
-def _standing(study: Study, topic: _Topic, method: str) -> str:
-    readings, measure = study.readings(topic.cell, topic.measure), topic.measure
-    text = _value(study, topic, method)
+def _standing(view: RunView, topic: _Topic, method: str) -> str:
+    readings, measure = view.readings(topic.cell, topic.measure), topic.measure
+    text = _value(view, topic, method)
     if span := wording.interval(measure.metric, readings[method].low, readings[method].high):
         text += f" (interval {span})"
     if math.isinf(readings[method].mean):
         text += ", as no attack succeeded on half of the examples"
     proof = Measure("certified_accuracy", norm=measure.norm, eps=measure.eps)
-    if certified := study.readings(topic.cell, proof).get(method):
+    if certified := view.readings(topic.cell, proof).get(method):
         text += f", with {amount(proof.metric, certified.mean)} proved robust"
-    return text if len(study.methods(topic.cell)) == 1 else f"{method} has {text}"
+    return text if len(view.methods(topic.cell)) == 1 else f"{method} has {text}"
 
 
-def _against(study: Study, topic: _Topic, method: str) -> str:
-    found, metric = study.comparison(topic.cell, method, topic.measure), topic.measure.metric
-    text = f"{_value(study, topic, method)} against {_value(study, topic, study.baseline)}"
+def _against(view: RunView, topic: _Topic, method: str) -> str:
+    found, metric = view.comparison(topic.cell, method, topic.measure), topic.measure.metric
+    text = f"{_value(view, topic, method)} against {_value(view, topic, view.baseline)}"
     if not found:
         return text
     span = wording.interval(metric, found.low, found.high, signed=True)
     return f"{text} ({_points(metric, found.difference)}, interval {span})"
 
 
-def _with_difference(study: Study, topic: _Topic, method: str) -> str:
-    found = study.comparison(topic.cell, method, topic.measure)
+def _with_difference(view: RunView, topic: _Topic, method: str) -> str:
+    found = view.comparison(topic.cell, method, topic.measure)
     return f"{method} ({_points(topic.measure.metric, found.difference)})" if found else method
 
 

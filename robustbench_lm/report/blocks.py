@@ -17,8 +17,8 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One figure in a table. `value` sorts it, and `hint` explains its marks."""
+class TableCell:
+    """One value in a table. `value` sorts it, and `hint` explains its marks."""
 
     text: str
     detail: str = ""
@@ -35,13 +35,13 @@ class Line:
     """One method's row. `remark` tells of failed or missing seeds."""
 
     method: str
-    entries: tuple[Entry, ...]
+    entries: tuple[TableCell, ...]
     remark: str = ""
 
 
 @dataclass(frozen=True)
 class Table:
-    """Figures by method. A folded table is shown on request."""
+    """Values by method. A folded table is shown on request."""
 
     kind: ClassVar[str] = "table"
     title: str
@@ -84,7 +84,7 @@ class Charts:
 
 @dataclass(frozen=True)
 class Exhibit:
-    """A clean input, its witness and their difference, as PNG files."""
+    """A clean input, its adversarial example and their difference, as PNG files."""
 
     images: tuple[bytes, ...]
     change: str

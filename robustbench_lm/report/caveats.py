@@ -4,70 +4,70 @@ from collections import defaultdict
 
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Statement
-from robustbench_lm.report.study import ITERATIVE, Study
+from robustbench_lm.report.view import ITERATIVE, RunView
 from robustbench_lm.report.wording import amount, counted, listed
-from robustbench_lm.tables import UNPROVED
+from robustbench_lm.results.schema import UNPROVED
 
 
-def caveats(study: Study) -> list[Statement]:
+def caveats(view: RunView) -> list[Statement]:
     """How far the answer can be trusted."""
-    texts = {"Audit": _audit(study), "Certificates": _unproved(study)}
-    texts |= {"Failed trials": _failures(study), "How sure": certainty(study)}
+    texts = {"Audit": _audit(view), "Certificates": _unproved(view)}
+    texts |= {"Failed trials": _failures(view), "How sure": certainty(view)}
     return [Statement(topic, text) for topic, text in texts.items() if text]
 
 
-def certainty(study: Study) -> str:
+def certainty(view: RunView) -> str:
     """What the intervals and verdicts mean."""
-    if study.is_eval:
+    if view.is_eval:
         text = "Intervals are 95% intervals over test examples; they say nothing about retraining the model."
-        if len(study.all_methods) > 1:
+        if len(view.all_methods) > 1:
             text += " For a verdict between two models, paired by example, use run-bench check."
         return text
     counts = {
-        study.trials(cell, m) for scope in study.scopes for cell in scope.cells for m in study.methods(cell)
+        view.trials(cell, m) for scope in view.scopes for cell in scope.cells for m in view.methods(cell)
     }
     if max(counts, default=0) < 2:
         return "One seed gives no interval and no verdict. Run three or more to compare methods."
     seeds = " to ".join(map(str, sorted({min(counts), max(counts)})))  # merged runs may be uneven
     text = f"Intervals are 95% t intervals over {seeds} seeds."
-    if any(study.compares(scope.main) for scope in study.scopes):
+    if any(view.compares(scope.main) for scope in view.scopes):
         text += (
-            f" Verdicts pair each method with {study.baseline} by seed, and are Holm-corrected across "
-            "methods but not across figures. Inconclusive does not mean equal."
+            f" Verdicts pair each method with {view.baseline} by seed, and are Holm-corrected across "
+            "methods but not across metrics. Inconclusive does not mean equal."
         )
     return text
 
 
-def _audit(study: Study) -> str:
+def _audit(view: RunView) -> str:
     attacked = any(
-        study.measures(cell, "robust_accuracy", "median_margin")
-        for scope in study.scopes
+        view.measures(cell, "robust_accuracy", "median_margin")
+        for scope in view.scopes
         for cell in scope.cells
     )
-    doubts = [warning for warning in study.manifest.warnings if warning["sign"] not in UNPROVED]
+    doubts = [warning for warning in view.manifest.warnings if warning["sign"] not in UNPROVED]
     if not doubts:
-        return "No warning found. A stronger attack may still lower these figures." if attacked else ""
+        return "No warning found. A stronger attack may still lower these values." if attacked else ""
     signs: dict[str, set[str]] = defaultdict(set)
     for warning in doubts:
         signs[warning["method"]].add(warning["sign"])
-    doubted = (f"{m} ({', '.join(sorted(signs[m]))})" for m in study.all_methods if m in signs)
+    doubted = (f"{m} ({', '.join(sorted(signs[m]))})" for m in view.all_methods if m in signs)
     return (
-        f"Distrust the figures marked {wording.WARNED}: there are warnings on {listed(doubted)}."
-        + _widest_gap(study)
+        f"Distrust the values marked {wording.WARNED}: there are warnings on {listed(doubted)}."
+        + _widest_gap(view)
     )
 
 
-def _unproved(study: Study) -> str:
-    return " ".join(dict.fromkeys(w["message"] for w in study.manifest.warnings if w["sign"] in UNPROVED))
+def _unproved(view: RunView) -> str:
+    return " ".join(dict.fromkeys(w["message"] for w in view.manifest.warnings if w["sign"] in UNPROVED))
 
 
-def _widest_gap(study: Study) -> str:
-    """The plainest case of masked gradients: where PGD or CW misses the most."""
+def _widest_gap(view: RunView) -> str:
+    """Describe the plainest case of masked gradients: where PGD or CW misses the most."""
     widest, text = 0.0, ""
-    for cell in (scope.main for scope in study.scopes):
-        for worst in study.worst_cases(cell):
-            attacks = {name: study.readings(cell, worst._replace(attack=name)) for name in ITERATIVE}
-            for method, reading in study.readings(cell, worst).items():
+    for cell in (scope.main for scope in view.scopes):
+        for worst in view.worst_cases(cell):
+            attacks = {name: view.readings(cell, worst._replace(attack=name)) for name in ITERATIVE}
+            for method, reading in view.readings(cell, worst).items():
                 left = [(found[method].mean, name) for name, found in attacks.items() if method in found]
                 if (
                     "masked-gradients" not in reading.signs
@@ -77,7 +77,7 @@ def _widest_gap(study: Study) -> str:
                     continue
                 accuracy, attack = max(left)
                 widest = accuracy - reading.mean
-                where = f" for {wording.scope_name(cell)}" * (len(study.scopes) > 1)
+                where = f" for {wording.scope_name(cell)}" * (len(view.scopes) > 1)
                 text = (
                     f" At {wording.threat_name(worst.norm, worst.eps)}{where}, {wording.attack_name(attack)} "
                     f"leaves {method} {amount(worst.metric, accuracy)}, and the worst case only "
@@ -86,13 +86,13 @@ def _widest_gap(study: Study) -> str:
     return text
 
 
-def _failures(study: Study) -> str:
-    groups = [(cell, m) for scope in study.scopes for cell in scope.cells for m in study.methods(cell)]
-    failed = sum(study.failed(*group) for group in groups)
+def _failures(view: RunView) -> str:
+    groups = [(cell, m) for scope in view.scopes for cell in scope.cells for m in view.methods(cell)]
+    failed = sum(view.failed(*group) for group in groups)
     if not failed:
         return ""
-    total = counted(sum(study.trials(*group) for group in groups), "trial")
-    methods = listed(dict.fromkeys(method for cell, method in groups if study.failed(cell, method)))
+    total = counted(sum(view.trials(*group) for group in groups), "trial")
+    methods = listed(dict.fromkeys(method for cell, method in groups if view.failed(cell, method)))
     return (
         f"{failed} of {total} failed, in {methods}. Failed seeds are never averaged in; "
         f"a mean that lacks one is marked {wording.FAILED}."

@@ -8,8 +8,8 @@ from pathlib import Path
 from robustbench_lm.report import page, summary, tex
 from robustbench_lm.report.blocks import Chart, Charts, Gallery, Section
 from robustbench_lm.report.sections import sections
-from robustbench_lm.report.study import Study
-from robustbench_lm.runfolder import Run
+from robustbench_lm.report.view import RunView
+from robustbench_lm.results.folder import Run
 from robustbench_lm.store import write_atomically, writing
 
 #: Lists the figures that the last report wrote, with their digests, to tell them from users' own files.
@@ -18,12 +18,12 @@ _FORMAT = 1
 
 
 def write_files(run: Run, folder: Path) -> Path:
-    study = Study(run)
-    contents = sections(study)
+    view = RunView(run)
+    contents = sections(view)
     texts = {
-        "summary.md": summary.render(study),
-        "leaderboard.tex": tex.render(study),
-        "report.html": page.render(study, contents),
+        "summary.md": summary.render_markdown(view),
+        "leaderboard.tex": tex.render(view),
+        "report.html": page.render(view, contents),
     }
     _replace_figures(folder / "figures", _figures(contents))
     for name, text in texts.items():

@@ -7,12 +7,13 @@ from typing import Any
 
 import pandas as pd
 
-from robustbench_lm import protocol, tables
 from robustbench_lm.errors import NotComparableError
 from robustbench_lm.report import wording
 from robustbench_lm.report.provenance import MERGED, origins
-from robustbench_lm.runfolder import Manifest, Run, table
-from robustbench_lm.tables import FIGURE, TRIAL, Row
+from robustbench_lm.results import schema
+from robustbench_lm.results.comparability import differences
+from robustbench_lm.results.folder import Run
+from robustbench_lm.results.schema import METRIC, TRIAL, AttackMetadata, Manifest, Row, table
 
 #: These differ between two runs of one trial, without either being wrong.
 _COSTS = ("train_seconds", "peak_memory_mb")
@@ -26,10 +27,10 @@ def merge(runs: Sequence[Run], *, command: str) -> Run:
             raise NotComparableError("\n- ".join([f"{names} cannot be merged:", *reasons]))
     return Run(
         _manifest(runs, command),
-        results=_union(runs, "results", TRIAL + FIGURE),
+        results=_union(runs, "results", TRIAL + METRIC),
         examples=_union(runs, "examples", [*TRIAL, "norm", "index"]),
         history=_union(runs, "history", [*TRIAL, "step"]),
-        tuning=_union(runs, "tuning", [*tables.GROUP, "settings"]),
+        tuning=_union(runs, "tuning", [*schema.GROUP, "settings"]),
         samples=[samples for run in runs for samples in run.samples],
     )
 
@@ -38,9 +39,10 @@ def _obstacles(first: Run, second: Run) -> list[str]:
     a, b = first.manifest, second.manifest
     if a.kind != b.kind:
         return ["One was written by `run-bench run`, and the other by `run-bench eval`."]
-    reasons = list(protocol.differences(a, b))
-    for name, facts in a.datasets.items():
-        if name in b.datasets and facts.train != b.datasets[name].train and a.kind == "run":
+    found = differences(a, b, ("first", "second"))
+    reasons = found.data + found.attacks + found.stronger
+    for name, metadata in a.datasets.items():
+        if name in b.datasets and metadata.train != b.datasets[name].train and a.kind == "run":
             reasons.append(f"The training data of {name} differs in its fingerprint.")
     clashes = _recipe_differences if a.kind == "run" else _repeated_models
     reasons = reasons or list(dict.fromkeys(clashes(first, second)))
@@ -50,14 +52,14 @@ def _obstacles(first: Run, second: Run) -> list[str]:
 def _origins(run: Run) -> list[dict[str, Any]]:
     """Each source of the run's results, with the [dataset, model, method] that it trained."""
     groups = run.results[["dataset", "model", "method"]].drop_duplicates()
-    trained = [list(row.values()) for row in tables.rows(groups)]
+    trained = [list(row.values()) for row in schema.rows(groups)]
     return [{"trained": trained} | origin for origin in origins(run.manifest)]
 
 
 def _recipe_differences(first: Run, second: Run) -> Iterator[str]:
-    """One name must mean one thing, or a mean over seeds would mix two recipes."""
+    """Yield the settings in which a method or model of one name differs between the runs."""
     ours, theirs = (
-        {tables.key(row, tables.GROUP): row["settings"] for row in tables.rows(run.tuning) if row["chosen"]}
+        {schema.key(row, schema.GROUP): row["settings"] for row in schema.rows(run.tuning) if row["chosen"]}
         for run in (first, second)
     )
     for group, settings in ours.items():
@@ -85,9 +87,9 @@ def _recipe(config: Mapping[str, Any], model: str, method: str | None) -> dict[s
 
 
 def _repeated_models(first: Run, second: Run) -> Iterator[str]:
-    """An evaluated model has one row. Two attack seeds are not two trainings, to be averaged."""
+    """Yield the models that both evals attacked with different seeds, which must not be averaged."""
     ours, theirs = (
-        {tables.key(row, ("dataset", "method")): row["seed"] for row in tables.rows(run.results)}
+        {schema.key(row, ("dataset", "method")): row["seed"] for row in schema.rows(run.results)}
         for run in (first, second)
     )
     for (dataset, name), seed in ours.items():
@@ -105,14 +107,14 @@ def _unequal(path: str, a: Any, b: Any) -> Iterator[str]:
 
 
 def _conflicts(first: Run, second: Run) -> Iterator[str]:
-    known = {tables.key(row, TRIAL + FIGURE): row for row in tables.rows(first.results)}
-    for row in tables.rows(second.results):
-        other = known.get(tables.key(row, TRIAL + FIGURE))
+    known = {schema.key(row, TRIAL + METRIC): row for row in schema.rows(first.results)}
+    for row in schema.rows(second.results):
+        other = known.get(schema.key(row, TRIAL + METRIC))
         if other and row["metric"] not in _COSTS and _outcome(other) != _outcome(row):
             where = ", ".join(f"{column} {row[column]}" for column in TRIAL if row[column] is not None)
-            figure = " ".join(str(part) for part in tables.key(row, FIGURE) if part is not None)
+            metric = " ".join(str(part) for part in schema.key(row, METRIC) if part is not None)
             outcomes = f"{_outcome(other)} against {_outcome(row)}"
-            yield f"One trial ({where}) has two results for {figure}: {outcomes}."
+            yield f"One trial ({where}) has two results for {metric}: {outcomes}."
 
 
 def _outcome(row: Row) -> object:
@@ -134,17 +136,27 @@ def _manifest(runs: Sequence[Run], command: str) -> Manifest:
             "config": {MERGED: _distinct(origin for run in runs for origin in _origins(run))},
             "methods": _distinct(method for found in manifests for method in found.methods),
             "seeds": sorted({seed for found in manifests for seed in found.seeds}),
-            "datasets": {name: facts for found in manifests for name, facts in found.datasets.items()},
+            "datasets": {name: metadata for found in manifests for name, metadata in found.datasets.items()},
             "versions": {
                 name: " and ".join(_distinct(m.versions[name] for m in manifests if name in m.versions))
                 for name in packages
             },
+            "protocol": manifests[0].protocol.model_copy(update={"attacks": _attacks(manifests)}),
+            "models": {},
             "device": "; ".join(_distinct(found.device for found in manifests)),
             "notes": _distinct(note for found in manifests for note in found.notes),
             "warnings": _distinct(warning for found in manifests for warning in found.warnings),
             "failures": _distinct(failure for found in manifests for failure in found.failures),
         }
     )
+
+
+def _attacks(manifests: Sequence[Manifest]) -> list[AttackMetadata] | None:
+    """The first run's attacks, each replaced by that of a run in which it ran."""
+    listed = [entry for found in manifests for entry in found.protocol.attacks or ()]
+    if any(found.protocol.attacks is None for found in manifests):
+        return None
+    return list(({e.name: e for e in listed} | {e.name: e for e in listed if e.ran}).values())
 
 
 def _distinct(values: Iterable[Any]) -> list[Any]:

@@ -11,10 +11,10 @@ from robustbench_lm.report import boards, palette, provenance
 from robustbench_lm.report.answer import answers
 from robustbench_lm.report.blocks import Section, Table
 from robustbench_lm.report.caveats import caveats
-from robustbench_lm.report.study import Study
+from robustbench_lm.report.view import RunView
 
 
-def render(study: Study, sections: Sequence[Section]) -> str:
+def render(view: RunView, sections: Sequence[Section]) -> str:
     environment = Environment(
         autoescape=True,
         finalize=_keep_together,
@@ -26,18 +26,18 @@ def render(study: Study, sections: Sequence[Section]) -> str:
     script = _source("report.js")
     blocks = [block for section in sections[:1] for part in section.parts for block in part.blocks]
     return environment.from_string(_source("report.html.j2")).render(
-        manifest=study.manifest,
-        subject="Model" if study.is_eval else "Method",
-        baseline=study.baseline if len(study.all_methods) > 1 and not study.is_eval else None,
-        several=len(study.scopes) > 1,
-        overview=provenance.overview(study),
-        answers=answers(study),
-        caveats=caveats(study),
+        manifest=view.manifest,
+        subject="Model" if view.is_eval else "Method",
+        baseline=view.baseline if len(view.all_methods) > 1 and not view.is_eval else None,
+        several=len(view.scopes) > 1,
+        overview=provenance.overview(view),
+        answers=answers(view),
+        caveats=caveats(view),
         sections=sections,
-        key=boards.key(study, [block for block in blocks if isinstance(block, Table)]),
-        facts=provenance.facts(study),
-        recipes=provenance.recipes(study.manifest),
-        styles=palette.styles(study.all_methods),
+        key=boards.key(view, [block for block in blocks if isinstance(block, Table)]),
+        metadata=provenance.metadata(view),
+        recipes=provenance.recipes(view.manifest),
+        styles=palette.styles(view.all_methods),
         css=_source("report.css"),
         script=script,
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
@@ -45,7 +45,7 @@ def render(study: Study, sections: Sequence[Section]) -> str:
 
 
 def _keep_together(value: object) -> object:
-    """No line break inside a budget."""
+    """Make the spaces inside a budget non-breaking."""
     return (
         value.replace(" ε = ", "\xa0ε\xa0=\xa0").replace("(ε = ", "(ε\xa0=\xa0")
         if isinstance(value, str)

@@ -7,8 +7,8 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from robustbench_lm.report import wording
-from robustbench_lm.report.study import Study
-from robustbench_lm.runfolder import Manifest
+from robustbench_lm.report.view import RunView
+from robustbench_lm.results.schema import Manifest
 from robustbench_lm.threat import format_eps
 
 #: The only key in the config of a merged run. It lists each source's `name`, `command` and `config`.
@@ -32,22 +32,22 @@ def recipes(manifest: Manifest) -> list[Recipe]:
     return [Recipe(found["name"], found["command"], _yaml(found["config"])) for found in origins(manifest)]
 
 
-def overview(study: Study) -> list[str]:
+def overview(view: RunView) -> list[str]:
     """The size of the study, in a few words."""
-    names = [wording.listed(wording.scope_name(scope.main) for scope in study.scopes)]
-    if not study.is_eval:
-        names += [wording.counted(len(study.all_methods), "method")]
-        names += [wording.counted(len(study.manifest.seeds), "seed")]
-    sizes = sorted({facts.examples for facts in study.manifest.datasets.values()})
-    if sizes and any(study.worst_cases(scope.main) for scope in study.scopes):
+    names = [wording.listed(wording.scope_name(scope.main) for scope in view.scopes)]
+    if not view.is_eval:
+        names += [wording.counted(len(view.all_methods), "method")]
+        names += [wording.counted(len(view.manifest.seeds), "seed")]
+    sizes = sorted({metadata.examples for metadata in view.manifest.datasets.values()})
+    if sizes and any(view.worst_cases(scope.main) for scope in view.scopes):
         names.append(
             f"{' to '.join(f'{size:,}' for size in sorted({sizes[0], sizes[-1]}))} examples attacked"
         )
     return [name for name in names if name]
 
 
-def facts(study: Study) -> list[tuple[str, str]]:
-    manifest, protocol = study.manifest, study.manifest.protocol
+def metadata(view: RunView) -> list[tuple[str, str]]:
+    manifest, protocol = view.manifest, view.manifest.protocol
     found = []
     for name, data in manifest.datasets.items():
         shape = " \N{MULTIPLICATION SIGN} ".join(map(str, data.input_shape))

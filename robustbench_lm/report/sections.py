@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from robustbench_lm.report import boards, incidents, wording
 from robustbench_lm.report.blocks import Block, Chart, Charts, Part, Section
-from robustbench_lm.report.plots import attacks, budget, features, gallery, margins, regimes, training
+from robustbench_lm.report.plots import attacks, budget, curves, features, gallery, margins
 from robustbench_lm.report.plots.canvas import Canvas, theme
-from robustbench_lm.report.study import CLEAN, Measure, Scope, Study
+from robustbench_lm.report.view import CLEAN, Measure, RunView, Scope
 
 _GEOMETRY = ("angular_margin", "intra_class_angle", "inter_class_angle")
 _VERIFICATION = ("verification_accuracy", "verification_auc")
@@ -17,13 +17,13 @@ _BY_REGIME = {
     "memorised_noise": "Wrong labels that the model memorised",
     "realised_noise": "Training labels that are actually wrong",
 }
-#: In a study with more rows than this, supporting tables are folded away.
+#: In a view with more rows than this, supporting tables are folded away.
 _FEW_ROWS = 8
 
 
-def sections(study: Study) -> list[Section]:
+def sections(view: RunView) -> list[Section]:
     """The sections that have anything to show."""
-    contents = _Contents(study)
+    contents = _Contents(view)
     outline: list[tuple[str, str, Callable[[Scope], Sequence[Block]], str]] = [
         (
             "leaderboard",
@@ -39,14 +39,14 @@ def sections(study: Study) -> list[Section]:
             contents.attacks,
             "Papers often report FGSM, PGD or CW alone. Where PGD or CW leaves clearly more accuracy than "
             "the worst case, it overstates the method: suspect masked gradients. Each plot shows the "
-            "budget with the widest such gap. In the tables, the small figure is the excess over the worst "
+            "budget with the widest such gap. In the tables, the small value is the excess over the worst "
             f"case, shaded for PGD and CW from {100 * boards.OVERSTATEMENT:g} points.",
         ),
         (
             "audit",
             "Audit warnings",
-            lambda scope: incidents.warnings(study, scope),
-            f"Signs that a figure may be too high. A warning marks the figures that it affects with "
+            lambda scope: incidents.warnings(view, scope),
+            f"Signs that a value may be too high. A warning marks the values that it affects with "
             f"{wording.WARNED}, and keeps a method from being called better on them.",
         ),
         (
@@ -66,7 +66,7 @@ def sections(study: Study) -> list[Section]:
             "margins",
             "Margins",
             contents.margins,
-            "The measured margin comes from an attack. The first-order estimate divides the gap between two "
+            "The measured margin comes from an attack. The first-order estimate divides the difference of two "
             "logits by the length of its gradient, and is exact only for a linear model.",
         ),
         (
@@ -79,10 +79,10 @@ def sections(study: Study) -> list[Section]:
         ),
         (
             "witnesses",
-            "Witnesses",
-            contents.witnesses,
-            "A witness is a misclassified point near a correctly classified input. Each triple shows the "
-            "input, its witness, and their difference stretched to full contrast, above the true and the "
+            "Adversarial examples",
+            contents.adversarial_examples,
+            "Each is a misclassified point near a correctly classified input. Each triple shows the "
+            "input, the adversarial example, and their difference stretched to full contrast, above the true and the "
             "predicted class and the distance.",
         ),
         (
@@ -95,20 +95,20 @@ def sections(study: Study) -> list[Section]:
         (
             "tuning",
             "Tuning",
-            lambda scope: incidents.tuning(study, scope),
+            lambda scope: incidents.tuning(view, scope),
             "Settings were chosen on validation data, never on the test set.",
         ),
         (
             "failures",
             "Failed trials",
-            lambda scope: incidents.failures(study, scope),
+            lambda scope: incidents.failures(view, scope),
             "These trials are in no mean. A method that lost a seed cannot be called better.",
         ),
     ]
     found = []
     with theme():
         for anchor, title, blocks, introduction in outline:
-            parts = (Part(wording.scope_name(scope.main), tuple(blocks(scope))) for scope in study.scopes)
+            parts = (Part(wording.scope_name(scope.main), tuple(blocks(scope))) for scope in view.scopes)
             if filled := tuple(part for part in parts if part.blocks):
                 found.append(Section(anchor, title, introduction, filled))
     return found
@@ -117,23 +117,23 @@ def sections(study: Study) -> list[Section]:
 class _Contents:
     """The blocks of each section, for one data set and model at a time."""
 
-    def __init__(self, study: Study) -> None:
-        self.study, self.canvas = study, Canvas(study)
-        self.large = sum(len(study.methods(scope.main)) for scope in study.scopes) > _FEW_ROWS
+    def __init__(self, view: RunView) -> None:
+        self.view, self.canvas = view, Canvas(view)
+        self.large = sum(len(view.methods(scope.main)) for scope in view.scopes) > _FEW_ROWS
 
     def leaderboard(self, scope: Scope) -> list[Block]:
-        study, cell = self.study, scope.main
-        columns = boards.sources(cell, boards.leading_measures(study, cell))
-        differences = boards.differences(study, f"Difference from {study.baseline}, paired by seed", columns)
-        return [*boards.leaderboard(study, cell), *boards.folded(differences, self.large)]
+        view, cell = self.view, scope.main
+        columns = boards.sources(cell, boards.leading_measures(view, cell))
+        differences = boards.differences(view, f"Difference from {view.baseline}, paired by seed", columns)
+        return [*boards.leaderboard(view, cell), *boards.folded(differences, self.large)]
 
     def attacks(self, scope: Scope) -> list[Block]:
-        study, cell = self.study, scope.main
-        telling = attacks.most_telling(study, cell)
+        view, cell = self.view, scope.main
+        telling = attacks.most_telling(view, cell)
         charts = (attacks.beside_worst_case(self.canvas, cell, worst) for worst in telling)
         blocks = self._charts(scope, charts, legend=False)
-        for worst in sorted(study.worst_cases(cell), key=lambda worst: worst not in telling):
-            blocks += boards.folded(boards.by_attack(study, cell, worst), self.large or worst not in telling)
+        for worst in sorted(view.worst_cases(cell), key=lambda worst: worst not in telling):
+            blocks += boards.folded(boards.by_attack(view, cell, worst), self.large or worst not in telling)
         return blocks
 
     def budget(self, scope: Scope) -> list[Block]:
@@ -147,17 +147,17 @@ class _Contents:
     def regimes(self, scope: Scope) -> list[Block]:
         if not scope.regimes:
             return []
-        study, canvas = self.study, self.canvas
-        charts = regimes.against_label_noise(canvas, scope) + regimes.against_train_size(canvas, scope)
-        title = f"Difference in clean accuracy from {study.baseline}, paired by seed"
-        differences = boards.differences(study, title, boards.across_cells(study, scope, CLEAN))
+        view, canvas = self.view, self.canvas
+        charts = curves.against_label_noise(canvas, scope) + curves.against_train_size(canvas, scope)
+        title = f"Difference in clean accuracy from {view.baseline}, paired by seed"
+        differences = boards.differences(view, title, boards.across_cells(view, scope, CLEAN))
         blocks = [
             *self._charts(scope, charts),
-            *boards.regime_boards(study, scope),
+            *boards.regime_boards(view, scope),
             *boards.folded(differences),
         ]
         for metric, title in _BY_REGIME.items():
-            found = boards.figures(study, title, boards.across_cells(study, scope, Measure(metric)))
+            found = boards.values(view, title, boards.across_cells(view, scope, Measure(metric)))
             blocks += boards.folded(found, self.large or metric.endswith("_noise"))
         return blocks
 
@@ -182,25 +182,25 @@ class _Contents:
         table = self._table(scope, "Angles and pair verification", *_GEOMETRY, *_VERIFICATION)
         return [Charts(charts, small=True), *table] if charts else table
 
-    def witnesses(self, scope: Scope) -> list[Block]:
+    def adversarial_examples(self, scope: Scope) -> list[Block]:
         found = gallery.galleries(self.canvas, scope.main)
-        first = scope == self.study.scopes[0] or not self.large
+        first = scope == self.view.scopes[0] or not self.large
         return [replace(one, folded=position > 0 or not first) for position, one in enumerate(found)]
 
     def training(self, scope: Scope) -> list[Block]:
         checkpoints = () if scope.regimes else ("last_accuracy", "selected_accuracy")
         return [
-            *self._charts(scope, training.curves(self.canvas, scope)),
+            *self._charts(scope, curves.training_curves(self.canvas, scope)),
             *self._table(scope, "Test accuracy by stopping rule", *checkpoints),
             *self._table(scope, "Cost of one training", "train_seconds", "train_steps", "peak_memory_mb"),
         ]
 
     def _charts(self, scope: Scope, charts: Iterable[Chart], *, legend: bool = True) -> list[Block]:
-        study, charts = self.study, tuple(charts)
-        finished = {method for cell in scope.cells for method in study.readings(cell, CLEAN)}
-        methods = tuple(method for method in study.all_methods if legend and method in finished)
+        view, charts = self.view, tuple(charts)
+        finished = {method for cell in scope.cells for method in view.readings(cell, CLEAN)}
+        methods = tuple(method for method in view.all_methods if legend and method in finished)
         return [Charts(charts, methods)] if charts else []
 
     def _table(self, scope: Scope, title: str, *metrics: str, fold: bool = False) -> list[Block]:
-        columns = boards.sources(scope.main, self.study.measures(scope.main, *metrics))
-        return [*boards.folded(boards.figures(self.study, title, columns), fold or self.large)]
+        columns = boards.sources(scope.main, self.view.measures(scope.main, *metrics))
+        return [*boards.folded(boards.values(self.view, title, columns), fold or self.large)]

@@ -1,9 +1,9 @@
 """leaderboard.tex: the leaderboards as tables for a paper."""
 
 from robustbench_lm.report import boards, wording
-from robustbench_lm.report.blocks import Entry, Table
+from robustbench_lm.report.blocks import Table, TableCell
 from robustbench_lm.report.escaping import latex
-from robustbench_lm.report.study import Study
+from robustbench_lm.report.view import RunView
 
 _PREAMBLE = r"% Written by run-bench. Needs \usepackage{booktabs,graphicx}."
 _ARROWS = {"better": "↑", "worse": "↓"}
@@ -11,18 +11,18 @@ _ARROWS = {"better": "↑", "worse": "↓"}
 _FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 
-def render(study: Study) -> str:
-    return "\n\n".join([_PREAMBLE, *(_table(study, table) for table in boards.published(study))]) + "\n"
+def render(view: RunView) -> str:
+    return "\n\n".join([_PREAMBLE, *(_table(view, table) for table in boards.published(view))]) + "\n"
 
 
-def _table(study: Study, table: Table) -> str:
-    key = boards.key(study, [table], better=_ARROWS["better"], worse=_ARROWS["worse"])
+def _table(view: RunView, table: Table) -> str:
+    key = boards.key(view, [table], better=_ARROWS["better"], worse=_ARROWS["worse"])
     rows: list[str] = []
     for line in table.lines:
         rows += [r"\addlinespace[2pt]"] * bool(rows)
         rows.append(_row(latex(line.method), *map(_entry, line.entries)))
         if line.remark or any(entry.detail for entry in line.entries):
-            rows[-1] += "[-3pt]"  # an interval belongs to the figure above it
+            rows[-1] += "[-3pt]"  # an interval belongs to the value above it
             rows.append(_row(*map(_small, (line.remark, *(entry.detail for entry in line.entries)))))
     return "\n".join(
         [
@@ -33,7 +33,7 @@ def _table(study: Study, table: Table) -> str:
             _FIT,
             rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",
             r"\toprule",
-            _row("Model" if study.is_eval else "Method", *(latex(column.name) for column in table.columns)),
+            _row("Model" if view.is_eval else "Method", *(latex(column.name) for column in table.columns)),
             _row("", *(_small(column.detail) for column in table.columns)),
             r"\midrule",
             *rows,
@@ -52,6 +52,6 @@ def _small(text: str) -> str:
     return rf"{{\scriptsize {latex(text)}}}" if text else ""
 
 
-def _entry(entry: Entry) -> str:
+def _entry(entry: TableCell) -> str:
     text = rf"\textbf{{{latex(entry.text)}}}" if entry.best else latex(entry.text)
     return latex(_ARROWS.get(entry.verdict, "")) + text + latex(wording.WARNED * entry.warned)

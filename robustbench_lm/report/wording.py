@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from robustbench_lm import tables
-from robustbench_lm.report.study import WORST_CASE, Cell, Measure, Scope
+from robustbench_lm.report.view import WORST_CASE, Cell, Measure, Scope
+from robustbench_lm.results import schema
 from robustbench_lm.threat import format_eps
 
 WARNED = "†"
@@ -50,7 +50,7 @@ def threat_name(norm: str | None, eps: float | None) -> str:
 
 
 def is_percent(metric: str) -> bool:
-    return tables.is_share(metric) and not metric.endswith("_auc")
+    return schema.is_share(metric) and not metric.endswith("_auc")
 
 
 def measure_detail(measure: Measure) -> str:

@@ -1,36 +1,42 @@
 """Locks between processes. The system releases them when their holder dies, so none is ever stale."""
 
-import os
-import sys
+import errno
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from robustbench_lm.store.records import writing
 
-if sys.platform != "win32":
-    import fcntl
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 @contextmanager
 def holding(path: Path) -> Iterator[bool]:
-    """Whether the block has the lock on `path`, a file that exists only meanwhile. Never waits.
+    """Try to lock `path` for the block, without waiting, and yield whether that worked.
 
     Where the file system has no locks, everyone gets it: work may then be done twice, and none is lost.
+    filelock's own fallback is not used, since a killed job on another machine would hold it for ever.
     """
+    lock, ours = FileLock(path, blocking=False, fallback_to_soft=False), True
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    ours = False
+        try:
+            lock.acquire()
+        except Timeout:
+            ours = False
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
     try:
-        ours = _lock(descriptor) and _still_at(path, descriptor)
         yield ours
     finally:
         if ours:
-            with suppress(OSError):
+            with suppress(OSError):  # before the release, so that the next holder locks a new file
                 path.unlink()
-        os.close(descriptor)
+            lock.release()
 
 
 @contextmanager
@@ -42,20 +48,3 @@ def waiting_for(path: Path) -> Iterator[None]:
                 yield
                 return
         time.sleep(0.1)
-
-
-def _lock(descriptor: int) -> bool:
-    try:
-        if sys.platform != "win32":
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
-
-
-def _still_at(path: Path, descriptor: int) -> bool:
-    """The last holder may have removed the file between our opening and our locking it."""
-    try:
-        return os.path.samestat(path.stat(), os.fstat(descriptor))
-    except OSError:
-        return False

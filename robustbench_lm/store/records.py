@@ -25,9 +25,9 @@ _HEADER = "robustbench_lm"
 
 @dataclass(frozen=True)
 class Record:
-    """Facts that JSON can hold, and named arrays."""
+    """One stored result: metadata that JSON can hold, and named arrays."""
 
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
 
     def under(self, prefix: str) -> dict[str, np.ndarray]:
@@ -36,7 +36,7 @@ class Record:
 
 
 def _plain(value: Any) -> Any:
-    """What a key covers. A dataclass field with `compare=False`, such as a path, stays out."""
+    """Convert a value for a key. A dataclass field with `compare=False`, such as a path, stays out."""
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if is_dataclass(value):
@@ -76,7 +76,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Write a file so that readers see the old one or the new one, never a part."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,8 +92,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def write_record(path: Path, record: Record) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in record.arrays.items()}
-    facts = json.dumps(record.facts)
-    header = {_HEADER: str(FORMAT), "facts": facts, "checksum": content_key(facts, arrays)}
+    metadata = json.dumps(record.metadata)
+    header = {_HEADER: str(FORMAT), "facts": metadata, "checksum": content_key(metadata, arrays)}
     write_atomically(path, save(arrays, metadata=header))
 
 

@@ -3,5 +3,3 @@
 from robustbench_lm.training.loop import Trained, Trainer, step_count
 from robustbench_lm.training.memory import peak_memory
 from robustbench_lm.training.state import Saver
-
-__all__ = ["Saver", "Trained", "Trainer", "peak_memory", "step_count"]

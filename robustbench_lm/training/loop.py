@@ -23,15 +23,15 @@ from robustbench_lm.store import Record
 from robustbench_lm.training import state
 from robustbench_lm.training.precision import arithmetic
 from robustbench_lm.training.recipe import augment, lr_factor, make_optimizer
-from robustbench_lm.training.state import Course, Saver
+from robustbench_lm.training.state import Saver, TrainState
 
-#: A training is cut into this many equal legs. The loss is checked and the model scored after each.
-LEGS = 20
+#: A training is cut into this many equal intervals. The loss is checked and the model scored after each.
+INTERVALS = 20
 _STAGED = 1000
 
 
 def step_count(settings: TrainSettings, full_size: int, *, subset: bool) -> int:
-    """A small training set gets as many steps as the full one, since its epochs would be far too few."""
+    """The number of steps. A subset gets as many as the full set, since its epochs would be far too few."""
     if subset and settings.subset_steps:
         return settings.subset_steps
     return settings.steps or settings.epochs * max(1, full_size // settings.batch_size)
@@ -39,7 +39,7 @@ def step_count(settings: TrainSettings, full_size: int, *, subset: bool) -> int:
 
 @dataclass(frozen=True)
 class Trained:
-    """The weights at the end and at the best validation score, and a row of history per leg."""
+    """The weights at the end and at the best validation score, and a row of history per interval."""
 
     last: dict[str, Tensor]
     selected: dict[str, Tensor]
@@ -85,7 +85,7 @@ class Trainer:
         return loss
 
     def batches(self) -> Iterator[Tensor]:
-        """Row numbers on the CPU, epoch after epoch. An epoch's incomplete last batch is left out."""
+        """Yield batches of row numbers on the CPU, epoch after epoch, without an epoch's incomplete last one."""
         random, size = generator(self.seed, "batch order"), self.batch_size
         while True:
             order = torch.randperm(len(self.data), generator=random)
@@ -106,25 +106,29 @@ class Trainer:
         """
         self.optimizer.zero_grad()  # making the first optimiser imports much of torch, which is not training time
         saved = saved if saved and state.is_usable(saved, self.device) else None
-        course = state.restore(saved, self._stateful, self.optimizer, self.device) if saved else Course()
-        batches = islice(self.batches(), course.step, None)
-        ends = sorted({math.ceil(steps * leg / LEGS) for leg in range(1, LEGS + 1)})
-        for end in ends[len(course.history) :]:
-            with self.training_mode(), seeded(self.seed, "training", course.step, device=self.device):
-                if saved and course.losses:
+        train_state = (
+            state.restore(saved, self._stateful, self.optimizer, self.device) if saved else TrainState()
+        )
+        batches = islice(self.batches(), train_state.step, None)
+        ends = sorted({math.ceil(steps * interval / INTERVALS) for interval in range(1, INTERVALS + 1)})
+        for end in ends[len(train_state.history) :]:
+            with self.training_mode(), seeded(self.seed, "training", train_state.step, device=self.device):
+                if saved and train_state.losses:
                     state.restore_random(saved, self.device)
-                loss = self._leg(course, batches, end, steps, saver)
+                loss = self._train_until(train_state, batches, end, steps, saver)
             score = validate(self.model) if validate else None
-            if score is not None and all(score >= leg["validation_score"] for leg in course.history):
-                course.selected = self._weights()
-            course.history.append(
+            if score is not None and all(
+                score >= interval["validation_score"] for interval in train_state.history
+            ):
+                train_state.selected = self._weights()
+            train_state.history.append(
                 {"step": end, "loss": loss, "train_accuracy": accuracy(self.model), "validation_score": score}
             )
-        return Trained(self._weights(), course.selected, course.history, course.seconds)
+        return Trained(self._weights(), train_state.selected, train_state.history, train_state.seconds)
 
     @contextmanager
     def training_mode(self) -> Iterator[None]:
-        """The model as a step needs it: in train mode, with the settings' precision and dropout."""
+        """Put the model in train mode, with the settings' precision and dropout."""
         with ExitStack() as stack:
             stack.enter_context(mode(self.model, training=True))
             stack.enter_context(arithmetic(self.model, self.settings.precision, self.device))
@@ -133,33 +137,33 @@ class Trainer:
             yield
 
     def staged(self, batches: Iterator[Tensor], count: int) -> Iterator[Tensor]:
-        """The next `count` batches on the device. A copy makes the host wait, so many go over at once."""
+        """Yield the next `count` batches on the device. A copy makes the host wait, so many go over at once."""
         for start in range(0, count, _STAGED):
             yield from torch.stack(list(islice(batches, min(_STAGED, count - start)))).to(self.device)
 
-    def _leg(
-        self, course: Course, batches: Iterator[Tensor], end: int, steps: int, saver: Saver | None
+    def _train_until(
+        self, train_state: TrainState, batches: Iterator[Tensor], end: int, steps: int, saver: Saver | None
     ) -> float:
-        """Go on to step `end`. Returns the leg's mean loss."""
+        """Go on to step `end`. Returns the interval's mean loss."""
         started = time.perf_counter()
-        for rows in self.staged(batches, end - course.step):
-            course.losses.append(self.step(rows, course.step / steps))
-            course.step += 1
+        for rows in self.staged(batches, end - train_state.step):
+            train_state.losses.append(self.step(rows, train_state.step / steps))
+            train_state.step += 1
             if saver and saver.due():
-                course.losses[-1].item()  # what the device still has to do is training time
-                course.seconds += time.perf_counter() - started
-                saver.save(lambda: state.capture(course, self._stateful, self.optimizer, self.device))
+                train_state.losses[-1].item()  # what the device still has to do is training time
+                train_state.seconds += time.perf_counter() - started
+                saver.save(lambda: state.capture(train_state, self._stateful, self.optimizer, self.device))
                 started = time.perf_counter()
-        loss, course.losses = torch.stack(course.losses).mean().item(), []
+        loss, train_state.losses = torch.stack(train_state.losses).mean().item(), []
         finite = torch.stack([parameter.isfinite().all() for parameter in self.parameters]).all()
         if not (math.isfinite(loss) and finite):
             raise TrainingError(f"diverged: the loss or a weight was not finite by step {end} of {steps}")
-        course.seconds += time.perf_counter() - started
+        train_state.seconds += time.perf_counter() - started
         return loss
 
     @property
     def _stateful(self) -> dict[str, nn.Module]:
-        """A loss that remembers anything from step to step must be a module, and keep it in buffers."""
+        """The modules whose state is saved: the model, and the loss if it is one."""
         return {"model": self.model} | ({"loss": self.loss} if isinstance(self.loss, nn.Module) else {})
 
     def _drop_features(self, head: nn.Module, inputs: tuple[Tensor]) -> Tensor:

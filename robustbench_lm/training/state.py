@@ -1,4 +1,4 @@
-"""A training's state between two steps, as a record from which it goes on as if it had never stopped."""
+"""Save and restore a training between two steps, so that it goes on as if it had never stopped."""
 
 import math
 import random
@@ -20,8 +20,8 @@ _SAVING_SHARE = 0.05
 
 
 @dataclass
-class Course:
-    """How far a training has come. `losses` are those of the steps so far in the current leg."""
+class TrainState:
+    """How far a training has come. `losses` are those of the steps so far in the current interval."""
 
     step: int = 0
     seconds: float = 0.0
@@ -47,34 +47,34 @@ class Saver:
 
 
 def capture(
-    course: Course, modules: Mapping[str, nn.Module], optimizer: optim.Optimizer, device: torch.device
+    progress: TrainState, modules: Mapping[str, nn.Module], optimizer: optim.Optimizer, device: torch.device
 ) -> Record:
-    """Schedules and annealing need no entry, since they are functions of the step."""
-    tensors = {"losses": torch.stack(course.losses), "random/cpu": torch.get_rng_state()}
+    """Save the weights, the optimiser and the random state as a record. Schedules follow from the step."""
+    tensors = {"losses": torch.stack(progress.losses), "random/cpu": torch.get_rng_state()}
     if device.type == "cuda":
         tensors["random/cuda"] = torch.cuda.get_rng_state(device)
-    groups = {name: module.state_dict() for name, module in modules.items()} | {"selected": course.selected}
+    groups = {name: module.state_dict() for name, module in modules.items()} | {"selected": progress.selected}
     groups |= {f"optimizer/{number}": state for number, state in optimizer.state_dict()["state"].items()}
     for group, values in groups.items():
         tensors |= {f"{group}/{name}": value for name, value in values.items() if isinstance(value, Tensor)}
     kind, words, *rest = np.random.get_state()
-    facts = {"layout": LAYOUT, "device": device.type, "step": course.step, "seconds": course.seconds}
-    facts |= {"history": list(course.history), "python": random.getstate()}
-    facts |= {"numpy": [kind, np.asarray(words).tolist(), *rest]}
+    metadata = {"layout": LAYOUT, "device": device.type, "step": progress.step, "seconds": progress.seconds}
+    metadata |= {"history": list(progress.history), "python": random.getstate()}
+    metadata |= {"numpy": [kind, np.asarray(words).tolist(), *rest]}
     return Record(
-        facts, {name: value.detach().to("cpu", copy=True).numpy() for name, value in tensors.items()}
+        metadata, {name: value.detach().to("cpu", copy=True).numpy() for name, value in tensors.items()}
     )
 
 
 def is_usable(saved: Record, device: torch.device) -> bool:
-    """A GPU's random stream cannot be continued on a CPU, nor the reverse."""
-    return (saved.facts.get("layout"), saved.facts.get("device")) == (LAYOUT, device.type)
+    """Whether a saved state can be resumed here. A GPU's random stream cannot go on on a CPU, nor the reverse."""
+    return (saved.metadata.get("layout"), saved.metadata.get("device")) == (LAYOUT, device.type)
 
 
 def restore(
     saved: Record, modules: Mapping[str, nn.Module], optimizer: optim.Optimizer, device: torch.device
-) -> Course:
-    """Everything but the random state, which `restore_random` sets once the leg has been seeded."""
+) -> TrainState:
+    """Load everything but the random state, which `restore_random` sets once the interval has been seeded."""
 
     def tensors(group: str) -> dict[str, Tensor]:
         return {name: torch.tensor(array) for name, array in saved.under(f"{group}/").items()}
@@ -90,14 +90,16 @@ def restore(
                 for name, value in moments.items()
             }
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    facts, losses = saved.facts, torch.tensor(saved.arrays["losses"], device=device)
-    return Course(facts["step"], facts["seconds"], list(facts["history"]), tensors("selected"), list(losses))
+    metadata, losses = saved.metadata, torch.tensor(saved.arrays["losses"], device=device)
+    return TrainState(
+        metadata["step"], metadata["seconds"], list(metadata["history"]), tensors("selected"), list(losses)
+    )
 
 
 def restore_random(saved: Record, device: torch.device) -> None:
     torch.set_rng_state(torch.tensor(saved.arrays["random/cpu"]))
     if device.type == "cuda":
         torch.cuda.set_rng_state(torch.tensor(saved.arrays["random/cuda"]), device)
-    version, words, spare = saved.facts["python"]
+    version, words, spare = saved.metadata["python"]
     random.setstate((version, tuple(words), spare))
-    np.random.set_state(tuple(saved.facts["numpy"]))
+    np.random.set_state(tuple(saved.metadata["numpy"]))

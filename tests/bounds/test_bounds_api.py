@@ -12,8 +12,8 @@ from robustbench_lm import evaluate, measure_margins
 from robustbench_lm.bounds import Prover
 from robustbench_lm.cli import main
 from robustbench_lm.errors import EvaluationError, InputError
-from robustbench_lm.evaluation.shrinking import with_smaller_batches
-from robustbench_lm.runfolder import read_run
+from robustbench_lm.evaluation.context import with_smaller_batches
+from robustbench_lm.results.folder import read_run
 
 
 def lower(net, x, y, norm, **options):
@@ -86,8 +86,8 @@ def test_a_model_that_leaves_its_trace_in_a_later_block_loses_every_certificate(
     assert any("does not give the model's outputs" in w.message for w in found.warnings)
 
 
-def test_a_proof_that_a_witness_refutes_is_an_error(monkeypatch):
-    monkeypatch.setattr(Prover, "gaps", lambda _self, _region, y, *_, **__: torch.ones(len(y), 1))
+def test_a_proof_that_an_adversarial_example_refutes_is_an_error(monkeypatch):
+    monkeypatch.setattr(Prover, "margins", lambda _self, _region, y, *_, **__: torch.ones(len(y), 1))
     net, x = build("dense"), inputs(8)
     with pytest.raises(EvaluationError, match="bounds cross"):
         evaluate(net, x, net(x).argmax(1), eps=0.5, suite="fgsm", certify=True)

@@ -8,13 +8,14 @@ from torch import nn
 from robustbench_lm import evaluate
 from robustbench_lm.bounds import Effort, Prover, Region, trace
 from robustbench_lm.bounds.exact import Decision, decide
+from robustbench_lm.threat import LINF
 
 
 def decided(net, x, eps, seconds=60.0):
     prover = Prover(trace(net, x[0]), x[0])
-    region, y = Region(x.double(), torch.tensor([eps]).double(), "linf", (0, 1)), prover.graph(x).argmax(1)
-    bounded = bool(prover.gaps(region, y, Effort.ALL_SLOPES).amin() > 0)
-    return decide(prover.enclose(region), y, prover.rivals(y)[0], seconds), bounded
+    region, y = Region(x.double(), torch.tensor([eps]).double(), LINF, (0, 1)), prover.graph(x).argmax(1)
+    bounded = bool(prover.margins(region, y, Effort.ALL_SLOPES).amin() > 0)
+    return decide(prover.enclose(region), y, prover.target_classes(y)[0], seconds), bounded
 
 
 def plane(seed, scale=1.0):

@@ -12,6 +12,7 @@ from torch import nn
 from robustbench_lm import evaluate
 from robustbench_lm.bounds import Effort, Prover, Region, trace
 from robustbench_lm.bounds.radius import largest_radius
+from robustbench_lm.threat import LINF
 
 DATA = os.environ.get("ROBUSTBENCH_LM_TEST_DATA")
 pytestmark = pytest.mark.skipif(
@@ -30,15 +31,15 @@ def truth(name):
 
 
 def region(x, radius):
-    return Region(x.double(), torch.full((len(x),), radius, dtype=torch.float64), "linf", (0.0, 1.0))
+    return Region(x.double(), torch.full((len(x),), radius, dtype=torch.float64), LINF, (0.0, 1.0))
 
 
 @pytest.mark.parametrize(("name", "count"), [("mnist_mlp_lpd", 200), ("mnist_cnn_wk17a", 20)])
 def test_no_breakable_image_is_certified(published, name, count):
     load, x, y = published
     rows = truth(f"{name}_linf0.1").query("status == 'broken'")["index"].tolist()[:count]
-    gaps = Prover(trace(load(name), x[0]), x[0]).gaps(region(x[rows], 0.1), y[rows], Effort.ALL_SLOPES)
-    assert len(gaps) == count and (gaps.amin(1) <= 0).all()
+    margins = Prover(trace(load(name), x[0]), x[0]).margins(region(x[rows], 0.1), y[rows], Effort.ALL_SLOPES)
+    assert len(margins) == count and (margins.amin(1) <= 0).all()
 
 
 def test_radii_lie_just_below_the_published_minimum_distances(published):

@@ -14,14 +14,17 @@ from robustbench_lm.bounds.forms import Form
 from robustbench_lm.bounds.lipschitz import CrossLipschitz
 from robustbench_lm.bounds.propagation import enclose
 from robustbench_lm.bounds.radius import largest_radius
-from robustbench_lm.threat import length, per_example
+from robustbench_lm.threat import get_norm, per_example
 
 BOX = (0.0, 1.0)
 
 
 def around(x, radius, norm="linf", bounds=BOX):
     return Region(
-        x.double(), torch.as_tensor(radius, dtype=torch.float64).expand(len(x)).clone(), norm, bounds
+        x.double(),
+        torch.as_tensor(radius, dtype=torch.float64).expand(len(x)).clone(),
+        get_norm(norm),
+        bounds,
     )
 
 
@@ -32,22 +35,22 @@ def prepared(name, seed, count=4):
 
 
 def worst_points(prover, region, y, steps=25):
-    """Plain projected descent on the gap to each rival: the points [N * rivals, ...] and their gaps [N, rivals]."""
-    rivals = prover.rivals(y)
-    x, radius, y = (v.repeat_interleave(rivals.shape[1], 0) for v in (region.x, region.radius, y))
+    """Plain PGD on each target class: the points [N * targets, ...] and their logit margins [N, targets]."""
+    target_classes = prover.target_classes(y)
+    x, radius, y = (v.repeat_interleave(target_classes.shape[1], 0) for v in (region.x, region.radius, y))
     radius, points, least = per_example(radius, x), x.clone(), torch.full((len(x),), math.inf)
     for step in range(steps):
         logits = prover.graph(points.requires_grad_())
-        gap = (logits.gather(1, y[:, None]) - logits.gather(1, rivals.view(-1, 1)))[:, 0]
-        least, (slope,) = least.minimum(gap.detach()), torch.autograd.grad(gap.sum(), points)
+        margin = (logits.gather(1, y[:, None]) - logits.gather(1, target_classes.view(-1, 1)))[:, 0]
+        least, (slope,) = least.minimum(margin.detach()), torch.autograd.grad(margin.sum(), points)
         if region.norm == "linf":
             move = (points.detach() - radius * 0.85**step * slope.sign() - x).clamp(-radius, radius)
         else:
-            unit = slope / per_example(length(slope, "l2") + 1e-30, x)
+            unit = slope / per_example(get_norm("l2").length(slope) + 1e-30, x)
             move = (points.detach() - radius * 0.9**step * unit).clamp(*BOX) - x
-            move = move * (radius / per_example(length(move, "l2") + 1e-30, x)).clamp_max(1)
+            move = move * (radius / per_example(get_norm("l2").length(move) + 1e-30, x)).clamp_max(1)
         points = (x + move).clamp(*BOX)
-    return points, least.view_as(rivals)
+    return points, least.view_as(target_classes)
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -56,8 +59,8 @@ def test_no_point_inside_a_proved_radius_changes_the_prediction(name, norm):
     prover, x, y = prepared(name, seed=1)
     radius = largest_radius(prover, around(x, 0.0, norm), y).clamp_max(10)
     assert (radius > 0).all()
-    points, gaps = worst_points(prover, around(x, radius, norm), y)
-    assert (gaps > 0).all()
+    points, margins = worst_points(prover, around(x, radius, norm), y)
+    assert (margins > 0).all()
     net = build(name, 1)
     out = net(points.to(next(net.parameters()).dtype)).reshape(len(points), -1)
     predicted = out.argmax(1) if out.shape[1] > 1 else (out[:, 0] > (0.5 if name == "sigmoid" else 0)).long()
@@ -70,7 +73,7 @@ def test_every_effort_bounds_every_gap_and_every_interval_holds(name, norm, radi
     prover, x, y = prepared(name, seed=2)
     region = around(x, radii, norm)
     points, reached = worst_points(prover, region, y)
-    bounds = [prover.gaps(region, y, effort, settle=False) for effort in Effort]
+    bounds = [prover.margins(region, y, effort, settle=False) for effort in Effort]
     assert all((bound <= reached).all() for bound in bounds)
     assert (bounds[-1] >= bounds[1]).all()
     assert (reached[0] - bounds[-1][0]).max() < 0.02  # and it is tight where the net is nearly linear
@@ -94,12 +97,12 @@ def test_rows_on_patches_equal_rows_on_whole_layers(name, norm):
 
 
 def test_each_step_proves_what_the_one_before_cannot():
-    """The gap is relu(z) + relu(-z) + c, with z = x - 0.5 on [-0.1, 0.3] and a least value of c."""
+    """The margin is relu(z) + relu(-z) + c, with z = x - 0.5 on [-0.1, 0.3] and a least value of c."""
 
     def least_gap(hidden, head, bias, effort):
         net = nn.Sequential(linear(*hidden), nn.ReLU(), linear([head], [bias]))
         x = torch.tensor([[0.6]])
-        return Prover(trace(net, x[0]), x[0]).gaps(around(x, 0.2), torch.tensor([1]), effort).item()
+        return Prover(trace(net, x[0]), x[0]).margins(around(x, 0.2), torch.tensor([1]), effort).item()
 
     twins = ([[1.0], [1.0]], [0.0, 0.0])  # x - x + 0.1, where intervals lose the link
     assert least_gap(twins, [1.0, -1.0], 0.1, Effort.INTERVALS) == pytest.approx(-0.3, abs=1e-5)
@@ -125,12 +128,12 @@ def test_cross_lipschitz_lies_between_the_truth_and_the_global_constant(norm, du
     net, (prover, x, y) = build("softplus", 4), prepared("softplus", seed=4)
     region = around(x, radius, norm)
     known = enclose(prover.graph, region)
-    bound = CrossLipschitz(known[:1]).gaps(known, known.gap_rows(y, prover.rivals(y)))
+    bound = CrossLipschitz(known[:1]).margins(known, known.margin_rows(y, prover.target_classes(y)))
     assert (bound <= worst_points(prover, region, y)[1]).all()
     head, logits = net[3 + 1].weight, net(x)
-    constant = (head[y][:, None] - head[prover.rivals(y)]).abs() @ net[1].weight.norm(p=dual, dim=1)
+    constant = (head[y][:, None] - head[prover.target_classes(y)]).abs() @ net[1].weight.norm(p=dual, dim=1)
     assert (
-        bound > logits.gather(1, y[:, None]) - logits.gather(1, prover.rivals(y)) - radius * constant
+        bound > logits.gather(1, y[:, None]) - logits.gather(1, prover.target_classes(y)) - radius * constant
     ).all()
 
 
@@ -140,11 +143,11 @@ def test_a_gap_that_float32_rounds_away_is_not_certified():
     x = torch.tensor([[0.9]])
     graph = trace(net, x[0])
     assert graph(x)[0, 1] > 0 > net(x)
-    assert Prover(graph, x[0]).gaps(around(x, 0.01), torch.tensor([1]), Effort.ALL_SLOPES) < 0
+    assert Prover(graph, x[0]).margins(around(x, 0.01), torch.tensor([1]), Effort.ALL_SLOPES) < 0
 
 
 def test_logits_that_a_softmax_would_tie_are_not_certified():
     net = nn.Sequential(linear([[0.0], [0.0]], [0.0, 1e-9]), nn.Softmax(1))
     x = torch.tensor([[0.5]])
     assert net(x).argmax() == 0
-    assert Prover(trace(net, x[0]), x[0]).gaps(around(x, 0.1), torch.tensor([1]), Effort.LINEAR) < 0
+    assert Prover(trace(net, x[0]), x[0]).margins(around(x, 0.1), torch.tensor([1]), Effort.LINEAR) < 0

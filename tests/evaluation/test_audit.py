@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from robustbench_lm import evaluate
 from robustbench_lm.attacks import load_suite
 from robustbench_lm.data import Split
-from robustbench_lm.evaluation import Protocol, Transfer, examine
+from robustbench_lm.evaluation import Protocol, Transfer, measure_model
 
 
 def signs(result):
@@ -57,6 +57,8 @@ def test_collapsed(net, sample, around):
 
 def test_transferred_examples_expose_a_model_without_gradients(net, sample, around):
     protocol = Protocol(load_suite("pgd"), {"linf": (0.1,)})
-    found = examine(around(net, after=lambda z: z.detach()), Split(*sample), protocol, transfer=Transfer(net))
+    found = measure_model(
+        around(net, after=lambda z: z.detach()), Split(*sample), protocol, transfer=Transfer(net)
+    )
     assert "black-box-beats-white-box" in signs(found)
     assert (found.alone["transfer", "linf"] > 0.1).sum() < 0.8 * (found.alone["pgd", "linf"] > 0.1).sum()

@@ -13,14 +13,14 @@ def true_margin(model, x, label, norm):
     """By a linear programme (linf) or a root of the optimality condition (l2), box included."""
     weight, bias, x = (t.detach().double().numpy() for t in (model.weight, model.bias, x))
     best, size = np.inf, len(x)
-    for rival in set(range(len(weight))) - {label}:
-        w = weight[label] - weight[rival]
-        gap = w @ x + bias[label] - bias[rival]
-        if gap + w @ ((w < 0) - x) > 0:  # not even the best corner of the box gets there
+    for target_class in set(range(len(weight))) - {label}:
+        w = weight[label] - weight[target_class]
+        margin = w @ x + bias[label] - bias[target_class]
+        if margin + w @ ((w < 0) - x) > 0:  # not even the best corner of the box gets there
             continue
         if norm == "l2":
             t = brentq(
-                lambda t, w=w, gap=gap: gap + w @ (np.clip(x - t * w, 0, 1) - x),
+                lambda t, w=w, margin=margin: margin + w @ (np.clip(x - t * w, 0, 1) - x),
                 0,
                 1e9,
                 xtol=1e-14,
@@ -30,7 +30,9 @@ def true_margin(model, x, label, norm):
         else:
             ball = np.hstack([np.vstack([np.eye(size), -np.eye(size)]), -np.ones((2 * size, 1))])
             box = [*zip(-x, 1 - x, strict=True), (0, None)]
-            found = linprog([0] * size + [1], np.vstack([ball, [*w, 0]]), [0] * 2 * size + [-gap], bounds=box)
+            found = linprog(
+                [0] * size + [1], np.vstack([ball, [*w, 0]]), [0] * 2 * size + [-margin], bounds=box
+            )
             best = min(best, found.fun)
     return best
 

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 from robustbench_lm.data import Split
-from robustbench_lm.evaluation import features
-from robustbench_lm.evaluation.accuracy import accuracy
-from robustbench_lm.evaluation.layer_margins import layer_margins
+from robustbench_lm.evaluation import measures
+from robustbench_lm.evaluation.measures import accuracy, layer_margins
 from robustbench_lm.training import peak_memory
 
 CPU = torch.device("cpu")
@@ -20,7 +19,7 @@ def directions(*degrees):
 
 
 def test_geometry_by_hand():
-    measured = features.geometry(
+    measured = measures.geometry(
         directions(-10, 10, 80, 100, 90), torch.tensor([0, 0, 1, 1, 1]), 3 * directions(0, 90)
     )
     assert measured == pytest.approx(
@@ -30,7 +29,7 @@ def test_geometry_by_hand():
 
 def test_sampled_pairs_are_balanced_and_truthful():
     y = torch.tensor([3, 0, 0, 7, 3, 3, 1])
-    pairs = features.sample_pairs(y)
+    pairs = measures.sample_pairs(y)
     assert torch.equal(y[pairs.first] == y[pairs.second], pairs.same)
     assert pairs.same.float().mean() == 0.5
     assert (pairs.first != pairs.second).all()
@@ -39,10 +38,10 @@ def test_sampled_pairs_are_balanced_and_truthful():
 def test_verification_is_perfect_on_clusters_and_chance_on_noise():
     torch.manual_seed(0)
     y = torch.arange(2000) % 4
-    noise, pairs = nn.functional.normalize(torch.randn(2000, 4)), features.sample_pairs(y)
+    noise, pairs = nn.functional.normalize(torch.randn(2000, 4)), measures.sample_pairs(y)
     clusters = nn.functional.normalize(torch.eye(4)[y] + 0.1 * noise)
-    assert list(features.verification(clusters, pairs).values()) == [1, 1]
-    assert list(features.verification(noise, pairs).values()) == pytest.approx([0.5, 0.5], abs=0.03)
+    assert list(measures.verification(clusters, pairs).values()) == [1, 1]
+    assert list(measures.verification(noise, pairs).values()) == pytest.approx([0.5, 0.5], abs=0.03)
 
 
 def test_layer_margins_in_closed_form():

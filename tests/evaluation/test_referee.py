@@ -10,10 +10,10 @@ from torch import nn
 
 from robustbench_lm import EvaluationError, InputError, evaluate, measure_margins, register
 from robustbench_lm.attacks import Target, load_suite
-from robustbench_lm.attacks.descent import descend
+from robustbench_lm.attacks.race import descend
 from robustbench_lm.data import Split
-from robustbench_lm.evaluation import Protocol, examine
-from robustbench_lm.threat import Threat, length
+from robustbench_lm.evaluation import Protocol, measure_model
+from robustbench_lm.threat import Threat, get_norm
 
 
 def claiming(points):
@@ -38,10 +38,10 @@ def test_nan_points_are_no_successes(net, sample):
 
 
 @pytest.mark.parametrize(("norm", "grid"), [("linf", [0.1, 0, "2/255", 0.05]), ("l2", [0.5, 0, 0.1, 0.25])])
-def test_every_broken_example_has_a_witness_that_holds_on_its_own(net, sample, norm, grid):
+def test_every_broken_example_has_an_adversarial_example_that_holds_on_its_own(net, sample, norm, grid):
     x, y = sample
     result = evaluate(net, x, y, norm=norm, eps=grid, suite=["textbook", "standard"])
-    distance = length(result.adversarial.double() - x.double(), norm)
+    distance = get_norm(norm).length(result.adversarial.double() - x.double())
     wrong = torch.cat([net(point[None]).argmax(1) for point in result.adversarial]) != y
     assert 0 <= result.adversarial.min() <= result.adversarial.max() <= 1
     assert torch.equal(result.adversarial[~wrong], x[~wrong])
@@ -52,7 +52,7 @@ def test_every_broken_example_has_a_witness_that_holds_on_its_own(net, sample, n
         assert not (result.robust & ~alone).any()
 
 
-def test_a_point_on_the_boundary_is_no_witness():
+def test_a_point_on_the_boundary_is_no_adversarial_example():
     model = nn.Linear(1, 2)
     model.load_state_dict({"weight": torch.tensor([[0.0], [1.0]]), "bias": torch.tensor([0.5, 0.0])})
     x, y = torch.tensor([[0.75]]), torch.tensor([1])
@@ -62,9 +62,13 @@ def test_a_point_on_the_boundary_is_no_witness():
     assert not evaluate(model, x, y, eps=0.3, suite=claiming(lambda x: x - 0.251)).robust.any()
 
 
-def test_witnesses_of_one_norm_feed_the_other(net, sample):
-    found = examine(net, Split(*sample), Protocol(load_suite("fgsm"), {"linf": (0.01,)}, margins=("l2",)))
-    assert (found.distance["linf"] <= length(found.witness["l2"].double() - sample[0], "linf")).all()
+def test_adversarial_examples_of_one_norm_feed_the_other(net, sample):
+    found = measure_model(
+        net, Split(*sample), Protocol(load_suite("fgsm"), {"linf": (0.01,)}, margins=("l2",))
+    )
+    assert (
+        found.distance["linf"] <= get_norm("linf").length(found.adversarial["l2"].double() - sample[0])
+    ).all()
     assert found.distance["linf"].isfinite().all()
 
 

@@ -92,7 +92,7 @@ def test_gradients_that_mislead_are_noticed(net, sample, around, honest, before)
     assert {"masked-gradients", "black-box-beats-white-box"} <= signs(result)
 
 
-def test_with_no_gradients_at_all_margins_still_have_witnesses(net, sample, around):
+def test_with_no_gradients_at_all_margins_still_have_adversarial_examples(net, sample, around):
     margins = measure_margins(around(net, after=lambda z: z.detach()), *sample)
     assert (net(margins.adversarial).argmax(1) != sample[1]).all()
     assert "zero-gradients" in signs(margins)

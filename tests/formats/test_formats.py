@@ -10,9 +10,9 @@ import pytest
 from robustbench_lm import check
 from robustbench_lm.config import load_config
 from robustbench_lm.models.checkpoint import load_checkpoint
-from robustbench_lm.plan import make_plan
-from robustbench_lm.runfolder import read_run
+from robustbench_lm.results.folder import read_run
 from robustbench_lm.store import Store
+from robustbench_lm.study.plan import make_plan
 from robustbench_lm.training import Trainer
 
 
@@ -39,11 +39,11 @@ def test_the_checkpoints_give_their_recorded_accuracy(stored, digits):
     assert measured == pytest.approx(recorded)
 
 
-@pytest.mark.parametrize("shelf", ["trainings", "evaluations"])
-def test_every_record_of_the_store_opens(stored, shelf):
+@pytest.mark.parametrize("kind", ["trainings", "evaluations"])
+def test_every_record_of_the_store_opens(stored, kind):
     store = Store.open(stored / "store")
-    records = [store.get(shelf, path.stem) for path in (stored / "store" / shelf).glob("*.safetensors")]
-    assert [bool(record.facts["figures"] and record.arrays) for record in records] == [True, True]
+    records = [store.get(kind, path.stem) for path in (stored / "store" / kind).glob("*.safetensors")]
+    assert [bool(record.metadata["figures"] and record.arrays) for record in records] == [True, True]
 
 
 def test_the_stored_study_has_no_training_to_do(stored, run_bench, monkeypatch):

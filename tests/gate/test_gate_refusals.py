@@ -20,8 +20,8 @@ from gate_runs import (
 
 from robustbench_lm import check
 from robustbench_lm.gate import CheckResult
-from robustbench_lm.protocol import differences
-from robustbench_lm.runfolder import table
+from robustbench_lm.results.comparability import Differences, differences
+from robustbench_lm.results.schema import table
 
 EVAL = evaluation(margins(200))
 SEEDS = [0.8, 0.81, 0.79]
@@ -44,14 +44,14 @@ def assert_refused(baseline, run, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda run: with_protocol(run, suite=["textbook"]), "suite differs: standard against textbook"),
+        (
+            lambda run: with_protocol(run, suite=["textbook"], suite_fingerprint="g"),
+            "suite differs: standard against textbook",
+        ),
         (lambda run: with_protocol(run, suite_fingerprint="g"), "differs in its attacks"),
         (lambda run: with_protocol(run, threats={"linf": [8 / 255]}), "linf eps differs: 0.03 against 8/255"),
         (lambda run: with_protocol(run, threats={"linf": [0.03 + 1e-9]}), "0.03 against 0.030000001"),
-        (
-            lambda run: with_protocol(run, threats={"linf": [0.03], "l2": [1]}),
-            "l2 eps differs: none against 1",
-        ),
+        (lambda run: with_protocol(run, threats={"linf": [0.03], "l2": [1]}), "no robust accuracy at l2 1"),
         (lambda run: with_protocol(run, margins=[]), "margins differ: linf against none"),
         (lambda run: with_protocol(run, bounds=(0.0, 255.0)), "bounds differ"),
         (lambda run: with_data(run, test="other", sample="other"), "test data of mnist differs"),
@@ -60,14 +60,14 @@ def assert_refused(baseline, run, cause):
     ],
 )
 def test_another_protocol(run, change, cause):
-    assert len(differences(run.manifest, change(run).manifest)) == 1
+    assert sum(map(len, vars(differences(run.manifest, change(run).manifest)).values())) == 1
     assert_refused(run, change(run), cause)
 
 
 def test_order_and_training_data_are_no_part_of_the_protocol():
     a = with_protocol(STUDY, threats={"linf": [0.1, 0.2]}, margins=["l2", "linf"])
     b = with_protocol(STUDY, threats={"linf": [0.2, 0.1], "l2": []}, margins=["linf", "l2"])
-    assert differences(a.manifest, with_data(b, train="more").manifest) == []
+    assert differences(a.manifest, with_data(b, train="more").manifest) == Differences()
 
 
 def test_other_data_under_another_name():

@@ -9,7 +9,7 @@ from torch import nn
 
 from robustbench_lm import evaluate, measure_margins, registry, run
 from robustbench_lm.config import TrainSettings
-from robustbench_lm.evaluation.accuracy import accuracy
+from robustbench_lm.evaluation.measures import accuracy
 from robustbench_lm.models import build_classifier
 from robustbench_lm.models.checkpoint import load_checkpoint
 from robustbench_lm.seeds import seeded
@@ -80,7 +80,7 @@ def test_mixed_precision_learns_as_well_as_float32(digits, loss):
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5)])
-def test_witnesses_found_on_the_gpu_hold_on_the_cpu(digits, norm, eps):
+def test_adversarial_examples_found_on_the_gpu_hold_on_the_cpu(digits, norm, eps):
     model = fitted(make_trainer(digits, "cross-entropy"))
     on_cpu, x, y = copy.deepcopy(model).cpu(), digits.test.inputs(slice(128)), digits.test.y[:128]
     matmul = torch.backends.cuda.matmul

@@ -14,10 +14,10 @@ from matplotlib import pyplot
 from report_fixtures import HOSTILE, METHODS, make_run
 
 from robustbench_lm.report import boards, palette, write_report
-from robustbench_lm.report.plots import budget, gallery, regimes
+from robustbench_lm.report.plots import budget, curves, gallery
 from robustbench_lm.report.plots.canvas import Canvas, row_label, theme
-from robustbench_lm.report.study import Study
-from robustbench_lm.runfolder import table
+from robustbench_lm.report.view import RunView
+from robustbench_lm.results.schema import table
 
 
 def anchors(page):
@@ -113,9 +113,9 @@ def test_crossed_regimes_get_a_curve_for_each_noise_and_size():
         for size in (100, 4000)
         for kind, rate in cells
     ]
-    study = Study(replace(small_run(), results=table("results", rows)))
+    study = RunView(replace(small_run(), results=table("results", rows)))
     with theme():
-        charts = regimes.against_label_noise(Canvas(study), study.scopes[0])
+        charts = curves.against_label_noise(Canvas(study), study.scopes[0])
     assert study.scopes[0].main[2:] == ("none", 0.0, 4000)
     assert {chart.name for chart in charts} == {
         f"accuracy-{kind}-noise{size}" for kind in ("symmetric", "asymmetric") for size in ("", "-100")
@@ -148,7 +148,7 @@ def test_twelve_methods_have_twelve_colours_and_long_names_stay_apart():
 def test_the_budget_curve_passes_through_the_leaderboard_and_shows_the_proved_band(monkeypatch):
     run = make_run(["net"], kind="eval", seeds=[0], certified=True, threats={"l2": [1.0]})
     monkeypatch.setattr(Canvas, "finish", lambda self, ax, *names, **rest: ax)
-    study = Study(run)
+    study = RunView(run)
     (ax,) = budget.against_eps(Canvas(study), study.scopes[0].main)
     attacked, proved, estimated = (np.interp(1.0, *line.get_data()) / 100 for line in ax.lines)
     assert attacked == pytest.approx(run.results.query("attack == 'worst_case'").value.item())
@@ -158,11 +158,11 @@ def test_the_budget_curve_passes_through_the_leaderboard_and_shows_the_proved_ba
 
 @pytest.mark.parametrize("shape", [(30,), (5, 7), (1, 8, 8), (2, 8, 8), (3, 224, 224)])
 def test_the_gallery_takes_any_input_shape(shape):
-    study = Study(make_run(["net"], kind="eval", seeds=[0], shape=shape))
+    study = RunView(make_run(["net"], kind="eval", seeds=[0], shape=shape))
     with theme():
         found = gallery.galleries(Canvas(study), study.scopes[0].main)[0]
     exhibits = found.rows[0][1]
-    assert (found.title, len(exhibits), exhibits[0].change) == ("L2 witnesses", 4, "0 → 1")
+    assert (found.title, len(exhibits), exhibits[0].change) == ("L2 adversarial examples", 4, "0 → 1")
     assert all(image.startswith(b"\x89PNG") and len(image) < 30_000 for image in exhibits[0].images)
 
 

@@ -10,18 +10,18 @@ from robustbench_lm import stats
 from robustbench_lm.report import boards, headline, incidents, wording
 from robustbench_lm.report.answer import answers
 from robustbench_lm.report.caveats import caveats
-from robustbench_lm.report.study import Study
-from robustbench_lm.runfolder import table
+from robustbench_lm.report.view import RunView
+from robustbench_lm.results.schema import table
 
 
 def said(run):
-    study = Study(run)
+    study = RunView(run)
     answer = answers(study)[0]
     return {"lead": answer.lead} | {f.topic: f.text for f in (*answer.findings, *caveats(study))}
 
 
 def board(run):
-    study = Study(run)
+    study = RunView(run)
     (found,) = boards.leaderboard(study, study.scopes[0].main)
     return {line.method: line for line in found.lines}
 
@@ -67,7 +67,7 @@ def test_a_warned_figure_is_marked_and_never_called_better(run):
 
 
 def test_pgd_is_highlighted_only_where_it_is_fooled(run):
-    study = Study(run)
+    study = RunView(run)
     cell = study.scopes[0].main
     (found,) = boards.by_attack(study, cell, study.worst_cases(cell)[1])
     assert [column.name for column in found.columns] == ["Worst case", "FGSM", "PGD", "logit-gap"]
@@ -122,7 +122,7 @@ def test_an_evaluated_model_gets_intervals_over_examples():
     evaluated = make_run(["net"], kind="eval", seeds=[0], certified=True)
     share = evaluated.results.query("attack == 'worst_case' and eps == 0.05").value.item()
     exact = stats.share_interval(round(share * EXAMPLES), EXAMPLES)
-    entries = [entry for found in boards.published(Study(evaluated)) for entry in found.lines[0].entries]
+    entries = [entry for found in boards.published(RunView(evaluated)) for entry in found.lines[0].entries]
     assert entries[1].detail == f"{100 * exact.low:.1f} to {100 * exact.high:.1f}"
     low, high = map(float, entries[-1].detail.split(" to "))
     assert low < entries[-1].value < high
@@ -144,7 +144,7 @@ def test_tuning_lists_the_choice_and_every_candidate(run):
         ["dataset", "model", "method", "noise_type", "label_noise", "train_size"]
     ].to_dict()
     tried = [{"settings": '{"m": 2}', "score": 0.9, "chosen": 1}, {"settings": '{"m": 4}', "chosen": 0}]
-    study = Study(replace(run, tuning=table("tuning", [group | row for row in tried])))
+    study = RunView(replace(run, tuning=table("tuning", [group | row for row in tried])))
     chosen, every = incidents.tuning(study, study.scopes[0])
     assert [row[2:] for row in chosen.rows] == [("m: 2", "0.9")]
     assert [row[2:] for row in every.rows] == [("m: 2", "0.9", "chosen"), ("m: 4", "failed", "")]

@@ -10,8 +10,9 @@ from robustbench_lm.errors import InputError, NotComparableError
 from robustbench_lm.report import boards, headline
 from robustbench_lm.report.caveats import certainty
 from robustbench_lm.report.merging import merge
-from robustbench_lm.report.study import Study
-from robustbench_lm.runfolder import read_run, table, write_run
+from robustbench_lm.report.view import RunView
+from robustbench_lm.results.folder import read_run, write_run
+from robustbench_lm.results.schema import table
 
 
 def small(methods=("plain", "masking"), **changes):
@@ -98,7 +99,7 @@ def test_seeds_that_were_tuned_to_different_settings_are_not_averaged():
 
 
 def test_uneven_seeds_are_owned_up_to():
-    study = Study(merged(small(["plain"], seeds=[0, 1, 2]), small(["wide"], seeds=[0, 1])))
+    study = RunView(merged(small(["plain"], seeds=[0, 1, 2]), small(["wide"], seeds=[0, 1])))
     assert "over 2 to 3 seeds" in certainty(study)
     assert [line.remark for line in boards.published(study)[0].lines] == ["", "only 2 seeds"]
 

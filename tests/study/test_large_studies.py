@@ -9,10 +9,10 @@ import torch
 from robustbench_lm import InputError
 from robustbench_lm.config import ValidationSettings, load_config
 from robustbench_lm.data import Regime, Split, training_set
-from robustbench_lm.plan import make_plan
 from robustbench_lm.report.answer import answers
-from robustbench_lm.report.study import Study
-from robustbench_lm.runner import outlook
+from robustbench_lm.report.view import RunView
+from robustbench_lm.study.dry_run import dry_run
+from robustbench_lm.study.plan import make_plan
 
 NUMBERED = Split(torch.arange(1000.0)[:, None], torch.arange(1000) % 10)
 
@@ -77,8 +77,8 @@ def test_the_run_reports_its_choices_and_its_config_repeats_it(study, large):
     watched = run.history.query("method == 'plain' and train_size == 300 and label_noise == 0 and seed == 0")
     assert 0 < chosen.score["plain"] < watched.validation_score.iloc[-1] - 0.05
     assert "tuned on a subset of 300" in " ".join(run.manifest.notes)
-    assert any("40% label noise" in found.topic for found in answers(Study(run))[0].findings)
-    assert all(cached == total for cached, total in outlook(run.manifest.config).stages.values())
+    assert any("40% label noise" in found.topic for found in answers(RunView(run))[0].findings)
+    assert all(cached == total for cached, total in dry_run(run.manifest.config).stages.values())
 
 
 @pytest.mark.parametrize(
@@ -97,4 +97,4 @@ def test_the_run_reports_its_choices_and_its_config_repeats_it(study, large):
 )
 def test_mistakes_are_named(large, change, message):
     with pytest.raises(InputError, match=message):
-        outlook(large, overrides=[change])
+        dry_run(large, overrides=[change])

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from robustbench_lm.config import load_config, shipped
-from robustbench_lm.plan import make_plan
-from robustbench_lm.plan.methods import expand_methods, tuning_budget
-from robustbench_lm.runner import outlook
+from robustbench_lm.study.dry_run import dry_run
+from robustbench_lm.study.methods import expand_methods, tuning_budget
+from robustbench_lm.study.plan import make_plan
 
 OFFLINE = ("smoke", "quick", "gate", "ablations", "defaults")
 SHRUNK = [
@@ -25,7 +25,7 @@ def test_every_preset_plans(name, tmp_path, monkeypatch):
     np.savez("images.npz", x_train=x, y_train=y, x_test=x, y_test=y)
     narrow = ["model.widen=1"] if name == "paper-large-margin-cifar10" else []
     overrides = [] if name in OFFLINE else SHRUNK + narrow
-    assert outlook(name, overrides=overrides).stages["training"][0] == 0
+    assert dry_run(name, overrides=overrides).stages["training"][0] == 0
     for group in make_plan(load_config(name, overrides)).groups:
         assert len({training.key for training in group.trainings}) == len(group.trainings)
 

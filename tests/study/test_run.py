@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pandas as pd
@@ -11,12 +12,12 @@ import torch
 
 from robustbench_lm import register
 from robustbench_lm.models.checkpoint import load_checkpoint
-from robustbench_lm.runfolder import read_run
-from robustbench_lm.runner import outlook
+from robustbench_lm.results.folder import read_run
+from robustbench_lm.study.dry_run import dry_run
 
 
 def remaining(config):
-    return {stage: total - cached for stage, (cached, total) in outlook(config).stages.items()}
+    return {stage: total - cached for stage, (cached, total) in dry_run(config).stages.items()}
 
 
 def test_a_run_writes_a_consistent_folder_and_repeats_from_the_store(run_bench, tiny, saved, digits):
@@ -87,7 +88,7 @@ def test_methods_share_their_start_batches_and_labels(study, tiny):
     @register.loss("spy")
     def spy(*, name: str):
         def loss(model, x, y, *, progress):
-            if len(x) > 2:  # not the rehearsal
+            if len(x) > 2:  # not the preflight
                 torch.rand(
                     len(name)
                 )  # a method that draws numbers of its own must not shift the others' draws
@@ -199,3 +200,26 @@ def test_list_shows_components_with_their_settings(run_bench):
 def test_help_imports_nothing_heavy():
     code = "import sys, robustbench_lm.cli; print({'torch', 'numpy', 'pydantic', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_loss_is_first_called_four_files_from_the_command(run_bench, tiny, saved, without_report):
+    stacks = []
+
+    @register.loss("traced")
+    def traced():
+        def loss(model, x, y, *, progress):
+            stacks.append([frame.filename for frame in traceback.extract_stack(limit=30)])
+            return torch.nn.functional.cross_entropy(model(x), y, reduction="none")
+
+        return loss
+
+    assert run_bench(saved(tiny | {"methods": ["traced"], "seeds": 0}), "--workers=1").exit_code == 0
+    ours = list(
+        dict.fromkeys(name.split("robustbench_lm/")[1] for name in stacks[0] if "robustbench_lm/" in name)
+    )
+    assert ours[ours.index("cli/run.py") :] == [
+        "cli/run.py",
+        "study/run.py",
+        "study/train.py",
+        "training/loop.py",
+    ]

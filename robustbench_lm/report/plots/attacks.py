@@ -7,32 +7,32 @@ from matplotlib.patches import Patch
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import INK, Canvas, name_rows, rows_panel
-from robustbench_lm.report.study import ITERATIVE, TEXTBOOK, Cell, Measure, Reading, Study
+from robustbench_lm.report.view import ITERATIVE, TEXTBOOK, Cell, Measure, Reading, RunView
 
 _MARKERS = {"fgsm": "o", "pgd": "x", "cw": "|"}
 
 
-def most_telling(study: Study, cell: Cell) -> list[Measure]:
+def most_telling(view: RunView, cell: Cell) -> list[Measure]:
     """For each norm, the worst case at the budget where PGD or CW misses the most."""
     by_norm = defaultdict(list)
-    for worst in study.worst_cases(cell):
-        if _textbook(study, cell, worst):
+    for worst in view.worst_cases(cell):
+        if _textbook(view, cell, worst):
             by_norm[worst.norm].append(worst)
-    return [max(found, key=lambda worst: _gap(study, cell, worst)) for found in by_norm.values()]
+    return [max(found, key=lambda worst: _gap(view, cell, worst)) for found in by_norm.values()]
 
 
-def _textbook(study: Study, cell: Cell, worst: Measure) -> dict[str, dict[str, Reading]]:
-    return {name: found for name in TEXTBOOK if (found := study.readings(cell, worst._replace(attack=name)))}
+def _textbook(view: RunView, cell: Cell, worst: Measure) -> dict[str, dict[str, Reading]]:
+    return {name: found for name in TEXTBOOK if (found := view.readings(cell, worst._replace(attack=name)))}
 
 
-def _gap(study: Study, cell: Cell, worst: Measure) -> float:
-    floor = study.readings(cell, worst)
-    attacks = (study.readings(cell, worst._replace(attack=name)) for name in ITERATIVE)
+def _gap(view: RunView, cell: Cell, worst: Measure) -> float:
+    floor = view.readings(cell, worst)
+    attacks = (view.readings(cell, worst._replace(attack=name)) for name in ITERATIVE)
     return max((found[m].mean - floor[m].mean for found in attacks for m in found if m in floor), default=0.0)
 
 
 def beside_worst_case(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
-    readings, attacks = canvas.study.readings(cell, worst), _textbook(canvas.study, cell, worst)
+    readings, attacks = canvas.view.readings(cell, worst), _textbook(canvas.view, cell, worst)
     names = [method + f" {wording.WARNED}" * bool(reading.signs) for method, reading in readings.items()]
     ax, rows = rows_panel(names, above=0.25), range(len(readings))
     floor = [100 * reading.mean for reading in readings.values()]

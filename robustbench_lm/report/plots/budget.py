@@ -10,71 +10,71 @@ from robustbench_lm import stats
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import Canvas, panel
-from robustbench_lm.report.plots.lines import (
+from robustbench_lm.report.plots.curves import (
     MOST_WITH_INTERVALS,
     bars_note,
     draw_points,
     tick_at,
     warned_note,
 )
-from robustbench_lm.report.study import CLEAN, Cell, Measure, Reading, Study
+from robustbench_lm.report.view import CLEAN, Cell, Measure, Reading, RunView
 from robustbench_lm.threat import format_eps
 
 _GRID_POINTS = 81
 
 
 def against_eps(canvas: Canvas, cell: Cell) -> list[Chart]:
-    study = canvas.study
-    measures = [*study.worst_cases(cell), *study.measures(cell, "median_margin")]
+    view = canvas.view
+    measures = [*view.worst_cases(cell), *view.measures(cell, "median_margin")]
     charts = [_against_eps(canvas, cell, norm) for norm in dict.fromkeys(m.norm for m in measures) if norm]
     return [chart for chart in charts if chart]
 
 
 def against_gaussian_noise(canvas: Canvas, cell: Cell) -> list[Chart]:
-    study = canvas.study
-    points = {m.eps or 0.0: study.readings(cell, m) for m in study.measures(cell, "gaussian_accuracy")}
+    view = canvas.view
+    points = {m.eps or 0.0: view.readings(cell, m) for m in view.measures(cell, "gaussian_accuracy")}
     if not points:
         return []
     ax = panel()
-    methods = draw_points(canvas, ax, {0.0: study.readings(cell, CLEAN)} | points)
+    methods = draw_points(canvas, ax, {0.0: view.readings(cell, CLEAN)} | points)
     ax.set(xlabel=f"Standard deviation {wording.SIGMA} of the noise", ylabel="Accuracy (%)")
     name = canvas.name(cell, "accuracy-gaussian-noise")
     return [canvas.finish(ax, name, "Under Gaussian noise", note=bars_note(methods), legend=methods)]
 
 
 def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
-    study, ax = canvas.study, panel()
-    measures = [measure for measure in study.worst_cases(cell) if measure.norm == norm]
-    points = {measure.eps or 0.0: study.readings(cell, measure) for measure in measures}
-    examples = {m: found for m in study.methods(cell) if (found := study.examples(cell, m, norm))}
-    if examples and norm in study.manifest.protocol.margins:
+    view, ax = canvas.view, panel()
+    measures = [measure for measure in view.worst_cases(cell) if measure.norm == norm]
+    points = {measure.eps or 0.0: view.readings(cell, measure) for measure in measures}
+    examples = {m: found for m in view.methods(cell) if (found := view.examples(cell, m, norm))}
+    if examples and norm in view.manifest.protocol.margins:
         grid = np.linspace(0, _reach(examples, max(points, default=0.0)), _GRID_POINTS)
         grid = np.union1d(grid, list(points))
         methods = _draw_survival(canvas, ax, examples, grid, marked=list(points))
         note = "The whole curve, from each example's smallest attack."
-        note += " Bands are 95% intervals." * (len(methods) <= MOST_WITH_INTERVALS and _has_intervals(study))
+        note += " Bands are 95% intervals." * (len(methods) <= MOST_WITH_INTERVALS and _has_intervals(view))
     elif points:
         # The curve starts from the accuracy on the attacked examples, which may not be all of them.
-        start = {method: _reading(study, seeds, 0.0) for method, seeds in examples.items()}
-        points = {0.0: start or study.readings(cell, CLEAN)} | points
+        start = {method: _reading(view, seeds, 0.0) for method, seeds in examples.items()}
+        points = {0.0: start or view.readings(cell, CLEAN)} | points
         grid = np.array(sorted(points))
         methods = draw_points(canvas, ax, points, dodge=False)
         tick_at(ax, {eps: format_eps(eps) for eps in points})
-        note = f"Measured at the marked budgets only. {bars_note(methods) * _has_intervals(study)}"
+        note = f"Measured at the marked budgets only. {bars_note(methods) * _has_intervals(view)}"
     else:
         return None
     if _draw_certified(canvas, ax, examples, grid):
         note += " Dotted lines are certified accuracy; the true accuracy lies in the hatched band above."
-        if norm in study.manifest.protocol.margins:
+        if norm in view.manifest.protocol.margins:
             note += _draw_estimates(canvas, ax, examples, grid)
     ax.set(xlabel=f"{wording.norm_name(norm)} budget ε", ylabel="Worst-case accuracy (%)", ylim=(-2, 102))
-    note += " " + warned_note(study, cell, [*measures, Measure("median_margin", norm=norm)])
+    note += " " + warned_note(view, cell, [*measures, Measure("median_margin", norm=norm)])
     name, title = canvas.name(cell, "accuracy-eps", norm), f"Under {wording.norm_name(norm)} attacks"
     return canvas.finish(ax, name, title, note=note.strip(), legend=methods)
 
 
-def _has_intervals(study: Study) -> bool:
-    return study.is_eval or len(study.manifest.seeds) > 1
+def _has_intervals(view: RunView) -> bool:
+    return view.is_eval or len(view.manifest.seeds) > 1
 
 
 def _reach(examples: Mapping[str, list[pd.DataFrame]], largest_eps: float) -> float:
@@ -92,14 +92,14 @@ def _shares(seeds: list[pd.DataFrame], column: str, grid: np.ndarray) -> np.ndar
     return np.array([(seed[column].to_numpy()[:, None] > grid).mean(0) for seed in seeds])
 
 
-def _estimate(study: Study, shares: np.ndarray, count: int) -> stats.Estimate:
-    if study.is_eval:
+def _estimate(view: RunView, shares: np.ndarray, count: int) -> stats.Estimate:
+    if view.is_eval:
         return stats.share_interval(round(shares.mean() * count), count)
     return stats.mean_interval(shares, resolution=1 / count)
 
 
-def _reading(study: Study, seeds: list[pd.DataFrame], eps: float) -> Reading:
-    found = _estimate(study, _shares(seeds, "margin_upper", np.array([eps]))[:, 0], len(seeds[0]))
+def _reading(view: RunView, seeds: list[pd.DataFrame], eps: float) -> Reading:
+    found = _estimate(view, _shares(seeds, "margin_upper", np.array([eps]))[:, 0], len(seeds[0]))
     return Reading(found.mean, max(found.low, 0.0), min(found.high, 1.0), len(seeds), ())
 
 
@@ -115,7 +115,7 @@ def _draw_survival(
         style, shares = canvas.styles[method], _shares(seeds, "margin_upper", grid)
         ax.plot(grid, 100 * shares.mean(0), color=style.colour, marker=style.marker, markevery=marks)
         if len(examples) <= MOST_WITH_INTERVALS:
-            found = [_estimate(canvas.study, column, len(seeds[0])) for column in shares.T]
+            found = [_estimate(canvas.view, column, len(seeds[0])) for column in shares.T]
             low, high = 100 * np.clip([[e.low for e in found], [e.high for e in found]], 0, 1)
             ax.fill_between(grid, low, high, color=style.colour, alpha=0.13, linewidth=0)
     ax.set_xlim(0, grid[-1])

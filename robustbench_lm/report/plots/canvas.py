@@ -28,7 +28,7 @@ from matplotlib.transforms import Bbox
 from robustbench_lm.report import palette, wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.escaping import one_line
-from robustbench_lm.report.study import Cell, Study
+from robustbench_lm.report.view import Cell, RunView
 
 INK = "#24292f"
 WIDTH, HEIGHT = 4.2, 2.9
@@ -136,7 +136,7 @@ def _plain(value: float, _: object) -> str:
 
 
 def as_pdf(figure: Figure, **options: Any) -> bytes:
-    """Text becomes outlines: publishers refuse Type 3 fonts, and embedding TrueType triples the time."""
+    """Render a figure as PDF with its text as outlines, since publishers refuse Type 3 fonts."""
     for text in figure.findobj(Text):
         text.set_path_effects([Normal()])
     file = io.BytesIO()
@@ -145,20 +145,20 @@ def as_pdf(figure: Figure, **options: Any) -> bytes:
 
 
 class Canvas:
-    """Turns the panels of one study into charts."""
+    """Turns the panels of one report into charts."""
 
-    def __init__(self, study: Study) -> None:
-        self.study = study
-        self.styles = palette.styles(study.all_methods)
+    def __init__(self, view: RunView) -> None:
+        self.view = view
+        self.styles = palette.styles(view.all_methods)
 
     def colours(self, methods: Iterable[str]) -> dict[str, str]:
         return {method: self.styles[method].colour for method in methods}
 
     def name(self, cell: Cell, *parts: object) -> str:
-        return _slug(*parts, *(cell[:2] if len(self.study.scopes) > 1 else ()))
+        return _slug(*parts, *(cell[:2] if len(self.view.scopes) > 1 else ()))
 
     def finish(self, ax: Axes, name: str, title: str, *, note: str = "", legend: Sequence[str] = ()) -> Chart:
-        """The page has one key above its panels; a file for a paper must carry its own."""
+        """Render a panel as a chart. The PDF gets a legend of its own, since the page has one above its panels."""
         figure, svg = ax.figure, io.BytesIO()
         assert isinstance(figure, Figure)
         figure.savefig(

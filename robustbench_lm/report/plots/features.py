@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import Canvas, label
-from robustbench_lm.report.study import Cell
+from robustbench_lm.report.view import Cell
 
 MOST_CLASSES = 10
 _MOST_POINTS = 600
@@ -14,9 +14,9 @@ _SIDE = 2.3
 
 
 def projections(canvas: Canvas, cell: Cell) -> list[Chart]:
-    study, charts = canvas.study, []
-    classes = study.manifest.datasets[cell.dataset].classes
-    found = {m: arrays for m in study.methods(cell) if "features" in (arrays := study.samples(cell, m))}
+    view, charts = canvas.view, []
+    classes = view.manifest.datasets[cell.dataset].classes
+    found = {m: arrays for m in view.methods(cell) if "features" in (arrays := view.samples(cell, m))}
     # One scale for all, so that methods can be compared by eye.
     extents = (
         np.abs(np.nan_to_num(arrays["features"], posinf=0, neginf=0)).max(initial=0)

@@ -12,8 +12,8 @@ from PIL import Image
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Exhibit, Gallery
 from robustbench_lm.report.plots.canvas import Canvas, as_pdf, label, row_label, text_width
-from robustbench_lm.report.study import Cell
-from robustbench_lm.threat import NORMS
+from robustbench_lm.report.view import Cell
+from robustbench_lm.threat import NORMS, get_norm
 
 _MOST_EXAMPLES = 4
 _LONGEST_SIDE = 96
@@ -29,17 +29,19 @@ class _Triple:
 
 
 def galleries(canvas: Canvas, cell: Cell) -> list[Gallery]:
-    study, found = canvas.study, []
+    view, found = canvas.view, []
     for norm in NORMS:
-        rows = {method: _triples(canvas, cell, method, norm) for method in study.methods(cell)}
+        rows = {method: _triples(canvas, cell, method, norm) for method in view.methods(cell)}
         if not (rows := {method: triples for method, triples in rows.items() if triples}):
             continue
         exhibits = tuple(
             (method, tuple(Exhibit(tuple(map(_png, t.images)), t.change, t.distance) for t in triples))
             for method, triples in rows.items()
         )
-        tight = norm in study.manifest.protocol.margins
-        title = f"{wording.norm_name(norm)} witnesses" + ", found at the budgets tried" * (not tight)
+        tight = norm in view.manifest.protocol.margins
+        title = f"{wording.norm_name(norm)} adversarial examples" + ", found at the budgets tried" * (
+            not tight
+        )
         found.append(
             (not tight, Gallery(canvas.name(cell, "witnesses", norm), title, exhibits, _sheet(rows)))
         )
@@ -47,22 +49,22 @@ def galleries(canvas: Canvas, cell: Cell) -> list[Gallery]:
 
 
 def _triples(canvas: Canvas, cell: Cell, method: str, norm: str) -> list[_Triple]:
-    study, triples = canvas.study, []
-    arrays = study.samples(cell, method)
+    view, triples = canvas.view, []
+    arrays = view.samples(cell, method)
     if f"{norm}/clean" not in arrays:
         return []
-    classes, (low, high) = study.manifest.datasets[cell.dataset].classes, study.manifest.protocol.bounds
+    classes, (low, high) = view.manifest.datasets[cell.dataset].classes, view.manifest.protocol.bounds
     fields = [arrays[f"{norm}/{name}"] for name in ("clean", "witness", "label", "witness_prediction")]
-    for clean, witness, truth, prediction in zip(*fields, strict=True):
-        change = witness.astype(float) - clean
+    for clean, adversarial, truth, prediction in zip(*fields, strict=True):
+        change = adversarial.astype(float) - clean
         if truth == prediction or not change.any() or not np.isfinite(change).all():
             continue
-        pictures = [_as_picture((values - low) / (high - low)) for values in (clean, witness)]
+        pictures = [_as_picture((values - low) / (high - low)) for values in (clean, adversarial)]
         images = (*map(_image, pictures), _image(_tinted(_as_picture(change / np.abs(change).max()))))
-        distance = np.abs(change).max() if norm == "linf" else np.linalg.norm(change)
+        distance = np.linalg.norm(change.ravel(), get_norm(norm).p)
         names = [label(classes[i] if i < len(classes) else str(i)) for i in (truth, prediction)]
         triples.append(_Triple(images, " → ".join(names), f"{wording.norm_name(norm)} {distance:.3g}"))
-        cost = sum(len(image.tobytes()) for image in images) * len(study.run.samples) * len(NORMS)
+        cost = sum(len(image.tobytes()) for image in images) * len(view.run.samples) * len(NORMS)
         if len(triples) >= min(_MOST_EXAMPLES, _BUDGET // cost):
             break
     return triples

@@ -11,17 +11,17 @@ from robustbench_lm import stats
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import INK, Canvas, label, log_ticks, name_rows, panel, rows_panel
-from robustbench_lm.report.plots.lines import warned_note
-from robustbench_lm.report.study import Cell, Measure
+from robustbench_lm.report.plots.curves import warned_note
+from robustbench_lm.report.view import Cell, Measure
 
 _MOST_POINTS = 1200
 _MOST_LAYER_LABELS = 12
 
 
 def at_the_input(canvas: Canvas, cell: Cell) -> list[Chart]:
-    study, charts = canvas.study, []
-    for norm in study.manifest.protocol.margins:
-        found = {m: pd.concat(seeds) for m in study.methods(cell) if (seeds := study.examples(cell, m, norm))}
+    view, charts = canvas.view, []
+    for norm in view.manifest.protocol.margins:
+        found = {m: pd.concat(seeds) for m in view.methods(cell) if (seeds := view.examples(cell, m, norm))}
         charts += _distribution(canvas, cell, norm, found) + _estimate_against_measured(
             canvas, cell, norm, found
         )
@@ -29,12 +29,11 @@ def at_the_input(canvas: Canvas, cell: Cell) -> list[Chart]:
 
 
 def at_hidden_layers(canvas: Canvas, cell: Cell) -> list[Chart]:
-    study = canvas.study
-    measures = study.measures(cell, "normalised_layer_margin") or study.measures(cell, "layer_margin")
-    layers = [study.readings(cell, measure) for measure in measures]
+    view = canvas.view
+    measures = view.measures(cell, "normalised_layer_margin") or view.measures(cell, "layer_margin")
+    layers = [view.readings(cell, measure) for measure in measures]
     means = {
-        m: np.array([found[m].mean if m in found else np.nan for found in layers])
-        for m in study.methods(cell)
+        m: np.array([found[m].mean if m in found else np.nan for found in layers]) for m in view.methods(cell)
     }
     means = {m: np.where(np.isfinite(v) & (v > 0), v, np.nan) for m, v in means.items()}
     means = {method: values for method, values in means.items() if not np.isnan(values).all()}
@@ -99,7 +98,7 @@ def _distribution(canvas: Canvas, cell: Cell, norm: str, found: Mapping[str, pd.
     note = "Dot and bar: median and quartiles. A misclassified example counts as 0."
     if unbroken := sum(len(margins[method]) - len(finite[method]) for method in methods):
         note += f" The shapes leave out {wording.counted(unbroken, 'case')} in which no attack succeeded."
-    note += " " + warned_note(canvas.study, cell, [Measure("median_margin", norm=norm)])
+    note += " " + warned_note(canvas.view, cell, [Measure("median_margin", norm=norm)])
     title = f"Measured {wording.norm_name(norm)} margins"
     return [canvas.finish(ax, canvas.name(cell, "margins", norm), title, note=note.strip())]
 

@@ -9,13 +9,13 @@ function sortBy(heading) {
   const body = heading.closest("table").tBodies[0];
   const column = heading.cellIndex;
   const before = heading.getAttribute("aria-sort");
-  // Names start from A, and figures from the highest.
+  // Names start from A, and values from the highest.
   const ascending = before ? before === "descending" : column === 0;
   for (const other of heading.parentElement.cells) other.removeAttribute("aria-sort");
   heading.setAttribute("aria-sort", ascending ? "ascending" : "descending");
   const rows = [...body.rows].sort((first, second) => {
     const [a, b] = [sortKey(first.cells[column]), sortKey(second.cells[column])];
-    // A missing figure goes last in either direction.
+    // A missing value goes last in either direction.
     if (a === null || b === null) return (a === null) - (b === null);
     const order = column === 0 ? a.localeCompare(b, "en", { numeric: true }) : (a > b) - (a < b);
     return ascending ? order : -order;

@@ -1,0 +1,50 @@
+"""The conditions under which a model is evaluated: eval mode, true float32, and batches that fit in memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from robustbench_lm.models import mode
+
+T = TypeVar("T")
+
+
+def device_of(model: nn.Module, default: torch.device) -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), default)
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, with frozen weights, true float32 and gradients on, and restore it after."""
+    with ExitStack() as stack:
+        stack.enter_context(mode(model, training=False))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        # TF32 keeps ten bits of each product, and an adversarial example found with it need not hold anywhere else.
+        cudnn: Any = torch.backends.cudnn
+        for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                stack.callback(parameter.requires_grad_, True)
+                parameter.requires_grad_(False)
+        yield
+
+
+def with_smaller_batches(work: Callable[[int], T], batch_size: int) -> T:
+    """Call `work(batch_size)`, and again with half the size each time that memory runs out, down to 1."""
+    while True:
+        try:
+            return work(batch_size)
+        except torch.OutOfMemoryError:
+            if batch_size == 1:
+                raise
+            batch_size //= 2

@@ -1,0 +1,131 @@
+"""The metrics that the gate checks, and the tolerances and floors that apply to each."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+from robustbench_lm.errors import InputError, located, unknown
+from robustbench_lm.results.schema import ProtocolMetadata
+from robustbench_lm.threat import check_norm, format_eps, parse_number
+
+METRICS = ("clean_accuracy", "robust_accuracy", "median_margin")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """Clean accuracy, worst-case robust accuracy at one budget, or the median margin in one norm."""
+
+    metric: str
+    norm: str | None = None
+    eps: float | None = None
+
+    @property
+    def is_margin(self) -> bool:
+        """Whether this is a margin, whose drop is a share of the baseline's value and not a difference."""
+        return self.metric == "median_margin"
+
+    def __str__(self) -> str:
+        name = self.metric.replace("_", " ")
+        if self.eps is not None:
+            return f"{name} at {self.norm} {format_eps(self.eps)}"
+        return f"{name} in {self.norm}" if self.norm else name
+
+    def format_value(self, value: float) -> str:
+        return f"{value:.4g}" if self.is_margin else f"{value:.2%}"
+
+    def format_change(self, change: float, *, sign: str = "", unit: bool = True) -> str:
+        number = f"{100 * change + 0.0:{sign}.2f}"  # adding 0.0 turns -0.0 into 0.0
+        return number + ("" if not unit else "%" if self.is_margin else " points")
+
+
+CLEAN = Metric("clean_accuracy")
+
+
+def promised(protocol: ProtocolMetadata) -> list[Metric]:
+    """Every metric that an attacked trial has under this protocol."""
+    robust = [Metric("robust_accuracy", norm, eps) for norm, at in protocol.threats.items() for eps in at]
+    margins = [Metric("median_margin", norm) for norm in protocol.margins]
+    return list(dict.fromkeys([CLEAN, *robust, *margins]))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Tolerances and floors. Their keys are patterns: metrics whose empty parts match anything."""
+
+    default: float
+    tolerances: Mapping[Metric, float]
+    floors: Mapping[Metric, float]
+
+    @classmethod
+    def parse(cls, default: float, tolerances: Mapping[str, float], floors: Mapping[str, float]) -> "Limits":
+        """Read keys of the form `METRIC[:NORM[:EPS]]`, and refuse limits that no run could ever cross."""
+        with located("the tolerance"):
+            _check_tolerance(default)
+        parsed = cls(default, tolerated := {}, least := {})
+        for key, value in tolerances.items():
+            with located(f"the tolerance for {key}"):
+                tolerated[_pattern(key)] = _check_tolerance(value)
+        for key, value in floors.items():
+            with located(f"the floor for {key}"):
+                pattern = _pattern(key)
+                least[pattern] = _check_floor(value, pattern)
+        return parsed
+
+    def tolerance(self, metric: Metric) -> float:
+        found = _most_specific(self.tolerances, metric)
+        return self.default if found is None else found
+
+    def floor(self, metric: Metric) -> float | None:
+        return _most_specific(self.floors, metric)
+
+    def check_all_apply(self, metrics: Sequence[Metric]) -> None:
+        """Refuse a limit on a metric that was never measured, which would guard nothing."""
+        for what, patterns in (("tolerance", self.tolerances), ("floor", self.floors)):
+            for pattern in patterns:
+                if not any(_matches(pattern, metric) for metric in metrics):
+                    measured = "; ".join(map(str, metrics))
+                    raise InputError(f"the {what} for {pattern} applies to nothing. Measured: {measured}.")
+
+
+def _pattern(key: str) -> Metric:
+    name, *rest = str(key).strip().split(":")
+    if name not in METRICS:
+        raise unknown("metric", name, METRICS)
+    if len(rest) > 2:
+        raise InputError("write METRIC, METRIC:NORM or METRIC:NORM:EPS")
+    norm = check_norm(rest[0]) if rest else None
+    return Metric(name, norm, parse_number(rest[1]) if len(rest) == 2 else None)
+
+
+def _matches(pattern: Metric, metric: Metric) -> bool:
+    return (
+        pattern.metric == metric.metric
+        and pattern.norm in (None, metric.norm)
+        and pattern.eps in (None, metric.eps)
+    )
+
+
+def _most_specific(limits: Mapping[Metric, float], metric: Metric) -> float | None:
+    for pattern in (metric, Metric(metric.metric, metric.norm), Metric(metric.metric)):
+        if pattern in limits:
+            return limits[pattern]
+    return None
+
+
+def _check_number(value: object) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise InputError(f"give a finite number of at least 0, not {value!r}")
+    return float(value)
+
+
+def _check_tolerance(given: object) -> float:
+    if (value := _check_number(given)) >= 1:
+        raise InputError(f"give a fraction below 1, not {value:g}. Did you mean {value / 100:g}?")
+    return value
+
+
+def _check_floor(given: object, pattern: Metric) -> float:
+    if (value := _check_number(given)) > 1 and not pattern.is_margin:
+        raise InputError(f"an accuracy is a fraction, not {value:g}. Did you mean {value / 100:g}?")
+    return value

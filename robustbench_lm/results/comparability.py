@@ -1,0 +1,138 @@
+"""Which metrics of two runs can be compared, judged by what could have changed each of them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from robustbench_lm.results.migration import with_attacks
+from robustbench_lm.results.schema import AttackMetadata, DatasetMetadata, Manifest, ProtocolMetadata
+from robustbench_lm.threat import format_eps
+
+
+@dataclass(frozen=True)
+class Differences:
+    """How two runs differ, as sentences that give the first run's side first.
+
+    `data` bears on every metric. The rest bears on robust accuracy and margins, in every norm, since the
+    referee counts each attack's points in all of them. `stronger` holds the ways in which the second run's
+    evaluation is never weaker than the first's, and `attacks` all other differences.
+    """
+
+    data: list[str] = field(default_factory=list)
+    attacks: list[str] = field(default_factory=list)
+    stronger: list[str] = field(default_factory=list)
+
+
+def differences(a: Manifest, b: Manifest, sides: tuple[str, str] = ("baseline", "run")) -> Differences:
+    """Compare the protocols, and the data sets that both runs have. `sides` names the runs in messages."""
+    found, old, new = Differences(), a.protocol, b.protocol
+    if old.suite_fingerprint != new.suite_fingerprint:
+        a, b = with_attacks(a, b), with_attacks(b, a)
+        _compare_attacks(a.protocol, b.protocol, sides, found)
+    for norm in sorted(old.threats.keys() | new.threats.keys()):
+        first, second = (sorted(set(side.threats.get(norm, ()))) for side in (old, new))
+        if first != second:
+            where = found.stronger if set(first) < set(second) else found.attacks
+            where.append(f"The {norm} eps differs: {_budgets(first, second)}.")
+    if set(old.margins) != set(new.margins):
+        where = found.stronger if set(old.margins) < set(new.margins) else found.attacks
+        where.append(
+            f"The norms of the margins differ: {_listed(old.margins)} against {_listed(new.margins)}."
+        )
+    if old.bounds != new.bounds:
+        found.attacks.append(f"The input bounds differ: {list(old.bounds)} against {list(new.bounds)}.")
+    for name in (name for name in a.datasets if name in b.datasets):
+        _compare_data(name, a.datasets[name], b.datasets[name], a.kind, found)
+    return found
+
+
+def _compare_data(name: str, a: DatasetMetadata, b: DatasetMetadata, kind: str, found: Differences) -> None:
+    """Report the root cause only: another test split or another count implies another sample."""
+    by_sample = found.data if kind == "eval" else found.attacks  # `run` takes clean accuracy on the split
+    if a.test != b.test:
+        found.data.append(
+            f"The test data of {name} differs: fingerprint {a.test[:12]} against {b.test[:12]}."
+        )
+    elif a.examples != b.examples:
+        by_sample.append(f"The sample of {name} differs: {a.examples:,} examples against {b.examples:,}.")
+    elif a.sample != b.sample:
+        by_sample.append(
+            f"The sample of {name} differs: both have {a.examples:,} examples, but not the same ones."
+        )
+    if a.batch_size and b.batch_size and a.batch_size != b.batch_size:
+        found.attacks.append(
+            f"The attacks' batch size on {name} differs: {a.batch_size} against {b.batch_size}."
+        )
+
+
+def _compare_attacks(
+    a: ProtocolMetadata, b: ProtocolMetadata, sides: tuple[str, str], found: Differences
+) -> None:
+    versions = {"the evaluator": (a.evaluator_version, b.evaluator_version)}
+    changed, known = [], a.attacks is not None and b.attacks is not None
+    for name, old, new in _changed_attacks(a, b) if known else ():
+        suite = next((entry.shipped_in for entry in (old, new) if entry and entry.shipped_in), "")
+        first, second = a.suite_versions.get(suite), b.suite_versions.get(suite)
+        if first and second and first != second:
+            versions[f"the suite {suite}"] = first, second
+        elif old and new and _is_other_version(old, new):
+            versions[f"the attack {old.spec['name']}"] = int(old.spec["version"]), int(new.spec["version"])
+        else:
+            changed.append(name)
+    if changed or not known:
+        which = f": {_listed(changed)}" if changed else ""
+        found.attacks.append(
+            f"The suite {_listed(a.suite)} differs in its attacks, their settings or their versions{which}."
+            if set(a.suite) == set(b.suite)
+            else f"The attack suite differs: {_listed(a.suite)} against {_listed(b.suite)}."
+        )
+    for what, (first, second) in versions.items():
+        if first != second:
+            (found.stronger if first < second else found.attacks).append(
+                f"The {sides[first > second]} is the older: it has version {min(first, second)} of {what}, "
+                f"and the {sides[first < second]} has version {max(first, second)}."
+            )
+    for key in ("transfer", "exact_seconds") if known else ():
+        if getattr(a, key) != getattr(b, key):
+            found.attacks.append(f"The setting {key} differs: {getattr(a, key)} against {getattr(b, key)}.")
+
+
+def _changed_attacks(
+    a: ProtocolMetadata, b: ProtocolMetadata
+) -> Iterator[tuple[str, AttackMetadata | None, AttackMetadata | None]]:
+    """Yield the entries that differ, except those that cannot have changed a result because they never ran."""
+    first, second = ({entry.name: entry for entry in side.attacks or ()} for side in (a, b))
+    for name in first | second:
+        old, new = first.get(name), second.get(name)
+        ran = [entry is not None and _ran(entry, side) for entry, side in ((old, a), (new, b))]
+        if old and new and (old.role, old.norms) == (new.role, new.norms):
+            # The side on which it was not needed would have got the same results with the other's version.
+            if all(ran) and old.keyed() != new.keyed():
+                yield name, old, new
+        elif any(ran):
+            yield name, old, new
+
+
+def _ran(entry: AttackMetadata, protocol: ProtocolMetadata) -> bool:
+    wanted = protocol.margins if entry.role == "margin" else protocol.threats
+    return entry.ran and any(norm in wanted for norm in entry.norms)
+
+
+def _is_other_version(a: AttackMetadata, b: AttackMetadata) -> bool:
+    """Whether both are one built-in attack with the same settings given, in different versions."""
+    first, second = (
+        (e.spec["name"], e.role, e.share, [e.spec["settings"].get(key) for key in a.given + b.given])
+        for e in (a, b)
+    )
+    numbered = a.spec["version"].isdecimal() and b.spec["version"].isdecimal()
+    return numbered and first == second and a.spec["version"] != b.spec["version"]
+
+
+def _budgets(first: list[float], second: list[float]) -> str:
+    short = [_listed(map(format_eps, side)) for side in (first, second)]
+    # Budgets that differ only beyond the sixth digit would otherwise print alike.
+    exact = [_listed(map(repr, side)) for side in (first, second)]
+    return " against ".join(exact if short[0] == short[1] else short)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(names) or "none"

@@ -1,0 +1,181 @@
+"""The columns of a run's tables, and the fields of its run.json."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, SupportsFloat
+
+import pandas as pd
+from pydantic import BaseModel
+
+from robustbench_lm.store import content_key
+
+FORMAT = 1
+Row = dict[str, Any]
+
+#: What methods are compared within, what one method's seeds share, and what identifies one trial.
+CELL = ["dataset", "model", "noise_type", "label_noise", "train_size"]
+GROUP = [*CELL, "method"]
+TRIAL = [*GROUP, "seed"]
+#: What identifies one metric of a trial. A part that does not apply is empty.
+METRIC = ["metric", "attack", "norm", "eps", "layer"]
+
+_WHO = ["dataset", "model", "method", "label_noise", "train_size"]
+_WHAT = ["metric", "attack", "norm", "eps"]
+_WHERE = ["noise_type", "layer"]
+COLUMNS = {
+    "results": [*_WHO, "seed", *_WHAT, "value", "n", "status", *_WHERE],
+    "summary": [*_WHO, *_WHAT, "mean", "low", "high", "seeds", "failed", "warnings", *_WHERE],
+    "comparisons": [
+        *(*_WHO, *_WHAT, "baseline", "difference", "low", "high", "p", "verdict", "seeds", "note", *_WHERE)
+    ],
+    "examples": [
+        *(*_WHO, "seed", "norm", "index", "label", "prediction"),
+        *("margin_lower", "margin_estimate", "margin_upper", "noise_type"),
+    ],
+    "history": [*_WHO, "seed", "step", "loss", "train_accuracy", "validation_score", "noise_type"],
+    "tuning": [*_WHO, "settings", "score", "trainings", "chosen", "noise_type"],
+}
+
+#: The metrics that get a verdict, with +1 where more is better.
+DIRECTION = {
+    "clean_accuracy": 1,
+    "last_accuracy": 1,
+    "selected_accuracy": 1,
+    "robust_accuracy": 1,
+    "certified_accuracy": 1,
+    "gaussian_accuracy": 1,
+    "median_margin": 1,
+    "memorised_noise": -1,
+    "angular_margin": 1,
+    "intra_class_angle": -1,
+    "inter_class_angle": 1,
+    "verification_accuracy": 1,
+    "verification_auc": 1,
+}
+
+#: Signs that say why a proof is missing. They cast no doubt on any metric.
+UNPROVED = frozenset({"not-certified", "no-exact-step"})
+
+TEXT_COLUMNS = {"dataset", "model", "method", "metric", "attack", "norm", "status", "noise_type", "layer"}
+TEXT_COLUMNS |= {"warnings", "baseline", "verdict", "note", "settings"}
+WHOLE_COLUMNS = {
+    "train_size",
+    "seed",
+    "n",
+    "seeds",
+    "failed",
+    "index",
+    "label",
+    "prediction",
+    "step",
+    "trainings",
+}
+WHOLE_COLUMNS |= {"chosen"}
+
+
+class DatasetMetadata(BaseModel):
+    """One data set of a run. `test` and `sample` are fingerprints of the test split and the attacked rows."""
+
+    train: str | None
+    test: str
+    sample: str
+    examples: int
+    train_size: int | None
+    input_shape: list[int]
+    classes: list[str]
+    eps_unit: str
+    batch_size: int | None = None  # of the attacks
+
+
+class AttackMetadata(BaseModel):
+    """One entry of the suite. `spec` has the attack's `name`, `version` and `settings`, defaults included."""
+
+    name: str
+    spec: dict[str, Any]
+    role: str
+    norms: list[str]
+    share: float
+    minimum_norm: bool
+    gradient_free: bool
+    shipped_in: str | None = None  # the shipped suite that lists it
+    given: list[str] = []  # the settings that the suite spells out
+    ran: bool = True
+
+    def keyed(self) -> dict[str, Any]:
+        """The fields that decide what the attack does."""
+        return self.model_dump(exclude={"shipped_in", "given", "ran"})
+
+
+class ProtocolMetadata(BaseModel):
+    """How the models were attacked. Release 0.1.0 wrote only the fields up to `bounds`."""
+
+    suite: list[str]
+    suite_fingerprint: str
+    threats: dict[str, list[float]]
+    margins: list[str]
+    bounds: tuple[float, float] = (0.0, 1.0)
+    attacks: list[AttackMetadata] | None = None
+    suite_versions: dict[str, int] = {}  # of the shipped suites
+    evaluator_version: int = 1
+    transfer: bool = False
+    exact_seconds: float | None = None
+
+    def fingerprint(self, batch_size: int | None) -> str:
+        """Compute `suite_fingerprint`. `batch_size` is None for the default."""
+        entries = {"entries": [entry.keyed() for entry in self.attacks or ()]}
+        exact = [] if self.exact_seconds is None else [self.exact_seconds]
+        return content_key(entries, batch_size, self.evaluator_version, self.transfer, *exact)
+
+
+class Manifest(BaseModel):
+    """The contents of run.json.
+
+    A warning has a trial's columns with `sign`, `message`, `norm` and `eps`; a failure has them with `reason`.
+    """
+
+    format: int = FORMAT
+    kind: Literal["run", "eval"]
+    name: str
+    command: str
+    config: dict[str, Any]
+    methods: list[str]  # the first is the baseline
+    seeds: list[int]
+    datasets: dict[str, DatasetMetadata]
+    protocol: ProtocolMetadata
+    versions: dict[str, str]
+    device: str
+    notes: list[str] = []
+    warnings: list[Row] = []
+    failures: list[Row] = []
+    #: By method, a fingerprint of the models that were measured.
+    models: dict[str, str] = {}
+
+
+def table(name: str, content: Iterable[Row] | pd.DataFrame = ()) -> pd.DataFrame:
+    """Make a frame with that table's columns and types, just as it is when read back."""
+    frame = content if isinstance(content, pd.DataFrame) else pd.DataFrame(list(content))
+    return frame.reindex(columns=COLUMNS[name]).astype(_types(name)).reset_index(drop=True)
+
+
+def _types(name: str) -> dict[str, Any]:
+    return {
+        c: object if c in TEXT_COLUMNS else "Int64" if c in WHOLE_COLUMNS else float for c in COLUMNS[name]
+    }
+
+
+def is_share(metric: str) -> bool:
+    """Whether the metric is a fraction between 0 and 1."""
+    return metric.endswith(("_accuracy", "_auc", "_noise"))
+
+
+def rows(frame: pd.DataFrame) -> list[Row]:
+    """The frame's rows with None for every empty cell, so that they can be compared and used as keys."""
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def key(row: Mapping[str, Any], columns: Iterable[str]) -> tuple[Any, ...]:
+    return tuple(row.get(column) for column in columns)
+
+
+def metric_row(metric: str, value: SupportsFloat, **where: Any) -> Row:
+    """One row of results.csv, without the trial's columns."""
+    return {"metric": metric, "value": float(value), **where}

@@ -1,0 +1,121 @@
+"""From per-trial results to the summary over seeds and the comparisons with the baseline."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from robustbench_lm import stats
+from robustbench_lm.results.schema import (
+    CELL,
+    COLUMNS,
+    DIRECTION,
+    GROUP,
+    METRIC,
+    TRIAL,
+    UNPROVED,
+    Row,
+    is_share,
+    key,
+    rows,
+)
+
+
+def affects(warning: Mapping[str, Any], metric: Mapping[str, Any]) -> bool:
+    """Whether an audit finding casts doubt on a metric of the same trial."""
+    if warning["sign"] == "collapsed":
+        return True
+    if warning["sign"] in UNPROVED or metric["metric"] not in ("robust_accuracy", "median_margin"):
+        return False
+    if warning["sign"] == "probability-output":  # our own attacks see through the softmax
+        return metric["attack"] not in (None, "worst_case")
+    same_eps = None in (warning["eps"], metric["eps"]) or warning["eps"] == metric["eps"]
+    return warning["norm"] in (None, metric["norm"]) and same_eps
+
+
+class _ByMetric:
+    """The results, indexed by group and metric."""
+
+    def __init__(self, results: pd.DataFrame, warnings: Iterable[Row]) -> None:
+        self.seeds: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
+        failed = set()
+        for row in rows(results):
+            finished = self.seeds[key(row, GROUP + METRIC)]
+            if row["status"] == "ok":
+                finished.append(row)
+            else:
+                failed.add(key(row, TRIAL))
+        self.failed = Counter(trial[:-1] for trial in failed)
+        self.warnings = defaultdict(list)
+        for warning in warnings:
+            self.warnings[key(warning, GROUP)].append(warning)
+
+    def signs(self, row: Row) -> list[str]:
+        return sorted({found["sign"] for found in self.warnings[key(row, GROUP)] if affects(found, row)})
+
+
+def _resolution(seeds: list[Row]) -> float:
+    return 1 / seeds[0]["n"] if seeds and seeds[0]["n"] and is_share(seeds[0]["metric"]) else 0.0
+
+
+def summarise(results: pd.DataFrame, warnings: Iterable[Row] = ()) -> pd.DataFrame:
+    """Each metric's mean over the finished seeds, with its 95% interval and the count of failed seeds."""
+    indexed, summary = _ByMetric(results, warnings), []
+    for names, seeds in indexed.seeds.items():
+        row = dict(zip(GROUP + METRIC, names, strict=True))
+        estimate = stats.mean_interval([seed["value"] for seed in seeds], resolution=_resolution(seeds))
+        low, high = estimate.low, estimate.high
+        if is_share(row["metric"]):
+            low, high = max(low, 0.0), min(high, 1.0)
+        row |= {"mean": estimate.mean, "low": low, "high": high, "seeds": len(seeds)}
+        summary.append(
+            row | {"failed": indexed.failed[key(row, GROUP)], "warnings": " ".join(indexed.signs(row))}
+        )
+    return pd.DataFrame(summary, columns=COLUMNS["summary"]).replace({"warnings": {"": None}})
+
+
+def compare(results: pd.DataFrame, baseline: str, warnings: Iterable[Row] = ()) -> pd.DataFrame:
+    """Each method against the baseline, paired by seed.
+
+    `p` is corrected by Holm's method across the methods that share a metric. `low` and `high` are the
+    plain 95% interval, so an interval can exclude zero while the verdict is inconclusive.
+    """
+    indexed = _ByMetric(results, warnings)
+    families = defaultdict(list)
+    for names, seeds in indexed.seeds.items():
+        row = dict(zip(GROUP + METRIC, names, strict=True))
+        if row["method"] == baseline or row["metric"] not in DIRECTION:
+            continue
+        others = indexed.seeds.get(key(row | {"method": baseline}, GROUP + METRIC), [])
+        reference = {other["seed"]: other["value"] for other in others}
+        differences = [seed["value"] - reference[seed["seed"]] for seed in seeds if seed["seed"] in reference]
+        estimate = stats.mean_interval(differences, resolution=_resolution(seeds))
+        row |= {"baseline": baseline, "seeds": len(differences), "p": estimate.p}
+        row |= {"difference": estimate.mean, "low": estimate.low, "high": estimate.high}
+        families[key(row, CELL + METRIC)].append(row)
+    comparisons = []
+    for family in families.values():
+        for row, p in zip(family, stats.holm([row["p"] for row in family]), strict=True):
+            verdict = stats.verdict(DIRECTION[row["metric"]] * row["difference"], p)
+            note = _doubt(indexed, row, verdict)
+            comparisons.append(row | {"p": p, "verdict": "inconclusive" if note else verdict, "note": note})
+    return pd.DataFrame(comparisons, columns=COLUMNS["comparisons"])
+
+
+def _doubt(indexed: _ByMetric, row: Row, verdict: stats.Verdict) -> str | None:
+    """Say why no verdict can be given, if so. Warnings and lost seeds count against the winner only."""
+    if row["seeds"] < 2:
+        return "fewer than two paired seeds"
+    if math.isnan(row["p"]):
+        return "a margin is infinite"
+    if verdict == "inconclusive":
+        return None
+    winner = row if verdict == "better" else row | {"method": row["baseline"]}
+    whose = "" if verdict == "better" else "the baseline's "
+    if signs := indexed.signs(winner):
+        return f"{verdict} is blocked by {whose}audit warning: {', '.join(signs)}"
+    if indexed.failed[key(winner, GROUP)]:
+        return f"{verdict} is blocked by {whose}failed seeds"
+    return None

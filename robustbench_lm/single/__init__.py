@@ -1,0 +1,1 @@
+"""`run-bench eval`: measure one model that the user brings."""

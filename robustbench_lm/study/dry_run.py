@@ -1,0 +1,59 @@
+"""Find what a run would do and use, without writing anything."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from robustbench_lm.config import load_config
+from robustbench_lm.engines import Shard
+from robustbench_lm.store import DEFAULT_STORE, Store
+from robustbench_lm.study.plan import make_plan
+from robustbench_lm.study.run import ConfigSource, distinct, is_settled, is_trained, trainings_of, trials_of
+from robustbench_lm.study.train import preflight
+
+_DRY_RUN_PREFLIGHTS = 20
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """What a run would do. `stages` gives for each stage how many jobs are in the store, and how many in all."""
+
+    name: str
+    trials: int
+    stages: dict[str, tuple[int, int]]
+
+
+def dry_run(
+    config: ConfigSource,
+    *,
+    store: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    shard: str = "1/1",
+) -> DryRun:
+    """Count the jobs that `run` would do, and those that it would find in the store."""
+    part, plan = Shard.parse(shard), make_plan(load_config(config, overrides))
+    records = Store.open(store or DEFAULT_STORE, create=False)
+    trials = part.part(trials_of(plan, records))
+    tuning, trainings, evaluations = distinct(plan.tuning_trainings()), trainings_of(trials), distinct(trials)
+    missing = {t.key: t for t in (*tuning, *trainings) if not is_trained(t, records)}
+    preflight(plan, missing.values(), limit=_DRY_RUN_PREFLIGHTS)
+    cached = {
+        "tuning": [t.key not in missing for t in tuning],
+        "training": [t.key not in missing for t in trainings],
+        "evaluation": [t.training.key not in missing and is_settled(t, records) for t in evaluations],
+    }
+    stages = {stage: (sum(found), len(found)) for stage, found in cached.items() if found}
+    return DryRun(plan.config.name, len(trials), stages)
+
+
+def needed_keys(config: ConfigSource, overrides: Sequence[str] = ()) -> set[str]:
+    """The keys of every record that a run could use, whichever candidates its tuning chooses."""
+    plan = make_plan(load_config(config, overrides))
+    trials = [
+        group.trial(position, seed)
+        for group in plan.groups
+        for position in range(len(group.candidates))
+        for seed in plan.config.seeds
+    ]
+    trainings = (*plan.tuning_trainings(), *trainings_of(trials))
+    return {training.key for training in trainings} | {trial.key for trial in trials}

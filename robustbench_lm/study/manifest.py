@@ -1,0 +1,167 @@
+"""Build run.json: the resolved config, the data, the protocol, the machine, and notes on how it was run."""
+
+import platform
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from robustbench_lm import __version__
+from robustbench_lm.config import Choice
+from robustbench_lm.evaluation import Protocol
+from robustbench_lm.registry import Kind, component
+from robustbench_lm.results.schema import AttackMetadata, Manifest, ProtocolMetadata
+from robustbench_lm.store import Store, as_keyed, content_key
+from robustbench_lm.study.methods import tuning_budget
+from robustbench_lm.study.plan import Plan
+from robustbench_lm.study.specs import Trial
+from robustbench_lm.threat import format_eps
+
+
+def command_line(config: str | Path | Mapping[str, Any], overrides: Sequence[str]) -> str:
+    if isinstance(config, Mapping):
+        return "robustbench_lm.run(config)"
+    return shlex.join(["run-bench", str(config), *(word for item in overrides for word in ("--set", item))])
+
+
+def study_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Store) -> Manifest:
+    config = plan.config
+    # The devices that did the work, which on a cluster or in a shared store are not this machine's.
+    devices, weights = set(), defaultdict(list)
+    for trial in trials:
+        trained = store.metadata("trainings", trial.training.key) or {}
+        devices.add(trained.get("device"))
+        weights[trial.labels["method"]].append(trained.get("weights"))
+    measured = (store.metadata("evaluations", trial.key) or {} for trial in trials)
+    return Manifest(
+        kind="run",
+        name=config.name,
+        command=command,
+        config=_resolved(plan),
+        methods=list(plan.methods),
+        seeds=list(config.seeds),
+        datasets=plan.datasets,
+        protocol=protocol_metadata(
+            config.evaluate.suite, plan.protocol, measured, transfer=config.evaluate.transfer
+        ),
+        models={method: content_key(found) for method, found in weights.items()},
+        versions=versions(),
+        device="; ".join(sorted(filter(None, devices))) or "unknown",
+        notes=[
+            *plan.notes,
+            *_transfer_notes(plan, store),
+            *_selection_notes(plan),
+            *_memory_notes(trials, store),
+        ],
+    )
+
+
+def _resolved(plan: Plan) -> dict[str, Any]:
+    """Spell out every default of the config and expand its sweeps. The result is itself a valid config."""
+    config = plan.config
+
+    def choices(kind: Kind, given: tuple[Choice, ...]) -> list[dict[str, Any]]:
+        return [{"name": c.name, **component(kind, c.name).resolve(c.settings).settings} for c in given]
+
+    shared, methods = config.train.model_dump(), {}
+    for name, method in plan.methods.items():
+        own = {key: value for key, value in method.settings["train"].items() if value != shared[key]}
+        grids = method.grids if len(method.grids) > 1 else method.grids[0]
+        methods[name] = {
+            key: v for key, v in (method.settings | {"train": own, "tune": grids}).items() if v != {}
+        }
+        methods[name] |= {} if method.in_regimes else {"regimes": False}
+    resolved: dict[str, Any] = config.model_dump() | {
+        "methods": methods,
+        "validation": plan.selection and plan.selection.split,
+    }
+    resolved["tuning"]["tune"] = {}  # each method now carries its whole grid
+    resolved |= {"dataset": choices("dataset", config.dataset), "model": choices("model", config.model)}
+    return to_jsonable_python(resolved, fallback=str)
+
+
+def _transfer_notes(plan: Plan, store: Store) -> Iterator[str]:
+    sources = {g.measurement.source.key: g.labels for g in plan.groups if g.measurement.source}
+    if sources:
+        yield "Transferred examples come from PGD on an independently seeded cross-entropy model (clean data)."
+    for key, labels in sources.items():
+        if "failure" in (store.metadata("trainings", key) or {}):
+            yield f"That model failed for {labels['model']} on {labels['dataset']}, so nothing was transferred there."
+
+
+def _memory_notes(trials: Sequence[Trial], store: Store) -> Iterator[str]:
+    found = ((store.metadata("evaluations", trial.key) or {}).get("reduced_batch_size") for trial in trials)
+    if sizes := [size for size in found if size]:
+        yield (
+            f"Memory ran out in {len(sizes)} of {len(trials)} evaluations, which went on in batches as small as "
+            f"{min(sizes)}. Their results are valid, and may differ slightly on a machine with more memory; "
+            f"evaluate.batch_size: {min(sizes)} makes them repeatable."
+        )
+
+
+def _selection_notes(plan: Plan) -> Iterator[str]:
+    if plan.selection is None:
+        return
+    split, protocol, score = (
+        plan.selection.split,
+        plan.selection.protocol,
+        plan.selection.metric.replace("_", " "),
+    )
+    if protocol:
+        norm = protocol.norms[0]
+        score += f" ({norm} {format_eps(protocol.threats[norm][0])})" if protocol.threats else f" ({norm})"
+    labels = (
+        "as noisy as the training labels"
+        if split.labels == "noisy"
+        else "clean, whatever the training labels"
+    )
+    held = (
+        f"{split.fraction:.0%} of the training examples are held out for validation"
+        if split.fraction
+        else f"{split.examples:,} training examples are set aside for validation before any subset is drawn"
+    )
+    yield f"{held}. Their labels are {labels}."
+    evaluated = "last checkpoint" if split.checkpoint == "last" else "selected checkpoint"
+    best = "accuracy" if split.checkpoint == "last" else score
+    yield f"The selected checkpoint is the one with the best validation {best}. The {evaluated} is the one evaluated."
+    if protocol and any(group.trainings[0].selection != plan.selection for group in plan.groups):
+        yield "Cells that are not attacked are scored by validation accuracy."
+    if budget := tuning_budget(plan.config):
+        yield f"Tuning chose by validation {score}, with {budget} trainings for each tuned method in each cell."
+        if sizes := {g.probes[0].regime.train_size for g in plan.groups if g.probes is not g.trainings}:
+            yield f"Cells with more examples were tuned on a subset of {', '.join(f'{n:,}' for n in sorted(sizes))}."
+        if fixed := [name for name, method in plan.methods.items() if not method.candidates[0].repeats]:
+            yield f"Not tuned, for want of a grid: {', '.join(fixed)}."
+
+
+def protocol_metadata(
+    names: Sequence[str], protocol: Protocol, measured: Iterable[Mapping[str, Any]], *, transfer: bool
+) -> ProtocolMetadata:
+    """Describe the protocol. `measured` holds the metadata of each evaluation, which says what attacks ran."""
+    entries = protocol.suite.entries
+    ran = {name for found in measured for name in found.get("attacks_run", [entry.name for entry in entries])}
+    described = ProtocolMetadata(
+        suite=list(names),
+        suite_fingerprint="",
+        threats={norm: list(grid) for norm, grid in protocol.threats.items()},
+        margins=list(protocol.margins),
+        bounds=protocol.bounds,
+        attacks=[
+            AttackMetadata(**as_keyed(e), shipped_in=e.shipped_in, given=list(e.given), ran=e.name in ran)
+            for e in entries
+        ],
+        suite_versions=protocol.suite.shipped_versions,
+        evaluator_version=protocol.version,
+        transfer=transfer,
+        exact_seconds=protocol.exact_seconds,  # its counterexamples lower robust accuracy, as no bound does
+    )
+    return described.model_copy(update={"suite_fingerprint": described.fingerprint(protocol.batch_size)})
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "foolbox", "numpy")}
+    return {"robustbench-lm": __version__, "python": platform.python_version(), **libraries}

@@ -1,0 +1,202 @@
+"""Measure a model, and store the result as a record."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_lm.attacks import Suite
+from robustbench_lm.config import default_batch_size
+from robustbench_lm.data import Split
+from robustbench_lm.data.pairs_file import read_pairs
+from robustbench_lm.errors import BenchError, EvaluationError, InputError
+from robustbench_lm.evaluation import Protocol, Results, Transfer, measure_model, measures
+from robustbench_lm.evaluation.context import eval_mode, with_smaller_batches
+from robustbench_lm.evaluation.measures import accuracy, layer_margins
+from robustbench_lm.models import head_of
+from robustbench_lm.results.schema import Row, metric_row
+from robustbench_lm.stats import quantile
+from robustbench_lm.store import Record, Store
+from robustbench_lm.study.specs import Measurement, Training, Trial
+from robustbench_lm.study.train import trained_model
+
+# The latest source of transferred examples, which remembers them for the trials that follow.
+_transfers: dict[tuple[str, torch.device], Transfer] = {}
+#: How many adversarial examples are kept for the gallery.
+GALLERY = 12
+
+
+def measure_job(trial: Trial, store: Store, device: torch.device) -> None:
+    trained = _stored(trial.training, store)
+    try:
+        record = _measure_trial(trial, trained, store, device)
+    except EvaluationError as error:
+        if error.__cause__:  # an attack that crashed may not crash next time
+            raise
+        record = Record({"failure": str(error)})
+    # A training that is redone on a GPU gives other weights under the same key, and this shows it.
+    metadata = {**record.metadata, "weights": trained.metadata.get("weights")}
+    store.put("evaluations", trial.key, Record(metadata, record.arrays))
+
+
+def _stored(training: Training, store: Store) -> Record:
+    record = store.get("trainings", training.key)
+    if record is None:
+        raise BenchError("a trained model that it needs is not in the store; run again")
+    return record
+
+
+def _measure_trial(trial: Trial, trained: Record, store: Store, device: torch.device) -> Record:
+    training, wanted = trial.training, trial.measurement
+    test, model = training.data.load().test, trained_model(training, trained, training.checkpoint, device)
+    transfer = _transfer(wanted.source, store, device) if wanted.source and wanted.protocol else None
+    record = measure(model, test, wanted, device, clean_on_split=True, seed=training.seed, transfer=transfer)
+    clean, *rest = record.metadata["figures"]
+    rows = [clean]
+    for checkpoint in ("last", "selected") if training.selection else ():
+        value = clean["value"]
+        if checkpoint != training.checkpoint:
+            value = _accuracy(trained_model(training, trained, checkpoint, device), test, wanted)
+        rows.append(metric_row(f"{checkpoint}_accuracy", value, n=len(test)))
+    return Record(record.metadata | {"figures": rows + rest}, record.arrays)
+
+
+def measure(
+    model: nn.Module,
+    test: Split,
+    wanted: Measurement,
+    device: torch.device,
+    *,
+    clean_on_split: bool,
+    seed: int,
+    transfer: Transfer | None = None,
+    advance: Callable[[int], None] | None = None,
+) -> Record:
+    """Measure `model` on the fixed sample of `test`, for `run` and `eval` alike. Clean accuracy is the first row.
+
+    `run` takes that on the whole split. `eval` takes it on the sample, since its gate pairs the examples.
+    """
+    protocol, index = wanted.protocol or Protocol(Suite(())), test.sample(wanted.examples)
+    sample, whole, batch_size = test.take(index), test if clean_on_split else None, _batch_size(wanted, test)
+    found = measure_model(
+        model, sample, protocol, whole=whole, seed=seed, keep=GALLERY, transfer=transfer, advance=advance
+    )
+    record = _attack_record(found, protocol, sample, index)
+    rows = [
+        metric_row("clean_accuracy", found.clean_accuracy, n=found.clean_count),
+        *record.metadata["figures"],
+    ]
+    for sigma in wanted.gaussian_noise:
+        rows.append(
+            metric_row("gaussian_accuracy", _accuracy(model, test, wanted, sigma), eps=sigma, n=len(test))
+        )
+    with eval_mode(model):
+        if wanted.pairs or {"features", "verification"} & set(wanted.measures):
+            rows += with_smaller_batches(
+                partial(_feature_rows, model, sample, wanted, device, record), batch_size
+            )
+        if "layer-margins" in wanted.measures:
+            margins = with_smaller_batches(partial(layer_margins, model, sample, device), batch_size)
+            for layer, both in margins.items():
+                for metric, values in zip(("layer_margin", "normalised_layer_margin"), both, strict=True):
+                    rows.append(
+                        metric_row(metric, quantile(values, 0.5), norm="l2", layer=layer, n=len(sample))
+                    )
+    return Record(record.metadata | {"figures": rows}, record.arrays)
+
+
+def _batch_size(wanted: Measurement, test: Split) -> int:
+    return (wanted.protocol and wanted.protocol.batch_size) or default_batch_size(test.input_shape)
+
+
+def _accuracy(model: nn.Module, test: Split, wanted: Measurement, sigma: float = 0.0) -> float:
+    return with_smaller_batches(partial(accuracy, model, test, sigma=sigma), _batch_size(wanted, test))
+
+
+def _transfer(source: Training, store: Store, device: torch.device) -> Transfer | None:
+    """Load the source model of transferred examples. None if its training failed, which the run reports."""
+    if (source.key, device) not in _transfers:
+        record = _stored(source, store)
+        if "failure" in record.metadata:
+            return None
+        _transfers.clear()
+        _transfers[source.key, device] = Transfer(trained_model(source, record, "last", device))
+    return _transfers[source.key, device]
+
+
+def _feature_rows(
+    model: nn.Module,
+    sample: Split,
+    wanted: Measurement,
+    device: torch.device,
+    record: Record,
+    batch_size: int,
+) -> list[Row]:
+    """Measure the features' geometry and pair verification, and add their picture to `record`."""
+    try:
+        vectors = measures.unit_features(model, sample, device, batch_size)
+    except InputError:  # a model with no linear head has no features
+        return []
+    rows = []
+    if "features" in wanted.measures:
+        measured = measures.geometry(vectors, sample.y, head_of(model).weight)
+        rows += [metric_row(metric, value, n=len(sample)) for metric, value in measured.items()]
+        record.arrays["samples/features"] = measures.principal_plane(vectors).numpy()
+        record.arrays["samples/feature_labels"] = sample.y.numpy()
+    pairs = measures.sample_pairs(sample.y) if "verification" in wanted.measures else None
+    if wanted.pairs:
+        images, pairs = read_pairs(wanted.pairs.file, wanted.pairs.images, sample.input_shape)
+        vectors = measures.unit_features(model, Split(images, torch.zeros(len(images))), device, batch_size)
+    if pairs:
+        rows += [
+            metric_row(m, v, n=len(pairs.same)) for m, v in measures.verification(vectors, pairs).items()
+        ]
+    return rows
+
+
+def _attack_record(found: Results, protocol: Protocol, sample: Split, index: Tensor) -> Record:
+    """Convert the attacks' results to a record. `index` gives each example of `sample` its row in the test split."""
+    count, rows = len(sample), []
+    for norm, grid in protocol.threats.items():
+        attacks = {name: distance for (name, of), distance in found.alone.items() if of == norm}
+        for eps in grid:
+            for name, distance in (*attacks.items(), ("worst_case", found.distance[norm])):
+                share = int((distance > eps).sum()) / count
+                rows.append(metric_row("robust_accuracy", share, attack=name, norm=norm, eps=eps, n=count))
+            if found.lower:
+                share = int((found.lower[norm].double() > eps).sum()) / count
+                rows.append(metric_row("certified_accuracy", share, norm=norm, eps=eps, n=count))
+    for norm in protocol.margins:
+        rows.append(metric_row("median_margin", quantile(found.distance[norm], 0.5), norm=norm, n=count))
+        rows.append(
+            metric_row("median_margin_estimate", quantile(found.estimate[norm], 0.5), norm=norm, n=count)
+        )
+        if found.lower:
+            rows.append(
+                metric_row("median_margin_lower", quantile(found.lower[norm], 0.5), norm=norm, n=count)
+            )
+    arrays = {"examples/index": index, "examples/label": sample.y, "examples/prediction": found.prediction}
+    arrays |= {f"margin_upper/{norm}": values for norm, values in found.distance.items()}
+    # As float64, since the shortest text for a float32 may read back as a larger number.
+    arrays |= {f"margin_lower/{norm}": values.double() for norm, values in found.lower.items()}
+    arrays |= {f"margin_estimate/{norm}": values for norm, values in found.estimate.items()}
+    # The names of the arrays, like "figures" below, are part of the stored format.
+    for norm, points in found.adversarial.items():
+        distance = found.distance[norm][: len(points)]
+        shown = ((distance > 0) & distance.isfinite()).nonzero()[:, 0]
+        gallery = {
+            "clean": sample.inputs(shown),
+            "witness": points[shown],
+            "index": index[shown],
+            "label": sample.y[shown],
+            "witness_prediction": found.adversarial_prediction[norm][shown],
+        }
+        arrays |= {f"samples/{norm}/{name}": values for name, values in gallery.items() if len(shown)}
+    metadata: dict[str, Any] = {"figures": rows, "warnings": [asdict(warning) for warning in found.warnings]}
+    metadata["attacks_run"] = found.attacks_run
+    if found.reduced_batch_size:
+        metadata["reduced_batch_size"] = found.reduced_batch_size
+    return Record(metadata, {name: values.cpu().numpy() for name, values in arrays.items()})

@@ -1,0 +1,118 @@
+"""Expand sweeps into methods, and tuning grids into each method's candidates."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from robustbench_lm.config import Config, Method, TrainSettings, validate, with_value
+from robustbench_lm.errors import InputError, located
+from robustbench_lm.registry import Spec, component
+
+#: The most trainings that a plan may hold, and so the most points in any grid.
+MAX_TRAININGS = 100_000
+
+Grid = Mapping[str, tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to train a method. `point` is its place in the tuning grids, tried on `repeats` seeds."""
+
+    loss: Spec
+    train: TrainSettings
+    point: dict[str, Any]
+    repeats: int
+
+
+@dataclass(frozen=True)
+class ExpandedMethod:
+    """One row of the comparison: a method of the config, or one point of its sweep."""
+
+    candidates: list[Candidate]
+    grids: list[Grid]
+    in_regimes: bool
+    #: The loss and the recipe where no grid says otherwise.
+    settings: dict[str, Any]
+
+
+def check_size(count: int, what: str) -> None:
+    if count > MAX_TRAININGS:
+        raise InputError(f"{count:,} {what} are more than the limit of {MAX_TRAININGS:,}")
+
+
+def _size(grid: Grid) -> int:
+    return math.prod(map(len, grid.values()))
+
+
+def _points(grid: Grid) -> Iterator[dict[str, Any]]:
+    return (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
+
+
+def _grids(config: Config, method: Method) -> list[Grid]:
+    """Join the shared tuning grid to each of the method's own. What a method sweeps is not tuned as well."""
+    shared = {key: values for key, values in config.tuning.tune.items() if key not in method.sweep}
+    return [shared | own for own in method.tune or [{}]]
+
+
+def tuning_budget(config: Config) -> int:
+    """Trainings per tuned method and cell: as configured, else the size of the largest grid. 0 if none is."""
+    largest = max(sum(map(_size, _grids(config, method))) for method in config.methods.values())
+    check_size(largest, "points in a tuning grid")
+    return (config.tuning.budget or largest) if largest > 1 else 0
+
+
+def method_count(config: Config) -> int:
+    return sum(_size(method.sweep) for method in config.methods.values())
+
+
+def expand_methods(config: Config) -> dict[str, ExpandedMethod]:
+    """Expand sweeps into methods, and grids into candidates. Every tuned method gets the same budget.
+
+    A grid larger than the budget is sampled. A smaller one spends what is left on further seeds.
+    """
+    budget, methods = tuning_budget(config), {}
+    for name, method in config.methods.items():
+        with located(f"methods.{name}"):
+            if both := sorted(set(method.sweep) & set().union(*method.tune)):
+                raise InputError(f"{both[0]} is under both sweep and tune")
+            grids = _grids(config, method)
+            points = [point for grid in grids for point in _points(grid)]
+            choice = len(points) > 1
+            if len(points) > budget > 0:
+                points = [points[i] for i in sorted(random.Random(0).sample(range(len(points)), budget))]
+            repeats = [len(range(i, budget, len(points))) if choice else 0 for i in range(len(points))]
+            for swept in _points(method.sweep):
+                title = " ".join([name, *(f"{key}={_show(value)}" for key, value in swept.items())])
+                if title in methods or not title.strip():
+                    raise InputError(f"each method needs a name of its own, and {title!r} is not one")
+                candidates = [
+                    Candidate(*_resolve(config, name, method, swept | point), point, count)
+                    for point, count in zip(points, repeats, strict=True)
+                ]
+                # A key that every grid sets may have no default.
+                common = {key: value for key, value in points[0].items() if all(key in g for g in grids)}
+                loss, train = _resolve(config, name, method, swept | common)
+                settings = {"loss": loss.name, **loss.settings, "train": train.model_dump()}
+                methods[title] = ExpandedMethod(candidates, grids, method.regimes, settings)
+    return methods
+
+
+def _show(value: Any) -> str:
+    return "+".join(map(_show, value)) if isinstance(value, list) else str(value)
+
+
+def _resolve(config: Config, name: str, method: Method, values: dict[str, Any]) -> tuple[Spec, TrainSettings]:
+    train = config.train.model_dump() | method.train
+    if "epochs" in method.train and "steps" not in method.train:
+        train["steps"] = None
+    given = {**method.settings, "train": train}
+    for key, value in values.items():
+        given = with_value(given, key, value)
+    with located("train"):
+        settings = validate(TrainSettings, given.pop("train"))
+    with located("loss"):
+        loss = component("loss", given.pop("loss", method.loss or name))
+    return loss.resolve(given), settings

@@ -1,0 +1,145 @@
+"""Check a config against the registry and the data, and list its work."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from robustbench_lm.attacks import Suite, load_suite
+from robustbench_lm.attacks.suite import make_entry
+from robustbench_lm.config import Choice, Config, LoadedConfig, ValidationSettings, default_batch_size
+from robustbench_lm.data import Dataset, Split, load_dataset
+from robustbench_lm.data.scaling import range_unit
+from robustbench_lm.errors import located
+from robustbench_lm.evaluation import Protocol
+from robustbench_lm.models.classifier import Origin
+from robustbench_lm.registry import Kind, Spec, component, import_file
+from robustbench_lm.results.schema import DatasetMetadata
+from robustbench_lm.store import content_key
+from robustbench_lm.study.cells import Cells, Group
+from robustbench_lm.study.methods import (
+    ExpandedMethod,
+    check_size,
+    expand_methods,
+    method_count,
+    tuning_budget,
+)
+from robustbench_lm.study.specs import Selection, Training
+
+_PATH_SETTINGS = ("root", "path")
+
+
+@dataclass(frozen=True)
+class Plan:
+    loaded: LoadedConfig
+    plugins: tuple[Path, ...]
+    methods: dict[str, ExpandedMethod]
+    protocol: Protocol
+    selection: Selection | None
+    datasets: dict[str, DatasetMetadata]
+    groups: list[Group]
+    #: By data set, what its checkpoints must remember; and what was done to the data, for the report.
+    origins: dict[str, Origin] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def config(self) -> Config:
+        return self.loaded.config
+
+    def tuning_trainings(self) -> list[Training]:
+        return [
+            t
+            for group in self.groups
+            for position in range(len(group.candidates))
+            for t in group.tuning(position)
+        ]
+
+
+def make_plan(loaded: LoadedConfig) -> Plan:
+    """Check a config and list its work. The cheapest checks come first."""
+    config, folder = loaded.config, loaded.folder
+    with located(loaded.origin):
+        plugins = tuple((folder / Path(name).expanduser()).resolve() for name in config.plugins)
+        with located("plugins"):
+            for path in plugins:
+                import_file(path)
+        per_cell = len(config.model) * method_count(config) * (len(config.seeds) + tuning_budget(config))
+        check_size(per_cell, "trainings")
+        methods = expand_methods(config)
+        models, sources = _named("model", config.model, folder), _named("dataset", config.dataset, folder)
+        with located("evaluate.suite"):
+            wanted = config.evaluate
+            suite = load_suite(wanted.suite, folder)
+            protocol = Protocol(
+                suite,
+                wanted.threats.by_norm(),
+                wanted.margins,
+                batch_size=wanted.batch_size,
+                certify=wanted.certify,
+                exact_seconds=wanted.exact_seconds,
+            )
+        plan = Plan(loaded, plugins, methods, protocol, _selection(config, protocol), {}, [])
+        for name, spec in sources.items():
+            dataset = load_dataset(spec)
+            cells = Cells(config, folder, spec, dataset, plan.selection)
+            check_size(per_cell * len(cells.regimes) * len(sources), "trainings")
+            plan.datasets[name] = dataset_metadata(dataset.test, wanted.examples, dataset, protocol)
+            plan.origins[name] = Origin(dataset.train.fingerprint, dataset.scale)
+            plan.notes.extend(f"{name}: {note}" for note in dataset.notes)
+            for title, model in models.items():
+                plan.groups.extend(cells.groups({"dataset": name, "model": title}, model, methods, protocol))
+    return plan
+
+
+def _named(kind: Kind, choices: tuple[Choice, ...], folder: Path) -> dict[str, Spec]:
+    """Resolve each choice under its name in the tables, which shows its settings if two share a name."""
+    specs, names = {}, list(map(_short_name, choices))
+    for choice, name in zip(choices, names, strict=True):
+        settings = dict(choice.settings)
+        shown = ", ".join(f"{key}={value}" for key, value in settings.items())
+        paths = ("path", "test") if choice.name == "files" else _PATH_SETTINGS
+        for key in paths if kind == "dataset" else ():
+            if isinstance(settings.get(key), str):
+                settings[key] = str(folder / Path(settings[key]).expanduser())
+        with located(kind):
+            title = f"{name}({shown})" if shown and names.count(name) > 1 else name
+            specs[title] = component(kind, choice.name).resolve(settings)
+    return specs
+
+
+def _short_name(choice: Choice) -> str:
+    return (choice.name == "files" and Path(str(choice.settings.get("path", ""))).stem) or choice.name
+
+
+def _selection(config: Config, protocol: Protocol) -> Selection | None:
+    if not (config.validation or tuning_budget(config)):
+        return None
+    split, metric = config.validation or ValidationSettings(), config.tuning.metric
+    if metric == "robust_accuracy":
+        norm, grid = next(iter(protocol.threats.items()))
+        with located("tuning.eps"):
+            race = Protocol(Suite((make_entry("race"),)), {norm: (config.tuning.eps or max(grid),)})
+        return Selection(split, metric, race)
+    if metric == "median_margin":
+        walk = Suite((make_entry("boundary-walk", {"role": "margin"}),))
+        return Selection(split, metric, Protocol(walk, margins=protocol.margins[:1] or ("l2",)))
+    return Selection(split, metric, None)
+
+
+def dataset_metadata(
+    test: Split, examples: int | None, dataset: Dataset | None, protocol: Protocol
+) -> DatasetMetadata:
+    """Describe a data set for run.json. `dataset` is None where there is only a test split."""
+    index, bounds = test.sample(examples), protocol.bounds
+    values = "pixel values" if len(test.input_shape) == 3 else "input values"
+    return DatasetMetadata(
+        train=dataset.train.fingerprint if dataset else None,
+        test=test.fingerprint,
+        sample=content_key(test.fingerprint, index.numpy()),
+        examples=len(index),
+        train_size=len(dataset.train) if dataset else None,
+        input_shape=list(test.input_shape),
+        classes=list(dataset.classes) if dataset else [str(label) for label in range(int(test.y.max()) + 1)],
+        batch_size=protocol.batch_size or default_batch_size(test.input_shape),
+        eps_unit=range_unit("the training split")
+        if dataset and dataset.scale
+        else f"{values} in [{bounds[0]:g}, {bounds[1]:g}]",
+    )

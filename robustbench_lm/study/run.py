@@ -1,0 +1,216 @@
+"""Run a study: plan, train, measure, publish. Only the work that the store lacks is done."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from robustbench_lm.config import load_config
+from robustbench_lm.engines import Engine, Job, Setup, Shard, dispatch
+from robustbench_lm.engines.placement import Placement
+from robustbench_lm.errors import InputError
+from robustbench_lm.results.folder import Run
+from robustbench_lm.results.schema import Row
+from robustbench_lm.store import DEFAULT_STORE, Record, Store
+from robustbench_lm.study.manifest import command_line, study_manifest
+from robustbench_lm.study.measure import measure_job
+from robustbench_lm.study.plan import Plan, make_plan
+from robustbench_lm.study.progress import progress_bars
+from robustbench_lm.study.publish import Collector, destination, publish, save_checkpoints
+from robustbench_lm.study.specs import Training, Trial
+from robustbench_lm.study.train import parameter_count, preflight, train_job
+from robustbench_lm.study.tuning import choose, tuning_rows
+
+#: Several workers share a GPU if no model has more weights, and no training batch more values, than these.
+_SMALL_MODEL = 5_000_000
+_SMALL_BATCH = 256 * 3 * 32 * 32
+ConfigSource = str | Path | Mapping[str, Any]
+S = TypeVar("S", Training, Trial)
+
+
+def run(
+    config: ConfigSource,
+    *,
+    out: str | Path | None = None,
+    store: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    device: str = "auto",
+    workers: int | None = None,
+    scheduler: str | None = None,
+    save_every: float = 30.0,
+    progress: bool = False,
+) -> Run:
+    """Run a preset, a YAML file or a mapping, and return what was written to the run folder.
+
+    `overrides` are `KEY=VALUE`, as for `--set`. `scheduler` is the address of a Dask scheduler. A training saves
+    its state every `save_every` seconds. A trial that fails raises nothing: it is listed in
+    `manifest.failures`, and the others finish.
+    """
+    study = _Invocation(config, overrides, out, store, device, workers, scheduler, save_every, progress)
+    return study.publish(study.work(Shard()))
+
+
+@dataclass(frozen=True)
+class ShardResult:
+    """What one shard did. `run` is None while any trial of the study is `outstanding`."""
+
+    trials: int
+    outstanding: int
+    failures: list[Row]
+    run: Run | None
+
+
+def run_shard(config: ConfigSource, shard: str, **options: Any) -> ShardResult:
+    """Run part `I/N` of the trials, given every keyword of `run`. The last shard to end writes the run folder."""
+    part = Shard.parse(shard)
+    study = _Invocation(config, **options)
+    trials = study.work(part)
+    own = part.part(trials)
+    failures = [t.labels | {"reason": reason} for t in own if (reason := study.failure(t))]
+    outstanding = sum(not is_settled(trial, study.store) for trial in trials)
+    return ShardResult(len(own), outstanding, failures, None if outstanding else study.publish(trials))
+
+
+class _Invocation:
+    """One call of `run`. `errors` are the faults that left no record, and so are tried again next time."""
+
+    def __init__(
+        self,
+        config: ConfigSource,
+        overrides: Sequence[str],
+        out: str | Path | None,
+        store: str | Path | None,
+        device: str,
+        workers: int | None,
+        scheduler: str | None,
+        save_every: float,
+        progress: bool,
+    ) -> None:
+        self.placement = Placement(device, workers, scheduler)
+        if math.isnan(save_every) or save_every < 0:
+            raise InputError(f"--save-every takes seconds, at least 0, not {save_every:g}")
+        loaded = load_config(config, overrides)
+        self.folder, self.command = destination(out, loaded.config.name), command_line(config, overrides)
+        self.plan: Plan = make_plan(loaded)
+        self.store = Store.open(store or DEFAULT_STORE)
+        self.save_every, self.progress = save_every, progress
+        self.errors: dict[str, str] = {}
+
+    def work(self, shard: Shard) -> list[Trial]:
+        """Do the shard's part. Returns all the study's trials."""
+        plan, store = self.plan, self.store
+        with closing(self.placement.engine(store, partial(_setup, plan), partial(_is_small, plan))) as engine:
+            # Every shard needs all of the tuning. Each starts on its own part, and then helps the others.
+            tuning = plan.tuning_trainings()
+            if jobs := training_jobs([*shard.part(tuning), *tuning], store, self.save_every):
+                untuned = [training for group in plan.groups for training in group.trainings]
+                self._complete(engine, {"Tuning": jobs}, untuned)
+            trials = trials_of(plan, store)
+            own = shard.part(trials)
+            training = training_jobs(trainings_of(own), store, self.save_every)
+            stages = {"Training": training, "Evaluating": evaluation_jobs(own, store)}
+            self._complete(engine, stages, [] if jobs else [job.subject for job in training])
+        return trials
+
+    def _complete(self, engine: Engine, stages: dict[str, list[Job]], untried: Sequence[Training]) -> None:
+        """Run the stages' jobs together, so that no worker idles while the last job of one stage ends."""
+        titles = {job.key: title for title, jobs in stages.items() for job in jobs}
+        engine.prepare(max(map(len, stages.values())))
+        preflight(self.plan, untried)
+        with progress_bars(Counter(titles.values()), shown=self.progress) as advance:
+            for job, outcome in dispatch(engine, [job for jobs in stages.values() for job in jobs]):
+                self.errors |= {job.key: outcome.error} if outcome.error else {}
+                advance(titles[job.key], 1)
+
+    def failure(self, trial: Trial) -> str | None:
+        if not is_settled(trial, self.store):
+            reason = self.errors.get(trial.training.key) or self.errors.get(trial.key)
+            return reason or "its record is missing; run again"
+        trained = self.store.metadata("trainings", trial.training.key) or {}
+        return trained.get("failure") or (self.store.metadata("evaluations", trial.key) or {}).get("failure")
+
+    def publish(self, trials: list[Trial]) -> Run:
+        plan, store = self.plan, self.store
+        manifest = study_manifest(plan, self.command, trials, store)
+        tuning = [row for group in plan.groups for row in tuning_rows(group, store)]
+        models = partial(save_checkpoints, plan, trials, store, self.folder / "checkpoints")
+        return publish(self._collect(trials).run(manifest, tuning), self.folder, then=models)
+
+    def _collect(self, trials: list[Trial]) -> Collector:
+        plan, collector = self.plan, Collector()
+        for trial in trials:
+            labels = trial.labels
+            measured = self.store.get("evaluations", trial.key)
+            trained = self.store.metadata("trainings", trial.training.key)
+            if (reason := self.failure(trial)) or not (measured and trained):
+                collector.fail(labels, reason or "its record is missing; run again")
+                continue
+            full = labels["train_size"] == plan.datasets[labels["dataset"]].train_size
+            shown = full and labels["noise_type"] == "none" and labels["seed"] == plan.config.seeds[0]
+            collector.add(labels, measured, pictures=shown)
+            collector.add(labels, Record(trained))
+        return collector
+
+
+def trials_of(plan: Plan, store: Store) -> list[Trial]:
+    """List the study's trials, each with the best candidate that tuning has found so far."""
+    chosen = ((group, choose(group, store)) for group in plan.groups)
+    return [group.trial(position, seed) for group, position in chosen for seed in plan.config.seeds]
+
+
+def distinct(subjects: Iterable[S]) -> list[S]:
+    return list({subject.key: subject for subject in subjects}.values())
+
+
+def trainings_of(trials: Sequence[Trial]) -> list[Training]:
+    """List the trainings that the trials need. Sources of transferred examples come first, as many wait for them."""
+    sources = [trial.measurement.source for trial in trials if trial.measurement.source]
+    return distinct([*sources, *(trial.training for trial in trials)])
+
+
+def is_trained(training: Training, store: Store) -> bool:
+    """Whether the store has the training's record. A damaged one counts as missing."""
+    return store.metadata("trainings", training.key) is not None
+
+
+def is_settled(trial: Trial, store: Store) -> bool:
+    """Whether the trial has its outcome: a training that failed, or an evaluation of the stored weights.
+
+    A training that is done again on a GPU gives other weights under the same key.
+    """
+    trained = store.metadata("trainings", trial.training.key)
+    if trained is None or "failure" in trained:
+        return trained is not None
+    measured = store.metadata("evaluations", trial.key)
+    return measured is not None and measured.get("weights") in (None, trained.get("weights"))
+
+
+def training_jobs(trainings: Iterable[Training], store: Store, save_every: float) -> list[Job]:
+    work = partial(train_job, save_every=save_every)
+    return [Job(work, is_trained, t) for t in distinct(trainings) if not is_trained(t, store)]
+
+
+def evaluation_jobs(trials: Iterable[Trial], store: Store) -> list[Job]:
+    return [
+        Job(measure_job, is_settled, trial, after=tuple(t.key for t in trainings_of([trial])))
+        for trial in distinct(trials)
+        if not is_settled(trial, store)
+    ]
+
+
+def _setup(plan: Plan) -> Setup:
+    specs = [entry.spec for entry in plan.protocol.suite.entries]
+    specs += [spec for g in plan.groups for t in g.trainings for spec in (t.data.spec, t.model, t.loss)]
+    return Setup.capture(plan.plugins, {(spec.kind, spec.name) for spec in specs})
+
+
+def _is_small(plan: Plan) -> bool:
+    trainings = [training for group in plan.groups for training in group.trainings]
+    if any(t.settings.batch_size * math.prod(t.data.input_shape) > _SMALL_BATCH for t in trainings):
+        return False
+    nets = {(g.labels["dataset"], g.labels["model"]): g.trainings[0] for g in plan.groups}
+    return all(parameter_count(training) <= _SMALL_MODEL for training in nets.values())

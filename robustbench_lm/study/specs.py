@@ -1,0 +1,131 @@
+"""Descriptions of work. Their keys cover every field but those marked `compare=False`."""
+
+import pickle
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from robustbench_lm.config import TrainSettings, ValidationSettings
+from robustbench_lm.data import Dataset, Regime, load_dataset
+from robustbench_lm.errors import BenchError
+from robustbench_lm.evaluation import Protocol
+from robustbench_lm.registry import Spec
+from robustbench_lm.store import as_keyed, content_key
+
+# Raise one of these when a change to the training loop, or to a measure, can change a result.
+TRAINING_VERSION = 1
+MEASUREMENT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Data:
+    """A data set, keyed by the fingerprint of its training split so that test labels cannot reach a training."""
+
+    fingerprint: str
+    classes: int
+    input_shape: tuple[int, ...]
+    spec: Spec = field(compare=False)
+    test_fingerprint: str = field(compare=False)
+
+    def load(self) -> Dataset:
+        return _load(pickle.dumps(self.spec), self.fingerprint, self.test_fingerprint)
+
+
+@lru_cache(maxsize=1)
+def _load(spec: bytes, train: str, test: str) -> Dataset:
+    dataset = load_dataset(pickle.loads(spec))
+    if (dataset.train.fingerprint, dataset.test.fingerprint) != (train, test):
+        raise BenchError(
+            "the data set is not the one that was planned: it changed during the run, or is random"
+        )
+    return dataset
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The validation split, and the score on it. `protocol` is for the scores that need an attack."""
+
+    split: ValidationSettings
+    metric: str
+    protocol: Protocol | None
+
+
+class _Same:
+    """Lets a cache know an object by its identity."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+@lru_cache(maxsize=256)
+def _keyed(part: _Same) -> Any:
+    """Cache the keyed form of a part. Thousands of trainings share parts, and one may hold every label."""
+    return as_keyed(part.value)
+
+
+@dataclass(frozen=True)
+class Training:
+    data: Data
+    model: Spec
+    loss: Spec
+    settings: TrainSettings
+    steps: int
+    regime: Regime
+    selection: Selection | None
+    seed: int
+    version: int = TRAINING_VERSION
+
+    @cached_property
+    def key(self) -> str:
+        parts = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return content_key({name: p if isinstance(p, int) else _keyed(_Same(p)) for name, p in parts.items()})
+
+    @property
+    def checkpoint(self) -> str:
+        """Which weights are evaluated: `last` or `selected`."""
+        return self.selection.split.checkpoint if self.selection else "last"
+
+
+@dataclass(frozen=True)
+class PairsSource:
+    fingerprint: str
+    file: Path = field(compare=False)
+    images: Path = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What is measured on a trained model. `source` makes the transferred examples."""
+
+    test_fingerprint: str
+    examples: int
+    protocol: Protocol | None
+    source: Training | None
+    measures: tuple[str, ...]
+    gaussian_noise: tuple[float, ...]
+    pairs: PairsSource | None
+    version: int = MEASUREMENT_VERSION
+
+    @cached_property
+    def key(self) -> str:
+        return content_key(self)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One training and its measurement. `labels` are its columns in the tables, and are not in its key."""
+
+    labels: dict[str, Any]
+    training: Training
+    measurement: Measurement
+
+    @cached_property
+    def key(self) -> str:
+        return content_key(self.training.key, self.measurement.key)

@@ -1,0 +1,63 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from robustbench_lm.config.schema import Augmentation
+from robustbench_lm.losses import l_softmax, large_margin
+from robustbench_lm.models import build_classifier, layer_names
+from robustbench_lm.models.parts import Stem
+from robustbench_lm.registry import component
+from robustbench_lm.training.recipe import augment
+
+
+def build(name, shape=(3, 16, 16), **settings):
+    return build_classifier(component("model", name).resolve(settings), shape, 10)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "layers"),
+    [
+        ("linear", {}, ""),
+        ("mlp", {}, "dense1 dense2"),
+        ("cnn-small", {}, "conv1 conv2 dense"),
+        ("large-margin-mnist", {}, "conv1 conv2 dense"),
+        ("large-margin-mnist", {"batch_norm": True}, "conv1 conv2 dense"),
+        ("l-softmax-mnist", {}, "stem stage1 stage2 stage3 dense"),
+        ("l-softmax-cifar", {}, "stem stage1 stage2 stage3 dense"),
+        ("resnet18", {}, "stem stage1 stage2 stage3 stage4"),
+        ("wide-resnet", {"depth": 10, "widen": 1}, "stem stage1 stage2 stage3 pool"),
+    ],
+)
+def test_every_model_takes_both_margin_losses(name, settings, layers):
+    model = build(name, **settings)
+    assert layer_names(model) == ["input", *layers.split()]
+    for loss in (l_softmax(), large_margin(denominator="exact")):
+        model.zero_grad()
+        loss(model, torch.rand(2, 3, 16, 16), torch.tensor([1, 2])).mean().backward()
+        assert all(parameter.grad.isfinite().all() for parameter in list(model.parameters())[:-1])
+
+
+@pytest.mark.parametrize(("name", "published"), [("resnet18", 11_173_962), ("wide-resnet", 36_479_194)])
+def test_residual_nets_have_their_published_size(name, published):
+    with torch.device("meta"):
+        model = build(name, (3, 32, 32))
+    assert sum(parameter.numel() for parameter in model.parameters()) == published
+
+
+@pytest.mark.parametrize("side", [8, 9])
+def test_the_folded_stem_is_the_same_convolution(side):
+    stem, x = Stem(3, 4).double(), torch.rand(2, 3, side, side, dtype=torch.float64, requires_grad=True)
+    ours, plain = stem(x), F.conv2d(x, stem.weight, stem.bias, stride=2, padding=1)
+    assert torch.allclose(ours, plain)
+    gradients = [torch.autograd.grad(out.square().sum(), [x, stem.weight]) for out in (ours, plain)]
+    assert all(torch.allclose(a, b) for a, b in zip(*gradients, strict=True))
+
+
+def test_augmentation_draws_every_shift_and_flip():
+    torch.manual_seed(0)
+    image = torch.rand(2, 4, 5)
+    padded = F.pad(image, [1] * 4)
+    crops = [padded[:, top : top + 4, left : left + 5] for top in range(3) for left in range(3)]
+    expected = {tuple(view.flatten().tolist()) for crop in crops for view in (crop, crop.flip(2))}
+    drawn = augment(image.expand(500, -1, -1, -1), Augmentation(shift=1, flip=True))
+    assert {tuple(view.flatten().tolist()) for view in drawn} == expected
