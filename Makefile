@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench test lint gate gpu
+.PHONY: bench test test-minimum lint gate gpu
 PUBLISHED := report.html summary.md summary.csv comparisons.csv tuning.csv
 
 ## Compare three losses on MNIST, and write reports/quick/report.html.
@@ -12,6 +12,14 @@ bench: $(VENV)/.installed
 ## Run the tests. Those that need a GPU, Chromium or the test data skip without it.
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest
+
+## Run the tests on the least versions that the package allows. Needs uv.
+test-minimum:
+	uv venv --clear $(VENV)/minimum
+	uv pip install --python $(VENV)/minimum --resolution lowest-direct --editable ".[timm,cluster]"
+	uv pip freeze --python $(VENV)/minimum --exclude-editable > $(VENV)/minimum/pinned.txt
+	uv pip install --python $(VENV)/minimum --constraint $(VENV)/minimum/pinned.txt --editable ".[dev]"
+	$(VENV)/minimum/bin/pytest
 
 ## Style, types, and the direction of imports.
 lint: $(VENV)/.installed-dev

@@ -10,7 +10,7 @@ permissions:
   contents: read
 
 env:
-  # Pin the commit that made the baseline: another release may change the attacks.
+  # Pin a commit, so that you choose when the attacks become stronger.
   ROBUSTBENCH_LM: git+https://github.com/OWNER/robustbench-lm@COMMIT
 
 jobs:
@@ -18,8 +18,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install
@@ -35,7 +35,7 @@ jobs:
         run: >-
           run-bench check robustness-baseline candidate
           --junit robustness.xml --markdown "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: robustness

@@ -1,27 +1,31 @@
 """Names to factories. A factory's keyword parameters are its config schema."""
 
 import hashlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Callable, Iterable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal, TypeVar, get_type_hints
 
-from pydantic import create_model
+from pydantic import ConfigDict, create_model
 
 from robustbench_lm.config import Settings, validate
-from robustbench_lm.errors import InputError, describe, unknown
+from robustbench_lm.dependencies import file_digest
+from robustbench_lm.errors import InputError, unknown, user_code
 from robustbench_lm.threat import NORMS, NormName
 
 Kind = Literal["loss", "attack", "model", "dataset"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 ENTRY_POINTS = "robustbench_lm.plugins"
+
+
+class _ComponentSettings(Settings):
+    model_config = ConfigDict(arbitrary_types_allowed=True)  # such as a tensor, from a config made in Python
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,12 @@ class Spec:
     name: str
     settings: dict[str, Any]
     version: str
+    #: Of a plug-in: the digest of each file that it depends on, as its key has them.
+    sources: dict[str, str] = field(default_factory=dict, compare=False)
+    files: dict[str, str] = field(default_factory=dict, compare=False)
 
     def build(self) -> Any:
+        check_unchanged(self.files)
         found = component(self.kind, self.name)
         names = {found.key_name(name): name for name in found.schema.model_fields}
         return found.factory(**{names[key]: value for key, value in self.settings.items()})
@@ -60,6 +68,10 @@ class Component:
     def built_in(self) -> bool:
         return _is_ours(self.factory)
 
+    @property
+    def file(self) -> str:
+        return inspect.getfile(inspect.unwrap(self.factory))
+
     @cached_property
     def schema(self) -> type[Settings]:
         hints = get_type_hints(self.factory, include_extras=True)
@@ -68,7 +80,7 @@ class Component:
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 default = ... if parameter.default is parameter.empty else parameter.default
                 fields[name] = (hints.get(name, Any), default)
-        return create_model(self.name, __base__=Settings, **fields)
+        return create_model(self.name, __base__=_ComponentSettings, **fields)
 
     def resolve(self, settings: Mapping[str, Any]) -> Spec:
         """Check `settings` and add the defaults, so that spelling a default out changes no key."""
@@ -82,7 +94,16 @@ class Component:
 
 
 _components: dict[Kind, dict[str, Component]] = {"loss": {}, "attack": {}, "model": {}, "dataset": {}}
+#: While plug-in files are loaded: the components of earlier runs, which they may replace.
+_loading: list[list[Component]] = []
 _families: dict[tuple[Kind, str], Callable[[str], Component]] = {}
+
+
+def check_unchanged(files: Mapping[str, str]) -> None:
+    """Refuse to go on if a file no longer has the digest that went into the keys."""
+    for file, digest in files.items():
+        if file_digest(file) != digest:
+            raise InputError(f"{file} was edited during the run; run again")
 
 
 def _is_ours(factory: Callable[..., Any]) -> bool:
@@ -91,7 +112,7 @@ def _is_ours(factory: Callable[..., Any]) -> bool:
 
 def _source_digest(factory: Callable[..., Any]) -> str:
     """Digest the file, or the notebook cell, that defines a plug-in."""
-    path = Path(inspect.getfile(factory))
+    path = Path(inspect.getfile(inspect.unwrap(factory)))
     try:
         source = path.read_bytes() if path.is_file() else inspect.getsource(factory).encode()
     except OSError:
@@ -110,11 +131,39 @@ def _registering(kind: Kind, name: str, version: int, traits: Traits | None = No
         taken = _components[kind].get(name)
         if taken and taken.built_in != _is_ours(factory):
             raise InputError(f"the {kind} name {name!r} belongs to a built-in; choose another")
+        if taken and not taken.built_in:
+            _check_redefinition(taken, factory)
         stamp = str(version) if _is_ours(factory) else f"{version}-{_source_digest(factory)}"
         _components[kind][name] = Component(kind, name, factory, stamp, traits or Traits())
         return factory
 
     return add
+
+
+def _check_redefinition(taken: Component, factory: Callable[..., Any]) -> None:
+    """Refuse one name from two plug-in files of a run. A file that is run again, or a cell, may redefine its own."""
+    places = [
+        (Path(inspect.getfile(inspect.unwrap(f))).resolve(), f.__name__) for f in (taken.factory, factory)
+    ]
+    if places[0] == places[1] or not all(path.is_file() for path, _ in places):
+        return
+    message = f"the {taken.kind} name {taken.name!r} is registered twice: by " + " and by ".join(
+        f"{name} in {path}" for path, name in places
+    )
+    if _loading and not any(taken is found for found in _loading[-1]):
+        raise InputError(f"{message}. Rename one of them.")
+    logging.getLogger(__name__).warning("Warning: %s. The second is used.", message)
+
+
+@contextmanager
+def loading_together() -> Iterator[None]:
+    """Within the block no name may be registered twice, nor one that an installed plug-in has."""
+    earlier = [found for kind in _components for found in components(kind).values()]
+    _loading.append([found for found in earlier if (found.kind, found.name) not in _load_entry_points()])
+    try:
+        yield
+    finally:
+        _loading.pop()
 
 
 class Register:
@@ -183,28 +232,10 @@ def adopt(sent: Component) -> None:
 
 
 @cache
-def _load_entry_points() -> None:
+def _load_entry_points() -> set[tuple[Kind, str]]:
+    """Load the installed plug-ins, once. Returns the kind and name of what they registered."""
+    before = {(kind, name) for kind in _components for name in _components[kind]}
     for entry in entry_points(group=ENTRY_POINTS):
-        try:
+        with user_code(f"the installed plug-in {entry.value} failed"):
             entry.load()
-        except Exception as error:
-            raise InputError(f"the installed plug-in {entry.value} failed: {describe(error)}") from error
-
-
-def import_file(path: Path) -> ModuleType:
-    """Run a user's Python file as a module. It can import the files beside it."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such file")
-    path = path.resolve()
-    name = f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, origin=str(path)))
-    module.__file__ = str(path)
-    sys.modules[name] = module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    try:
-        # Compiled afresh: a cached .pyc would hide an edit of the same length within the same second.
-        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    except Exception as error:
-        raise InputError(f"{path}: {describe(error)}") from error
-    return module
+    return {(kind, name) for kind in _components for name in _components[kind]} - before

@@ -86,3 +86,8 @@ def median_interval(values: np.ndarray) -> tuple[float, float]:
         return math.nan, math.nan
     ordered = np.sort(values)
     return float(ordered[rank - 1]), float(ordered[count - rank])
+
+
+def near_chance(accuracy: float, classes: int) -> bool:
+    """Whether an accuracy is less than a tenth of the way from chance to 100%."""
+    return accuracy <= 1 / classes + 0.1 * (1 - 1 / classes)

@@ -9,13 +9,13 @@ from types import ModuleType
 from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustbench_lm.attacks.signatures import adopt_settings
 from robustbench_lm.attacks.target import Attack, Target
 from robustbench_lm.errors import InputError, unknown
 from robustbench_lm.registry import Component, Traits, add_family, register
-from robustbench_lm.threat import NORMS, Threat, get_norm
+from robustbench_lm.threat import NORMS, Bounds, Threat, get_norm
 
 _GRADIENT_FREE = ("Noise", "Contrast", "Blur", "Boundary", "Inversion", "HopSkipJump", "Dataset", "Pointwise")
 
@@ -28,23 +28,42 @@ def _foolbox() -> ModuleType:
     return foolbox
 
 
+class _OnUnitBox(nn.Module):
+    """The model on inputs in [0, 1], for which Foolbox's step sizes and first guesses are made."""
+
+    def __init__(self, model: Target, bounds: Bounds) -> None:
+        super().__init__()
+        self.model, self.bounds, self.training = model, bounds, False
+        self.span = bounds[1] - bounds[0]
+
+    def to_unit(self, x: Tensor) -> Tensor:
+        return x if self.bounds == (0, 1) else ((x - self.bounds[0]) / self.span).clamp(0, 1)
+
+    def from_unit(self, x: Tensor) -> Tensor:
+        return x if self.bounds == (0, 1) else x * self.span + self.bounds[0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(self.from_unit(x))
+
+
 def _adapt(choose: Callable[[Any, str], Any]) -> Attack:
     """Wrap the Foolbox attack that `choose(foolbox.attacks, "Linf")` makes. Its success flags are ignored."""
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
-        foolbox = _foolbox()
+        foolbox, unit = _foolbox(), _OnUnitBox(model, threat.bounds)
         chosen = choose(foolbox.attacks, threat.norm.capitalize())
-        wrapped = foolbox.PyTorchModel(model, bounds=threat.bounds, device=x.device)
-        budget = (
-            {"epsilon": threat.eps} if isinstance(chosen, foolbox.attacks.base.FixedEpsilonAttack) else {}
-        )
+        if getattr(chosen, "abs_stepsize", None):  # which the user gave in the inputs' own units
+            chosen.abs_stepsize /= unit.span
+        wrapped = foolbox.PyTorchModel(unit, bounds=(0, 1), device=x.device)
+        fixed = isinstance(chosen, foolbox.attacks.base.FixedEpsilonAttack)
+        budget = {"epsilon": threat.eps / unit.span} if fixed else {}
         points = model.in_batches(
-            lambda x, y: chosen.run(wrapped, x, foolbox.Misclassification(y), **budget), x, y
+            lambda x, y: chosen.run(wrapped, x, foolbox.Misclassification(y), **budget), unit.to_unit(x), y
         )
-        if not budget:  # a search that finds nothing, such as CW's, hands back zeros
+        if not fixed:  # a search that finds nothing, such as CW's, hands back zeros
             failed = ~points.flatten(1).any(1)
-            points[failed] = x[failed]
-        return points
+            points[failed] = unit.to_unit(x[failed])
+        return unit.from_unit(points)
 
     return attack
 

@@ -1,18 +1,25 @@
 """Suites: named lists of attacks, each with its role in an evaluation."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field, PositiveInt
+from torch import nn
 
+from robustbench_lm.attacks.target import Target
 from robustbench_lm.config import Settings, find_shipped, read_yaml, shipped, validate
 from robustbench_lm.config.schema import gather_settings
 from robustbench_lm.config.settings import Several
 from robustbench_lm.errors import InputError, located, unknown
+from robustbench_lm.plugins import with_dependencies
 from robustbench_lm.registry import Spec, component, components
-from robustbench_lm.threat import NORMS, NormName
+from robustbench_lm.threat import NORMS, NormName, Threat
 
 #: compare: runs on every example, and gets a metric of its own.
 #: cascade: runs on the examples that are still unbroken.
@@ -130,3 +137,22 @@ def _listing(name: str, folder: Path) -> _SuiteFile:
     if ":" in name or name in components("attack"):
         return _SuiteFile(attacks={name: _EntrySettings()})
     raise unknown("suite or attack", name, [*suites, *components("attack")])
+
+
+def keyed_suite(suite: Suite, input_shape: tuple[int, ...]) -> Suite:
+    """Key the suite's plug-ins by what they use, up to their first few calls of a model that takes such inputs."""
+
+    def try_out(entry: SuiteEntry, attack: Any) -> None:
+        x, calls = torch.rand(2, *input_shape), count()
+
+        def stop_soon(*_: object) -> None:
+            if next(calls) == 5:
+                raise TimeoutError
+
+        model = Target(nn.Sequential(nn.Flatten(), nn.Linear(x[0].numel(), 10)), x, 2)
+        y = model(x).argmax(1)
+        with model.register_forward_pre_hook(stop_soon):
+            attack(model, x, y, threat=Threat(entry.norms[0], math.inf if entry.minimum_norm else 0.01))
+
+    entries = (replace(e, spec=with_dependencies(e.spec, partial(try_out, e))) for e in suite.entries)
+    return replace(suite, entries=tuple(entries))

@@ -70,7 +70,7 @@ class Surrogate(TorchFunctionMode):
         x = self.bridge
         if x is None or z.numel() != x.numel():
             return z
-        self.bridge = None
+        self.bridge, x = None, x.to(z.device)
         slope = z.detach().std() / x.detach().std().clamp_min(1e-12)
         return z.detach() + slope * (x - x.detach()).reshape(z.shape)
 

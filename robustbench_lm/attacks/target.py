@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from robustbench_lm.attacks.geometry import logit_margin
 from robustbench_lm.attacks.surrogate import Surrogate
-from robustbench_lm.errors import EvaluationError, InputError, describe
+from robustbench_lm.errors import EvaluationError, InputError, describe, is_device_fault
 from robustbench_lm.threat import Threat
 
 #: Logits differ between batches and devices by a few units in their last place.
@@ -30,6 +30,9 @@ class Target(nn.Module):
         self.forwards = self.backwards = 0
         floats = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
         self.dtype = next(floats, torch.float32)
+        self.device = next(
+            (tensor.device for tensor in (*model.parameters(), *model.buffers())), probe.device
+        )
         self.squashed = self.probabilities = self.bridged = False
         self._inspect(probe)
 
@@ -45,12 +48,16 @@ class Target(nn.Module):
 
     def _call(self, x: Tensor) -> Tensor:
         self.forwards += len(x)
-        out = self.model(x.to(self.dtype, copy=True))  # a copy, since a model may normalise in place
+        out = self.model(
+            x.to(self.device, self.dtype, copy=True)
+        )  # a copy, since a model may normalise in place
         out = getattr(out, "logits", out)
         if not (isinstance(out, Tensor) and out.ndim in (1, 2) and len(out) == len(x)):
             found = f"shape {tuple(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
             raise InputError(f"the model must return logits of shape [examples, classes], not {found}")
-        out = out.reshape(len(x), -1).float().clamp_min(-1e30)  # the log of a zero probability
+        out = (
+            out.reshape(len(x), -1).to(x.device, torch.float32).clamp_min(-1e30)
+        )  # the log of a zero probability
         if x.requires_grad and torch.is_grad_enabled() and not out.requires_grad:
             out = out + 0 * x.flatten(1)[:, :1]  # a zero gradient, where libraries would crash on none
         return self._counting(out)
@@ -68,8 +75,8 @@ class Target(nn.Module):
         try:
             with torch.no_grad(), Surrogate() as surrogate:
                 out, again = self._call(probe), self._call(probe)
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-            if isinstance(error, InputError | torch.OutOfMemoryError):
+        except (Exception, SystemExit) as error:
+            if isinstance(error, InputError) or is_device_fault(error):
                 raise
             shape = tuple(probe.shape[1:])
             raise InputError(f"the model fails on inputs of shape {shape}: {describe(error)}") from error
@@ -81,7 +88,7 @@ class Target(nn.Module):
             )
         z = surrogate.unsquashed
         if z is not None and z.numel() == out.numel():
-            z = z.reshape(out.shape).float()
+            z = z.reshape(out.shape).to(out)
             forms = [z.sigmoid(), z.softmax(1)] if z.shape[1] > 1 else [z.sigmoid()]
             self.squashed = any(form.allclose(seen, atol=1e-5) for form in forms for seen in (out, out.exp()))
         sums_to_one = out.shape[1] > 1 and bool(((out.sum(1) - 1).abs() < 1e-4).all() and (out >= 0).all())
@@ -99,9 +106,9 @@ class Target(nn.Module):
             x = probe.detach().requires_grad_()
             input_gradient(self(x), x)
             self.bridged = not self.margin_gradient(probe, labels, smoothing=1.0)[1].any()
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_device_fault(error):
+                raise
             raise InputError(f"autograd fails on the model: {describe(error)}") from error
 
     def misclassified(self, scores: Tensor, y: Tensor) -> Tensor:
@@ -134,7 +141,7 @@ class Target(nn.Module):
         z = surrogate.unsquashed
         if self.squashed and z is not None:
             out = (
-                self._counting(z.reshape(out.shape).float())
+                self._counting(z.reshape(out.shape).to(out))
                 if z.requires_grad or not x.requires_grad
                 else out
             )

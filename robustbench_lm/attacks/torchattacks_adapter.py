@@ -60,7 +60,12 @@ def _make(library: Any, name: str, settings: dict[str, Any], model: _UnitImages,
     }
     accepted = inspect.signature(getattr(library, name)).parameters
     if "alpha" in settings and settings["alpha"] is None:
-        settings = {**settings, "alpha": min(1, 2.5 / settings["steps"]) * eps}
+        settings = {
+            **settings,
+            "alpha": (min(1, 2.5 / settings["steps"]) if "steps" in settings else 1.25) * eps,
+        }
+    if "max_epsilon" in settings:  # PIFGSM's name for eps
+        settings = {**settings, "max_epsilon": settings["max_epsilon"] or eps}
     return getattr(library, name)(model, **settings, **{k: v for k, v in supplied.items() if k in accepted})
 
 
@@ -86,9 +91,10 @@ def _find(name: str) -> Component:
         return attack
 
     # The library's default step ignores eps, so an unset `alpha` is derived from it.
-    derived = ["alpha"] if {"alpha", "eps", "steps"} <= set(accepted) else []
+    derived = ["alpha"] if {"alpha", "eps"} <= set(accepted) else []
+    derived += ["max_epsilon"] * ("max_epsilon" in accepted)
     adopt_settings(factory, known[name], supplied=_SUPPLIED, optional=derived)
-    minimum_norm = "eps" not in accepted
+    minimum_norm = not {"eps", "max_epsilon"} & set(accepted)
     either = "norm" in accepted or (minimum_norm and name not in _L2_ONLY)
     traits = Traits(
         ("linf", "l2") if either else ("l2",) if name in _L2_ONLY else ("linf",),

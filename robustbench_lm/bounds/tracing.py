@@ -18,7 +18,7 @@ from robustbench_lm.bounds.aliases import AliasTracker
 from robustbench_lm.bounds.graph import Affine, Graph, Node, UnsupportedError, sources
 from robustbench_lm.bounds.maps import Reshape, Select
 from robustbench_lm.bounds.translation import RULES, Arguments
-from robustbench_lm.errors import describe
+from robustbench_lm.errors import describe, is_device_fault
 
 #: Enough examples for any mixing of them to show.
 _EXAMPLES = 3
@@ -54,9 +54,9 @@ def trace(model: nn.Module, example: Tensor) -> Graph:
     try:
         with torch.no_grad(), _naming(model, recorder.layers), _Guard(recorder), recorder:
             out = model(x)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_device_fault(error):
+            raise
         raise UnsupportedError(recorder.refusal or f"it cannot be traced ({describe(error)})") from error
     if recorder.refusal:  # the model caught the error and went on
         raise UnsupportedError(recorder.refusal)

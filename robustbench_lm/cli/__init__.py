@@ -1,7 +1,7 @@
 """The `run-bench` command. Each command imports what it needs when it runs, so that help is instant."""
 
 import signal
-import traceback
+import tempfile
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from robustbench_lm.cli.listing import list_command
 from robustbench_lm.cli.report import report
 from robustbench_lm.cli.run import run
 from robustbench_lm.cli.store import store_command
-from robustbench_lm.errors import BenchError
+from robustbench_lm.errors import BenchError, describe, foreign_traceback
 
 
 class _Terminated(KeyboardInterrupt):
@@ -25,6 +25,27 @@ class _Terminated(KeyboardInterrupt):
 
 def _terminate(*_: object) -> None:
     raise _Terminated
+
+
+def _report(ctx: click.Context, error: BaseException) -> None:
+    """Print an error as one line, and mark the run folder that the command was to write."""
+    usage = isinstance(error, click.ClickException)
+    if isinstance(error, click.ClickException):
+        error.show()
+    else:
+        click.echo(f"Error: {describe(error)}", err=True)
+    traceback, note = None if usage else foreign_traceback(error), None
+    if folder := ctx.meta.get("out"):
+        from robustbench_lm.results.folder import mark_unfinished
+
+        cause = error.format_message() if isinstance(error, click.ClickException) else describe(error)
+        note = mark_unfinished(folder, f"The last command that was to write it failed: {cause}", traceback)
+    if traceback and note:
+        click.echo(f"The traceback is in {note}", err=True)
+    elif traceback and not isinstance(error, BenchError | OSError):
+        with tempfile.NamedTemporaryFile("w", prefix="run-bench-", suffix=".txt", delete=False) as file:
+            file.write(traceback)
+        click.echo(f"The traceback is in {file.name}", err=True)
 
 
 class _Commands(click.Group):
@@ -41,18 +62,15 @@ class _Commands(click.Group):
         previous = signal.signal(signal.SIGTERM, _terminate)
         try:
             return super().invoke(ctx)
-        except BenchError as error:
-            click.echo(f"Error: {error}", err=True)
-            ctx.exit(error.exit_code)
         except KeyboardInterrupt as stop:
             click.echo("Stopped. Finished work is in the store: run the same command to resume.", err=True)
             ctx.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
-        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
-        except Exception:
-            # Python's own exit code for a crash is 1, which here would mean a regression.
-            traceback.print_exc()
-            ctx.exit(BenchError.exit_code)
+        except (Exception, SystemExit) as error:
+            # Python's own exit code for a crash is 1, a regression, and that of a model's `sys.exit()` is 0.
+            _report(ctx, error)
+            ctx.exit(getattr(error, "exit_code", BenchError.exit_code))
         finally:
             signal.signal(signal.SIGTERM, previous)
 

@@ -62,7 +62,11 @@ def check(
       4  inconclusive under --strict
     """
     from robustbench_lm import gate
+    from robustbench_lm.results.files import NAMES
 
+    for path in filter(None, (junit, markdown)):
+        if path.name in NAMES and path.resolve().parent in (baseline_dir.resolve(), run_dir.resolve()):
+            raise InputError(f"{path} is a file of a run that is being checked; give another name")
     # Whatever stops the check, even a kill, an earlier green report is gone.
     _write_reports(gate.CheckResult(problems=("The check did not finish.",)), junit, markdown)
     try:
@@ -73,17 +77,18 @@ def check(
     _write_reports(result, junit, markdown)
     click.echo(str(result))
     if result.exit_code:
-        raise SystemExit(result.exit_code)
+        click.get_current_context().exit(result.exit_code)
 
 
 @click.command(short_help="Save the part of a run that `check` needs, to commit.")
 @click.argument("run_dir", type=_FOLDER)
 @click.argument("dest", type=_FOLDER)
-def baseline(run_dir: Path, dest: Path) -> None:
+@click.option("--force", is_flag=True, help="Accept a model that has collapsed.")
+def baseline(run_dir: Path, dest: Path, force: bool) -> None:
     """Write the part of RUN_DIR that `check` needs to the folder DEST, small enough to commit."""
     from robustbench_lm.gate.baseline import FILES, write_baseline
 
-    write_baseline(run_dir, dest)
+    write_baseline(run_dir, dest, force=force)
     size = sum((dest / name).stat().st_size for name in FILES)
     click.echo(f"Wrote {dest} ({size / 1000:,.0f} kB). Commit it, then: run-bench check {dest} RUN_DIR")
 

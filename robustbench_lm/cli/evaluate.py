@@ -16,7 +16,7 @@ from robustbench_lm.cli.shared import (
     show_outcome,
     store_option,
 )
-from robustbench_lm.errors import InputError, located
+from robustbench_lm.errors import MAX_WHOLE, InputError, located
 from robustbench_lm.threat import NORMS, parse_number
 
 
@@ -29,6 +29,12 @@ def _numbers(_context: click.Context, option: click.Parameter, text: str | None)
         ):
             raise InputError(f"write decimals with a point, not as in {text!r}; commas separate values")
         return tuple(map(parse_number, words))
+
+
+def _whole(_context: click.Context, option: click.Parameter, number: int | None) -> int | None:
+    if number is not None and number > MAX_WHOLE:
+        raise InputError(f"{option.opts[0]}: {number} is beyond the limit of {MAX_WHOLE}")
+    return number
 
 
 def _size(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -80,7 +86,11 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     help="A suite, YAML file or attack. Repeatable.",
 )
 @click.option(
-    "--examples", type=click.IntRange(1), metavar="N", help="A fixed sample of the test set.  [default: all]"
+    "--examples",
+    type=click.IntRange(1),
+    callback=_whole,
+    metavar="N",
+    help="A fixed sample of the test set.  [default: all]",
 )
 @click.option("--margins", is_flag=True, help="Also find each example's distance to the boundary.")
 @click.option(
@@ -106,8 +116,21 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     metavar="LOW,HIGH",
     help="The inputs' range. A table is then not scaled.  [default: 0,1]",
 )
-@click.option("--batch-size", type=click.IntRange(1), metavar="N", help="[default: by the size of an input]")
-@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the attacks.  [default: 0]")
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1),
+    callback=_whole,
+    metavar="N",
+    help="[default: by the size of an input]",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    callback=_whole,
+    default=0,
+    metavar="N",
+    help="For the attacks.  [default: 0]",
+)
 @plugin_option
 @out_option
 @store_option

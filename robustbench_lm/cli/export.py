@@ -23,10 +23,9 @@ def export(checkpoint: Path, out: Path | None, plugins: tuple[Path, ...]) -> Non
     if out.suffix != ".pt2":
         raise InputError(f"--out must end in .pt2, which {out} does not")
     from robustbench_lm.models.exported import export_checkpoint
-    from robustbench_lm.registry import import_file
+    from robustbench_lm.plugins import load_plugins
 
-    for path in plugins:
-        import_file(path)
+    load_plugins(plugins)
     input_spec = export_checkpoint(checkpoint, out)
     values = (
         "features as the table has them"

@@ -40,9 +40,9 @@ def _files(folder: Any) -> Iterator[tuple[str, str, str]]:
 
 def _components(kind: Any, plugins: tuple[Path, ...]) -> Iterator[tuple[str, str, str]]:
     from robustbench_lm import attacks, data, losses, models, registry  # noqa: F401  (they register the built-ins)
+    from robustbench_lm.plugins import load_plugins
 
-    for path in plugins:
-        registry.import_file(path)
+    load_plugins(plugins)
     for name, found in sorted(registry.components(kind).items()):
         settings = [
             "/".join(dict.fromkeys([key, found.key_name(key)]))

@@ -25,7 +25,8 @@ def report(run_dirs: tuple[Path, ...], out: Path | None) -> None:
     from robustbench_lm.errors import InputError
     from robustbench_lm.report import write_report
     from robustbench_lm.report.merging import merge
-    from robustbench_lm.results.folder import read_run, write_run
+    from robustbench_lm.results.folder import check_destination, read_run, write_run
+    from robustbench_lm.results.replacing import replacing
 
     sources = {folder.resolve(): folder for folder in run_dirs}
     runs = [read_run(folder) for folder in sources.values()]
@@ -38,6 +39,11 @@ def report(run_dirs: tuple[Path, ...], out: Path | None) -> None:
             )
         words = ["run-bench", "report", *map(str, sources.values()), "--out", str(out)]
         run = merge(runs, command=shlex.join(words))
-    if out.resolve() not in sources:
-        write_run(run, out)
-    click.echo(f"Report: {write_report(run, out)}")
+    if out.resolve() in sources:
+        write_report(run, out)
+    else:
+        check_destination(out)
+        with replacing(out, "tables", "report") as new:
+            write_run(run, new)
+            write_report(run, new)
+    click.echo(f"Report: {out / 'report.html'}")

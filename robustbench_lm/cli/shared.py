@@ -13,8 +13,21 @@ if TYPE_CHECKING:
     from robustbench_lm.results.folder import Run
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+def _remember_out(ctx: click.Context, _option: click.Parameter, folder: Path | None) -> Path | None:
+    """Note the run folder before any other option can fail, so that a failure is marked in it."""
+    ctx.meta["out"] = folder and folder.expanduser()
+    return folder
+
+
 out_option = click.option(
-    "--out", type=FOLDER, metavar="DIR", help="The run folder.  [default: reports/NAME]"
+    "--out",
+    type=FOLDER,
+    is_eager=True,
+    callback=_remember_out,
+    metavar="DIR",
+    help="The run folder.  [default: reports/NAME]",
 )
 store_option = click.option(
     "--store", type=FOLDER, metavar="DIR", help="Where finished work is kept.  [default: reports/.store]"
@@ -57,6 +70,8 @@ def show_outcome(run: Run) -> None:
     warnings = {(found["method"], found["sign"]): found["message"] for found in reversed(manifest.warnings)}
     _some([f"Warning for {method} ({sign}): {text}" for (method, sign), text in reversed(warnings.items())])
     _some([f"Failed: {_trial(failure)}: {failure['reason']}" for failure in manifest.failures])
+    if run.folder and (run.folder / "tracebacks.txt").exists():
+        click.echo(f"Tracebacks: {run.folder}/tracebacks.txt")
     click.echo(f"Report: {run.folder}/report.html")
     if manifest.failures:
         click.get_current_context().exit(BenchError.exit_code)

@@ -40,9 +40,14 @@ def find_shipped(folder: Folder, name: str | Path) -> Path:
 def read_yaml(path: Path) -> Any:
     """The file's contents as plain data."""
     with located(path):
-        if path.stat().st_size > MAX_BYTES:
+        try:
+            with path.open("rb") as file:
+                content = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise InputError(error.strerror) from None
+        if len(content) > MAX_BYTES:
             raise InputError(f"the file is larger than the limit of {MAX_BYTES:,} bytes")
-        return parse_yaml(path.read_bytes())
+        return parse_yaml(content)
 
 
 def parse_yaml(source: bytes | str) -> Any:

@@ -36,9 +36,22 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
             key, equals, text = override.partition("=")
             if not (equals and key.strip()):
                 raise InputError("expected KEY=VALUE, such as train.epochs=5")
+            if key.strip().startswith("methods."):
+                data = {**data, "methods": _spelt_out(data.get("methods"))}
             data = with_value(data, key.strip(), parse_yaml(text))
     with located(origin):
         return LoadedConfig(validate(Config, data), origin, folder)
+
+
+def _spelt_out(methods: Any) -> Any:
+    """Expand the shorthands `[hinge]` and `NAME: hinge`, so that a key can be set inside a method."""
+    if isinstance(methods, list) and all(isinstance(name, str) for name in methods):
+        return dict.fromkeys(methods)
+    if isinstance(methods, Mapping):
+        return {
+            str(name): {"loss": given} if isinstance(given, str) else given for name, given in methods.items()
+        }
+    return methods
 
 
 def with_value(data: Any, key: str, value: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from robustbench_lm.errors import InputError, unknown
+from robustbench_lm.errors import MAX_WHOLE, InputError, unknown
 from robustbench_lm.threat import parse_number
 
 T = TypeVar("T")
@@ -82,6 +82,8 @@ def _read_numbers(value: Any, key: str) -> Any:
         return [_read_numbers(item, key) for item in value]
     if isinstance(value, bool):
         raise InputError(f"{key}: expected a number, not {str(value).lower()}")
+    if isinstance(value, int) and abs(value) > MAX_WHOLE:
+        raise InputError(f"{key}: {value} is beyond the limit of {MAX_WHOLE}")
     if isinstance(value, str) and re.fullmatch(r"[\d.\s]+/[\d.\s]+", value):
         return parse_number(value)
     return value

@@ -41,13 +41,20 @@ class CsvFile:
 
     def rows(self) -> Iterator[Row]:
         """Each line's number, and one cell for each of `columns`."""
+        return ((line, cells[self.margin :]) for line, cells in self._whole_rows())
+
+    def row_names(self) -> list[str]:
+        """The first unnamed column, where pandas and R write each row's index. Empty if there is none."""
+        return [cells[0] for _, cells in self._whole_rows()] if self.margin else []
+
+    def _whole_rows(self) -> Iterator[Row]:
         end = self.margin + len(self.columns)
         for line, cells in _rows(self.path, self.delimiter):
             if line <= self.header_line:
                 continue
             if len(cells) < end or any(cells[end:]):
                 raise InputError(f"line {line}: {len(cells)} cells under {end} column names")
-            yield line, cells[self.margin : end]
+            yield line, cells[:end]
 
 
 def open_csv(path: Path, column: str) -> CsvFile:

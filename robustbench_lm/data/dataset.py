@@ -18,6 +18,9 @@ from robustbench_lm.store import content_key
 from robustbench_lm.threat import Bounds
 
 MAX_CLASSES = 1_000_000
+_RESCALE = (
+    "A study takes inputs in [0, 1]: save them as (x - low) / (high - low), which is then the unit of eps."
+)
 
 
 @dataclass(frozen=True)
@@ -90,22 +93,23 @@ def as_labels(y: Any, count: int) -> Tensor:
         raise InputError(f"expected one class number per example, not labels of shape {tuple(y.shape)}")
     if len(y) != count:
         raise InputError(f"there are {count} inputs and {len(y)} labels")
-    bad = (y.double() % 1 != 0) | (y.double() < 0)
+    bad = (y.cpu().double() % 1 != 0) | (y.cpu().double() < 0)
     if bad.any():
         row = int(bad.nonzero()[0])
         raise InputError(f"the label of example {row} is {y[row].item():g}; labels are 0, 1, 2, ...")
     return y.long()
 
 
-def as_split(x: Any, y: Any, bounds: Bounds = (0.0, 1.0)) -> Split:
+def as_split(x: Any, y: Any, bounds: Bounds = (0.0, 1.0), *, advice: str = _RESCALE) -> Split:
     """Check inputs and labels as a user hands them over. uint8 inputs are pixels, and stand for x / 255.
 
-    `x` may be a torch Dataset of (input, label) pairs, with `y` None.
+    `x` may be a torch Dataset of (input, label) pairs, with `y` None. `advice` says how this caller's users
+    can mend inputs that lie outside `bounds`.
     """
     if isinstance(x, torch_data.Dataset | torch_data.DataLoader):
         if y is not None:
             raise InputError("a Dataset holds its own labels, so leave y out")
-        return Split(*stream_dataset(x, partial(_checked_item, bounds=bounds)))
+        return Split(*stream_dataset(x, partial(_checked_item, bounds=bounds, advice=advice)))
     if y is None:
         raise InputError("the labels y are missing; only a torch Dataset holds its own")
     if isinstance(x, Stream):
@@ -129,23 +133,18 @@ def as_split(x: Any, y: Any, bounds: Bounds = (0.0, 1.0)) -> Split:
         raise InputError(f"example {row} holds NaN or infinity")
     slack = 1e-6 * (high - low)
     if least < low - slack or most > high + slack:
-        mend = (
-            "Divide pixels by 255"
-            if least >= 0 and 30 < most <= 255
-            else "If they are normalised, give the raw inputs with --mean and --std"
-        )
+        pixels = "Divide pixels by 255. " * (least >= 0 and 30 < most <= 255)
         raise InputError(
-            f"the inputs range from {least:.3g} to {most:.3g}, outside [{low:g}, {high:g}]. "
-            f"{mend}, or state their true range (--bounds, or bounds= in Python)."
+            f"the inputs range from {least:.3g} to {most:.3g}, outside [{low:g}, {high:g}]. {pixels}{advice}"
         )
     return Split(x if low <= least and most <= high else x.clamp(low, high), y)
 
 
-def _checked_item(x: Any, y: Any, bounds: Bounds) -> tuple[Tensor, Tensor]:
+def _checked_item(x: Any, y: Any, bounds: Bounds, advice: str) -> tuple[Tensor, Tensor]:
     x = as_tensor(x, "the input")
     if x.dtype == torch.uint8 and bounds == (0, 1):
         x = x / 255  # here, since one dark image says nothing about the range of the rest
-    one = as_split(x[None], as_tensor(y, "the label")[None], bounds)
+    one = as_split(x[None], as_tensor(y, "the label")[None], bounds, advice=advice)
     return one.inputs()[0], one.y[0]
 
 
@@ -154,7 +153,7 @@ def load_dataset(spec: Spec) -> Dataset:
     with located("dataset" if spec.name == "files" else f"data set {spec.name}"), seeded(0, "data set"):
         try:
             built = spec.build()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InputError(describe(error)) from error
         if isinstance(built, Dataset):
             return built

@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 import torch
@@ -11,11 +13,13 @@ from torch import Tensor
 
 from robustbench_lm.data.regimes import hold_out
 from robustbench_lm.data.stream import Stream
+from robustbench_lm.errors import unknown
 from robustbench_lm.seeds import generator
 
 _WHOLE = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?(?:e\+?0+)?")
 #: `whole` is for a file that does not divide its examples into `train` and `test`.
 Part = Literal["train", "test", "whole"]
+Layout = Literal["without channels", "with channels last"]
 
 
 def class_key(name: str) -> str:
@@ -47,6 +51,8 @@ class Examples:
     place: Callable[[int], str]
     columns: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    #: How an archive held `x`, if its axes were rearranged into images with their channels first.
+    stored_as: Layout | None = None
 
     def take(self, rows: Tensor) -> "Examples":
         return replace(self, x=self.x[rows], y=self.y[rows], place=lambda row: self.place(int(rows[row])))
@@ -68,3 +74,32 @@ def numbered(labels: Sequence[str]) -> tuple[Tensor, tuple[str, ...]]:
     by_key = {class_key(name): position for position, name in enumerate(names)}
     by_label = {label: by_key[class_key(label)] for label in set(labels)}
     return torch.tensor([by_label[label] for label in labels]), names
+
+
+def merged_spellings(labels: Iterable[str]) -> tuple[str, ...]:
+    """A note if labels that differ as text count as one class. They may be meant as two, as `a` and `A` can be."""
+    spellings = defaultdict(list)
+    for label in sorted(set(labels)):
+        spellings[class_key(label)].append(repr(label))
+    merged = [
+        " and ".join(found) for key, found in spellings.items() if len(found) > 1 and not is_number(key)
+    ]
+    note = (
+        f"Labels that differ only in case or spacing count as one class: {'; '.join(merged[:5])}"
+        f"{f' and {len(merged) - 5} more' * (len(merged) > 5)}. If they are different classes, rename or number them."
+    )
+    return (note,) if merged else ()
+
+
+def class_number(name: object, classes: Sequence[str]) -> int:
+    """Find a class by its name or its position. Where the classes are called 1, 2 and 3, a 0 is no position."""
+    numbers, key = _numbers(tuple(classes)), class_key(str(name))
+    if key not in numbers:
+        raise unknown("class", name, classes)
+    return numbers[key]
+
+
+@lru_cache(maxsize=4)
+def _numbers(classes: tuple[str, ...]) -> dict[str, int]:
+    by_name = {class_key(name): number for number, name in enumerate(classes)}
+    return by_name if all(map(is_number, by_name)) else {str(n): n for n in range(len(classes))} | by_name

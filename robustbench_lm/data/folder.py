@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robustbench_lm.data.examples import Examples, Part, numbered
+from robustbench_lm.data.examples import Examples, Part, merged_spellings, numbered
 from robustbench_lm.data.images import SUFFIXES, ImageFormat, measure_image, read_image
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import InputError
@@ -86,7 +86,7 @@ def read_folder(folder: Path, part: Part, image_format: ImageFormat) -> Examples
     y = classes.repeat_interleave(torch.tensor([len(found) for found in files.values()]))
     examples = Examples(Stream(images, torch.arange(len(y))), y, names, lambda row: str(images.path(row)))
 
-    notes = []
+    notes = [*merged_spellings(files)]
     if resized := sum(count for found, count in shapes.items() if found[1:] != shape[1:] or image_format.fit):
         how = "as the model prescribes" if image_format.fit else "at the centre"
         notes.append(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from robustbench_lm.errors import InputError, describe
@@ -65,9 +65,12 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def measure_image(path: Path, *, thorough: bool) -> tuple[int, int, int]:
-    """Channels, height and width from the header. `thorough` also looks for damage in the rest."""
+    """Channels, and height and width when upright. `thorough` also looks for damage in the rest."""
     with warnings.catch_warnings(action="ignore"), _opened(path) as image:
-        shape = (1 if image.mode in _GREY else 3, image.height, image.width)
+        # The base class reads the header alone. Pillow has already turned a TIFF's size, and no other's.
+        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        size = image.size if turned and image.format != "TIFF" else image.size[::-1]
+        shape = (1 if image.mode in _GREY else 3, *size)
         if thorough and image.format == "PNG":
             image.verify()
         elif thorough:

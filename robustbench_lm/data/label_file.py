@@ -1,47 +1,79 @@
 """Training labels from a column of a CSV file."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from robustbench_lm.data.csv_file import column_key, open_csv
-from robustbench_lm.data.examples import class_key, is_number
+from robustbench_lm.data.examples import class_key, class_number
+from robustbench_lm.data.table import ROW_NAMES
 from robustbench_lm.errors import InputError, located
 
 
-def read_labels(path: Path, column: str, classes: Sequence[str], count: int) -> np.ndarray:
-    """One label for each of `count` training examples, as class numbers or names.
+def read_labels(
+    path: Path, column: str, classes: Sequence[str], true: np.ndarray
+) -> tuple[np.ndarray, list[str]]:
+    """Read a label, as a class's number or name, for each of the training examples, whose own labels are `true`.
 
-    Rows are in the order of the training split, unless a column `index` gives each one's position.
+    Rows are in the order of the training split, unless a column `index` gives each one's position. Another
+    column that numbers the rows, such as pandas's unnamed one, is followed if that agrees better with `true`.
+    Returns the labels, and notes for the reader.
     """
     with located(path):
         table = open_csv(path, column)
-        rows, label = list(table.rows()), table.position(column)
-        index = table.position("index") if "index" in map(column_key, table.columns) else None
+        rows, label, count = list(table.rows()), table.position(column), len(true)
         if len(rows) != count:
             raise InputError(f"there are {len(rows)} rows of labels for {count} training examples")
-        by_name = {class_key(name): number for number, name in enumerate(classes)}
-        # Where the classes are called 1, 2 and 3, a 0 is a mistake and not the first of them.
-        by_number = not all(map(is_number, by_name))
-        labels = np.full(count, -1, dtype=np.int64)
+        keys = [column_key(name) for name in table.columns]
+        labels, known = np.full(count, -1, dtype=np.int64), dict[str, int]()
         for position, (line, cells) in enumerate(rows):
             with located(f"line {line}"):
-                if index is not None:
-                    position = _whole_number(cells[index], "index", count)
+                if "index" in keys:
+                    position = _index(cells[table.position("index")], count)
                 if labels[position] >= 0:
                     raise InputError(f"index {position} appears twice")
-                key = class_key(cells[label])
-                if key not in by_name and not (by_number and is_number(key)):
-                    raise InputError(f"the label {cells[label]!r} is none of the {len(classes)} classes")
-                labels[position] = (
-                    by_name[key] if key in by_name else _whole_number(key, "label", len(classes))
-                )
-        return labels
+                if (text := cells[label]) not in known:
+                    with located("the label"):
+                        known[text] = class_number(text, classes)
+                labels[position] = known[text]
+        numberings = [
+            table.row_names(),
+            *([c[i] for _, c in rows] for i, key in enumerate(keys) if key in ROW_NAMES),
+        ]
+    notes = []
+    for order in () if "index" in keys else filter(_is_shuffled, map(_positions, numberings)):
+        if ((reordered := labels[order.argsort()]) == true).sum() > (labels == true).sum():
+            labels, notes = (
+                reordered,
+                [f"The rows of {path.name} are shuffled, and were put in the order of their numbers."],
+            )
+            break
+    shares = [np.bincount(side, minlength=len(classes)) / count for side in (labels, true)]
+    agreement, chance = (labels == true).mean(), float(shares[0] @ shares[1])
+    if agreement < 1 and agreement <= chance + 3 * math.sqrt(chance * (1 - chance) / count):
+        notes.append(
+            f"The column {column!r} of {path.name} agrees with the data's own labels on {agreement:.1%} of the rows, "
+            f"and chance is {chance:.1%}. Check the order of its rows, and how its classes are numbered."
+        )
+    return labels, notes
 
 
-def _whole_number(text: str, what: str, limit: int) -> int:
+def _positions(cells: list[str]) -> np.ndarray:
+    """The row numbers from 0, whether they were counted from 0 or from 1. Empty unless all are whole numbers."""
+    if not (cells and all(cell.isdecimal() and len(cell) < 18 for cell in cells)):
+        return np.arange(0)
+    numbers = np.array(list(map(int, cells)))
+    return numbers - (numbers.min() == 1)
+
+
+def _is_shuffled(order: np.ndarray) -> bool:
+    return bool((np.sort(order) == np.arange(len(order))).all() and (np.diff(order) < 0).any())
+
+
+def _index(text: str, count: int) -> int:
     digits = class_key(text)
-    if not digits.isdecimal() or int(digits) >= limit:
-        raise InputError(f"the {what} {text!r} is not a whole number from 0 to {limit - 1}")
+    if not digits.isdecimal() or int(digits) >= count:
+        raise InputError(f"the index {text!r} is not a whole number from 0 to {count - 1}")
     return int(digits)

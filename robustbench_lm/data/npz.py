@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from robustbench_lm.data.dataset import as_labels, as_tensor
-from robustbench_lm.data.examples import Examples, Part, numbered
+from robustbench_lm.data.examples import Examples, Layout, Part, merged_spellings, numbered
 from robustbench_lm.errors import InputError
 
 _PAIRS = (("x", "y"), ("images", "labels"))
@@ -24,7 +24,8 @@ def read_archive(path: Path, part: Part, shape: tuple[int, ...] | None = None) -
     if (arrays := _arrays(path, part)) is None:
         return None
     stored, y = arrays
-    x = as_tensor(stored if stored.shape[1:] == shape else _channels_first(stored), "the inputs")
+    arranged = stored if stored.shape[1:] == shape else _channels_first(stored)
+    x = as_tensor(arranged, "the inputs")
     if x.ndim < 2 or x.numel() == 0:
         raise InputError(f"expected inputs of shape [examples, ...] and got {tuple(x.shape)}")
     what = "example" if part == "whole" else f"{part} example"
@@ -35,7 +36,15 @@ def read_archive(path: Path, part: Part, shape: tuple[int, ...] | None = None) -
         labels = y.astype(str).ravel().tolist()
     else:
         labels = list(map(str, as_labels(y, len(x)).tolist()))
-    return Examples(x, *numbered(labels), lambda row: f"{what} {row}")
+    layout: Layout = "without channels" if stored.ndim == 3 else "with channels last"
+    return Examples(
+        x,
+        *numbered(labels),
+        lambda row: f"{what} {row}",
+        (),
+        merged_spellings(labels),
+        None if arranged is stored else layout,
+    )
 
 
 def _arrays(path: Path, part: str) -> tuple[np.ndarray, np.ndarray] | None:

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from robustbench_lm.data.csv_file import CsvFile, column_key, open_csv
-from robustbench_lm.data.examples import Examples, class_key, is_number, numbered
+from robustbench_lm.data.examples import Examples, class_key, is_number, merged_spellings, numbered
 from robustbench_lm.errors import InputError
 
 SUFFIXES = (".csv", ".tsv")
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"}
-_ROW_NAMES = {"id", "index", "unnamed: 0"}
+ROW_NAMES = {"id", "index", "unnamed: 0"}
 _TRUTH = {"true": 1.0, "false": 0.0}
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?")
@@ -41,7 +41,9 @@ def read_table(path: Path, label: str | None, ignore: Sequence[str], columns: Se
     numbers.check_decimal_mark()
     x = torch.frombuffer(values, dtype=torch.float64).view(len(lines), -1)
     names = tuple(table.columns[position] for position in features)
-    return Examples(x, *numbered(labels), lambda row: f"line {lines[row]}", names, notes)
+    return Examples(
+        x, *numbered(labels), lambda row: f"line {lines[row]}", names, notes + merged_spellings(labels)
+    )
 
 
 def _features(
@@ -53,7 +55,7 @@ def _features(
     left = [name for position, name in enumerate(table.columns) if position not in skipped]
     if "" in left:
         raise InputError(f"line {table.header_line}: a column between two others has no name")
-    row_names = [name for name in left if column_key(name) in _ROW_NAMES]
+    row_names = [name for name in left if column_key(name) in ROW_NAMES]
     features = [table.position(name) for name in left if name not in row_names]
     if not features:
         raise InputError("there is no column of features beside the label")

@@ -23,14 +23,16 @@ _log = logging.getLogger(__name__)
 class ClusterEngine:
     """Submits jobs to Dask. Only their descriptions cross the network; data and results use the file system."""
 
-    def __init__(self, store: Store, setup: Setup, address: str, device: str) -> None:
+    def __init__(self, store: Store, setup: Setup, address: Any, device: str) -> None:
         try:
             import distributed
         except ImportError:
             raise InputError('--scheduler needs Dask: pip install "robustbench-lm[cluster]"') from None
-        if not address.strip():  # Dask would start a cluster of its own
+        if isinstance(address, str) and not address.strip():  # Dask would start a cluster of its own
             raise InputError("--scheduler needs an address, such as tcp://127.0.0.1:8786")
-        self._dask, self._address = distributed, address
+        # A cluster object brings its own certificates, which its address alone does not.
+        self._dask, self._cluster = distributed, address
+        self._address = getattr(address, "scheduler_address", address)
         self._state = dask_worker.WorkerState(uuid.uuid4().hex, setup, store, device)
         self._client: Any = None
         self._futures: set[Any] = set()
@@ -41,7 +43,7 @@ class ClusterEngine:
             return
         self._stack.enter_context(self._state.store.claim(self._state.name))  # which the workers look for
         try:
-            self._client = self._dask.Client(self._address, set_as_default=False)
+            self._client = self._dask.Client(self._cluster, set_as_default=False)
         except Exception as error:
             cause = f" ({describe(error.__cause__)})" if error.__cause__ else ""
             raise InputError(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from robustbench_lm.engines.cluster import ClusterEngine
 from robustbench_lm.engines.devices import check_device_name, default_workers, find_devices
@@ -22,7 +22,7 @@ class Placement:
 
     device: str
     workers: int | None
-    scheduler: str | None
+    scheduler: Any
 
     def __post_init__(self) -> None:
         if self.workers is not None and self.workers < 1:

@@ -60,7 +60,7 @@ class WorkerProcess:
                 continue
             if isinstance(answer, BenchError):
                 raise answer
-            if "CUDA error" in (answer.error or ""):  # which would fail every later job of that process
+            if answer.device_fault:  # which could fail every later job of that process
                 self.close()
             return answer
         return Outcome(f"its worker died twice, with exit code {code}; if memory ran out, use fewer workers")

@@ -44,17 +44,17 @@ class Evaluation:
 
     @property
     def clean_accuracy(self) -> float:
-        return self.correct.double().mean().item()
+        return self.correct.cpu().double().mean().item()
 
     @property
     def robust_accuracy(self) -> list[float]:
         """The worst case, for each eps."""
-        return self.robust.double().mean(1).tolist()
+        return self.robust.cpu().double().mean(1).tolist()
 
     @property
     def certified_accuracy(self) -> list[float] | None:
         """For each eps. The true robust accuracy lies between this and `robust_accuracy`."""
-        return None if self.certified is None else self.certified.double().mean(1).tolist()
+        return None if self.certified is None else self.certified.cpu().double().mean(1).tolist()
 
 
 @dataclass(frozen=True)
@@ -162,4 +162,5 @@ def _budgets(eps: Any) -> tuple[float, ...]:
 def _checked(model: Any, x: Any, y: Any, bounds: Bounds) -> Split:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    return as_split(x, y, bounds)
+    advice = "State their true range with bounds=(low, high), or move their normalisation into the model."
+    return as_split(x, y, bounds, advice=advice)

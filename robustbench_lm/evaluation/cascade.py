@@ -71,9 +71,9 @@ class Cascade:
         with seeded(self.seed, entry.name, threat.norm, threat.eps, int(rows[0]), device=rows.device):
             try:
                 points = entry.spec.build()(self.model, referee.x[rows], referee.y[rows], threat=threat)
-            except (BenchError, torch.OutOfMemoryError):
+            except BenchError:
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise EvaluationError(f"the attack {entry.name} failed: {describe(error)}") from error
         verdicts = referee.judge(rows, points, threat)
         if referee is self.referee:

@@ -3,18 +3,26 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
 
+from robustbench_lm.errors import is_out_of_memory
 from robustbench_lm.models import mode
+from robustbench_lm.models.backends import true_float32
 
 T = TypeVar("T")
 
 
 def device_of(model: nn.Module, default: torch.device) -> torch.device:
     return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), default)
+
+
+def work_device(model: nn.Module, default: torch.device) -> torch.device:
+    """The device for the attacks and the referee: the model's, unless that has no float64 for distances."""
+    device = device_of(model, default)
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 @contextmanager
@@ -28,10 +36,7 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         # TF32 keeps ten bits of each product, and an adversarial example found with it need not hold anywhere else.
-        cudnn: Any = torch.backends.cudnn
-        for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"
+        stack.enter_context(true_float32())
         for parameter in model.parameters():
             if parameter.requires_grad:
                 stack.callback(parameter.requires_grad_, True)
@@ -44,7 +49,7 @@ def with_smaller_batches(work: Callable[[int], T], batch_size: int) -> T:
     while True:
         try:
             return work(batch_size)
-        except torch.OutOfMemoryError:
-            if batch_size == 1:
+        except (RuntimeError, MemoryError) as error:
+            if batch_size == 1 or not is_out_of_memory(error):
                 raise
             batch_size //= 2

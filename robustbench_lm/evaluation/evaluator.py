@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
@@ -13,14 +14,15 @@ from torch import Tensor, nn
 from robustbench_lm.attacks import Target
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.data import Split
-from robustbench_lm.errors import EvaluationError, InputError
+from robustbench_lm.errors import EvaluationError, InputError, is_out_of_memory
 from robustbench_lm.evaluation.audit import AuditWarning, Evidence, audit_model, audit_norm, audit_threat
 from robustbench_lm.evaluation.cascade import Cascade
 from robustbench_lm.evaluation.certification import Certifier
-from robustbench_lm.evaluation.context import device_of, eval_mode, with_smaller_batches
+from robustbench_lm.evaluation.context import eval_mode, with_smaller_batches, work_device
 from robustbench_lm.evaluation.measures import margin_estimates, predict
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.transfer import Transfer
+from robustbench_lm.models.backends import direct_convolutions
 from robustbench_lm.seeds import derive, seeded
 
 #: Examples race each other within a block of at most this many batches.
@@ -92,10 +94,12 @@ def _attack(
     transfer: Transfer | None,
     advance: Callable[[int], None] | None,
 ) -> Results:
-    device = device_of(model, data.y.device)
+    device = work_device(model, data.y.device)
     evidence: Evidence = defaultdict(Counter)
     blocks, attacks_run, done = [], set(), 0
-    with eval_mode(model), seeded(seed, "evaluation", device=device):
+    # The certificates allow for the rounding of plain sums only.
+    convolutions = direct_convolutions() if protocol.certify else nullcontext()
+    with eval_mode(model), convolutions, seeded(seed, "evaluation", device=device):
         probe = data.inputs(slice(min(_PROBE, batch_size))).to(device, copy=True)
         target = Target(model, probe, batch_size)
         _check_labels(data.y, target.classes)
@@ -107,7 +111,9 @@ def _attack(
                 cascade = Cascade(target, x, y, protocol, derive(seed, "block", done), transfer)
                 kept = None if keep is None else max(0, keep - done)
                 blocks.append(_measure_block(cascade, certifier, kept))
-            except torch.OutOfMemoryError as error:
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
                 if target.batch_size == 1:
                     raise EvaluationError("out of memory, even with one example at a time") from error
                 target.batch_size //= 2

@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from robustbench_lm.gate.decision import decide
 from robustbench_lm.gate.metrics import CLEAN, Limits, Metric, promised
 from robustbench_lm.gate.pairing import measure, same_models
 from robustbench_lm.gate.result import CheckResult
-from robustbench_lm.gate.soundness import faults
+from robustbench_lm.gate.soundness import collapsed, faults
 from robustbench_lm.gate.trials import Group, Key, TrialResults, describe, finished_trials, key_of
 from robustbench_lm.results.comparability import Differences, differences
 from robustbench_lm.results.folder import Run, read_run
@@ -77,7 +77,27 @@ def check(
         problems = problems + doubts
     if found.stronger and not found.attacks:
         notes = [_stronger_note(old, new, found.stronger, dropped=bool(regressed - {CLEAN})), *notes]
+    notes += [
+        f"In the baseline, {sentence} Almost anything passes against it." for sentence in collapsed(old)
+    ]
+    if _is_one_folder(baseline, old, run, new):
+        notes.insert(
+            0, "The baseline and the run are one folder, so the check says nothing about any change."
+        )
+        findings = tuple(
+            replace(f, verdict="inconclusive", reason="it was compared with itself")
+            if strict and f.verdict == "passed"
+            else f
+            for f in findings
+        )
     return CheckResult(findings, tuple(problems), tuple(notes), strict)
+
+
+def _is_one_folder(baseline: object, old: Run, run: object, new: Run) -> bool:
+    """Whether both sides are one folder. Two `Run` objects may be what it held at two different times."""
+    if (isinstance(baseline, Run) and isinstance(run, Run)) or not (old.folder and new.folder):
+        return False
+    return old.folder.resolve() == new.folder.resolve() and old.results.equals(new.results)
 
 
 def _stronger_note(baseline: Run, run: Run, reasons: list[str], *, dropped: bool) -> str:

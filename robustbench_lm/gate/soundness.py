@@ -18,6 +18,8 @@ def faults(run: Run, trials: dict[Key, TrialResults], side: str) -> list[str]:
     """List what is missing or impossible in a run, as sentences. `side` is `baseline` or `run`."""
     failed = _failures(run)
     found = [f"{describe(*key)} failed: {reason}" for key, reason in failed.items()]
+    if run.unfinished and side == "run":
+        found.append(f"the results are out of date. {run.unfinished}")
     if not trials and not failed:
         found.append("there are no results")
     elif run.manifest.kind == "run":
@@ -26,6 +28,25 @@ def faults(run: Run, trials: dict[Key, TrialResults], side: str) -> list[str]:
         if key not in failed:
             found += [f"{describe(*key)} {fault}" for fault in _metric_faults(run, trials[key], metrics)]
     return [f"In the {side}, {fault.rstrip('.')}." for fault in dict.fromkeys(found)]
+
+
+def collapsed(run: Run) -> list[str]:
+    """Name the models that predict one class, or are near chance, although they had all the data and clean labels."""
+    manifest, found = run.manifest, []
+    flagged = {
+        key_of(warning, manifest.kind) for warning in manifest.warnings if warning["sign"] == "collapsed"
+    }
+    for row in schema.rows(
+        run.results[(run.results["metric"] == CLEAN.metric) & (run.results["status"] == "ok")]
+    ):
+        key, data = key_of(row, manifest.kind), manifest.datasets[row["dataset"]]
+        main = not row["label_noise"] and row["train_size"] in (None, data.train_size)
+        if main and (key in flagged or stats.near_chance(row["value"], len(data.classes))):
+            found.append(
+                f"{describe(*key)} has collapsed: its clean accuracy is {row['value']:.1%}, "
+                f"and chance is {1 / len(data.classes):.1%}."
+            )
+    return found
 
 
 def _failures(run: Run) -> dict[Key, str]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from robustbench_lm.data.class_map import Outputs
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.scaling import Scale
-from robustbench_lm.errors import InputError, describe
+from robustbench_lm.errors import InputError, user_code
 from robustbench_lm.registry import Spec
 
 Shape = tuple[int, ...]
@@ -41,10 +41,8 @@ class Classifier(nn.Module):
 
 def build_classifier(spec: Spec, input_shape: Shape, classes: int) -> Classifier:
     """A freshly initialised model, drawn from the global generator."""
-    try:
+    with user_code(f"model {spec.name}"):
         net = spec.build()(input_shape, classes)
-    except Exception as error:
-        raise InputError(f"model {spec.name}: {describe(error)}") from error
     if not isinstance(net, nn.Module):
         raise InputError(f"model {spec.name}: expected a torch.nn.Module, not {type(net).__name__}")
     return Classifier(net, [0.0] * input_shape[0], [1.0] * input_shape[0])

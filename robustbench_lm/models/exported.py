@@ -3,9 +3,11 @@
 import io
 import json
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
+from zipfile import ZipFile, is_zipfile
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +22,7 @@ from robustbench_lm.store import check_format, write_atomically
 FORMAT = 1
 _METADATA = "robustbench_lm.json"
 
+_DEVICE = re.compile(rb'\{"type": "(?:cuda|mps|xpu)", "index": \w+\}')
 _aten = torch.ops.aten
 # Attacks recognise torch's public functions, and an exported graph calls the operators beneath them.
 _SQUASHING: dict[Any, Callable[..., Tensor]] = {
@@ -96,8 +99,7 @@ def load_exported(path: Path, device: torch.device) -> tuple[nn.Module, InputSpe
     with located(path):
         was_disabled, log.disabled = log.disabled, True  # it logs a traceback for a file that is no export
         try:
-            with path.open("rb") as file:
-                program = move_to_device_pass(torch.export.load(file, extra_files=extra), device)
+            program = move_to_device_pass(torch.export.load(_on_cpu(path), extra_files=extra), device)
         except Exception as error:
             raise InputError(f"not a model that torch.export.save wrote: {describe(error)}") from None
         finally:
@@ -117,6 +119,22 @@ def load_exported(path: Path, device: torch.device) -> tuple[nn.Module, InputSpe
         metadata = json.loads(extra[_METADATA])
         check_format(metadata["format"], FORMAT, "the export")
         return model, input_spec_from(metadata)
+
+
+def _on_cpu(path: Path) -> io.BytesIO:
+    """Copy an export with the CPU in place of every other device, since torch's loader has no `map_location`."""
+    copy = io.BytesIO()
+    with ZipFile(path) as source, ZipFile(copy, "w") as target:
+        for name in source.namelist():
+            content = source.read(name)
+            if name.endswith(".json") and not name.endswith(_METADATA):
+                content = _DEVICE.sub(b'{"type": "cpu", "index": null}', content)
+            elif content.startswith(b"PK\x03\x04"):  # written by torch.save, as the sample inputs are
+                torch.save(torch.load(io.BytesIO(content), "cpu", weights_only=False), saved := io.BytesIO())
+                content = saved.getvalue()
+            target.writestr(name, content)
+    copy.seek(0)
+    return copy
 
 
 def _uses_batch_statistics(node: fx.Node) -> bool:
@@ -141,6 +159,10 @@ class _RawFeatures(nn.Module):
 
 def export_checkpoint(checkpoint: Path, path: Path) -> InputSpec:
     """Write a program that takes batches of any size: images in [0, 1], or a table's own values."""
+    if path.exists() and not (
+        is_zipfile(path) and any(n.endswith(_METADATA) for n in ZipFile(path).namelist())
+    ):
+        raise InputError(f"{path} exists, and run-bench did not write it; give another --out")
     classifier, metadata = open_checkpoint(checkpoint)
     input_spec = input_spec_from(metadata)
     scale = input_spec.origin and input_spec.origin.scale

@@ -1,13 +1,14 @@
 """Reach inside any module: its named layers, its head, and its train or eval mode."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from robustbench_lm.errors import InputError, unknown
+from robustbench_lm.models.backends import is_recurrent, without_cudnn
 from robustbench_lm.models.classifier import Classifier
 
 INPUT = "input"
@@ -98,7 +99,9 @@ def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     was_training = model.training
     _switch(model, training)
     try:
-        yield
+        # cuDNN refuses to go backwards through a recurrent layer in eval mode, as every attack must.
+        with without_cudnn() if not training and is_recurrent(model) else nullcontext():
+            yield
     finally:
         _switch(model, was_training)
         for module, flag in flags:

@@ -59,7 +59,8 @@ def load_timm(name: str, weights: Mapping[str, Tensor] | None) -> tuple[Classifi
     except Exception as error:
         raise InputError(f"cannot load timm:{name}: {describe(error)}") from error
     settings, outputs = net.pretrained_cfg, _outputs(net)
-    head = f".{settings.get('classifier')}.weight"
+    names = settings.get("classifier")  # a distilled model has two heads
+    head = tuple(f".{name}.weight" for name in (names if isinstance(names, tuple | list) else [names]))
     sizes = {len(tensor) for key, tensor in (weights or {}).items() if f".{key}".endswith(head)}
     if len(sizes) == 1 and sizes != {net.num_classes}:
         net.reset_classifier(sizes.pop())

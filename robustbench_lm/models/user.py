@@ -12,13 +12,13 @@ from torch import nn
 from robustbench_lm.data.files import image_format_for
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.scaling import Scale
-from robustbench_lm.errors import InputError, describe, located, unknown
+from robustbench_lm.errors import InputError, located, unknown, user_code
 from robustbench_lm.models.checkpoint import input_spec_from, open_checkpoint
 from robustbench_lm.models.classifier import Classifier, InputSpec
 from robustbench_lm.models.exported import load_exported
 from robustbench_lm.models.timm_adapter import PREFIX, Resized, load_timm
 from robustbench_lm.models.weights import load_weights, read_weights, under_key
-from robustbench_lm.registry import import_file
+from robustbench_lm.plugins import import_file
 from robustbench_lm.seeds import seeded
 
 
@@ -114,10 +114,8 @@ def _call(reference: str) -> nn.Module:
         module = import_file(Path(source))
     else:
         sys.path.append(str(Path.cwd()))  # as `python -m` would
-        try:
+        with user_code(f"cannot import {source}"), seeded(0, "user's file"):
             module = import_module(source)
-        except Exception as error:
-            raise InputError(f"cannot import {source}: {describe(error)}") from error
     with located(reference):
         if not hasattr(module, name):
             raise unknown(
@@ -125,11 +123,8 @@ def _call(reference: str) -> nn.Module:
                 name,
                 [key for key, value in vars(module).items() if callable(value) and key[0] != "_"],
             )
-        try:
-            with seeded(0, "user's model"):
-                model = getattr(module, name)()
-        except Exception as error:
-            raise InputError(describe(error)) from error
+    with user_code(reference), seeded(0, "user's model"):
+        model = getattr(module, name)()
         if not isinstance(model, nn.Module):
             raise InputError(f"the function must return a torch.nn.Module, not {type(model).__name__}")
     return model

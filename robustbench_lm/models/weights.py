@@ -4,7 +4,7 @@ import pickle
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from zipfile import is_zipfile
 
 import torch
@@ -16,7 +16,8 @@ from robustbench_lm.errors import InputError, describe
 #: What DataParallel, DistributedDataParallel and torch.compile add to a name.
 _WRAPPERS = ("module", "_orig_mod")
 #: Where the settings and scores that trainers save beside the weights come from.
-_BYSTANDERS = ("argparse", "pathlib", "numpy", "lightning", "lightning_fabric", "pytorch_lightning")
+_BYSTANDERS: tuple[str, ...] = ("argparse.", "pathlib.", "datetime.", "numpy.", "torch.torch_version.")
+_BYSTANDERS += ("lightning.", "lightning_fabric.", "pytorch_lightning.")
 _TRAINER_STATE = ("optim", "callbacks", "loops", "scheduler", "lr_scheduler")
 _DEEPEST = 4
 
@@ -24,8 +25,8 @@ _DEEPEST = 4
 class _Skipped:
     """Takes the place of an object that is not needed, so that none of its code is imported or run."""
 
-    def __init__(self, *_: Any) -> None:
-        self.__dict__.clear()
+    def __new__(cls, *_: Any) -> Self:
+        return super().__new__(cls)
 
     def __setstate__(self, _state: Any) -> None:
         self.__dict__.clear()
@@ -49,7 +50,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 def _unpickle_tensors(path: Path) -> Any:
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zipfile(path) else []
-    if foreign := sorted(name for name in names if name.partition(".")[0] not in _BYSTANDERS):
+    if foreign := sorted(name for name in names if not name.startswith(_BYSTANDERS)):
         raise InputError(
             f"it holds pickled objects ({', '.join(foreign[:3])}), and loading those could run any code. "
             "Save only the weights: torch.save(model.state_dict(), FILE)"

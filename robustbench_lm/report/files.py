@@ -1,7 +1,6 @@
 """Putting a report's files into a folder."""
 
 import hashlib
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,12 +8,10 @@ from robustbench_lm.report import page, summary, tex
 from robustbench_lm.report.blocks import Chart, Charts, Gallery, Section
 from robustbench_lm.report.sections import sections
 from robustbench_lm.report.view import RunView
+from robustbench_lm.results.files import write_index
 from robustbench_lm.results.folder import Run
-from robustbench_lm.store import write_atomically, writing
-
-#: Lists the figures that the last report wrote, with their digests, to tell them from users' own files.
-INDEX = ".written.json"
-_FORMAT = 1
+from robustbench_lm.results.replacing import replacing
+from robustbench_lm.store import write_atomically
 
 
 def write_files(run: Run, folder: Path) -> Path:
@@ -25,9 +22,13 @@ def write_files(run: Run, folder: Path) -> Path:
         "leaderboard.tex": tex.render(view),
         "report.html": page.render(view, contents),
     }
-    _replace_figures(folder / "figures", _figures(contents))
-    for name, text in texts.items():
-        write_atomically(folder / name, text.encode())
+    figures = _figures(contents)
+    with replacing(folder, "report") as new:
+        for name, text in texts.items():
+            write_atomically(new / name, text.encode())
+        for name, content in figures.items():
+            write_atomically(new / "figures" / name, content)
+        write_index(new / "figures", {name: hashlib.sha256(pdf).hexdigest() for name, pdf in figures.items()})
     return folder / "report.html"
 
 
@@ -45,30 +46,3 @@ def _figures(contents: Iterable[Section]) -> dict[str, bytes]:
             name = f"{picture.name}-{copy}.pdf"
         found[name] = picture.pdf
     return found
-
-
-def _replace_figures(folder: Path, figures: dict[str, bytes]) -> None:
-    with writing(folder):
-        earlier = _read_index(folder)
-        for path in folder.glob("*.pdf"):
-            stale = path.name in earlier and path.name not in figures
-            if stale and path.is_file() and _digest(path.read_bytes()) == earlier[path.name]:
-                path.unlink()
-        (folder / INDEX).unlink(missing_ok=True)
-    if figures:
-        index = {name: _digest(content) for name, content in figures.items()}
-        write_atomically(folder / INDEX, json.dumps({"format": _FORMAT, "files": index}, indent=2).encode())
-    for name, content in figures.items():
-        write_atomically(folder / name, content)
-
-
-def _read_index(folder: Path) -> dict[str, str]:
-    try:
-        index = json.loads((folder / INDEX).read_bytes())
-        return dict(index["files"]) if index["format"] == _FORMAT else {}
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return {}
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

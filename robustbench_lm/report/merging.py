@@ -31,6 +31,7 @@ def merge(runs: Sequence[Run], *, command: str) -> Run:
         examples=_union(runs, "examples", [*TRIAL, "norm", "index"]),
         history=_union(runs, "history", [*TRIAL, "step"]),
         tuning=_union(runs, "tuning", [*schema.GROUP, "settings"]),
+        unfinished=next(filter(None, (run.unfinished for run in runs)), None),
         samples=[samples for run in runs for samples in run.samples],
     )
 

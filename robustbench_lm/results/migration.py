@@ -2,6 +2,7 @@
 
 import json
 from importlib.resources import files
+from typing import Any
 
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.results.schema import AttackMetadata, Manifest
@@ -19,7 +20,9 @@ def with_attacks(manifest: Manifest, other: Manifest) -> Manifest:
     # The suite "" holds the attacks that measure margins where no other does.
     own, added = [], [listed["name"] for listed in released[""]]
     for entry in (e for e in other.protocol.attacks or () if not e.shipped_in and e.name not in added):
-        spec = entry.spec
+        spec: dict[str, Any] = entry.spec | {
+            "version": "-".join(entry.spec["version"].split("-")[:2])
+        }  # its own file's alone
         if spec["name"] in released:
             given = {key: spec["settings"][key] for key in entry.given}
             spec = released[spec["name"]][0]["spec"]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,11 @@ from robustbench_lm.attacks import Target
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.data.class_map import read_class_map
 from robustbench_lm.data.dataset import Dataset, Split, as_split, load_dataset
-from robustbench_lm.data.examples import Examples, is_number
+from robustbench_lm.data.examples import Examples, Layout, is_number
 from robustbench_lm.data.files import ReadOptions, check_options, is_table, read_either
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.scaling import Scale, clipped, range_unit
-from robustbench_lm.errors import InputError, located
+from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.evaluation.context import eval_mode
 from robustbench_lm.models.classifier import Origin
 from robustbench_lm.models.user import UserModel, load_model
@@ -24,6 +25,7 @@ from robustbench_lm.seeds import seeded
 from robustbench_lm.threat import Bounds, NormName
 
 _NAMES_SHOWN = 12
+_LAYOUT_SAMPLE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +99,35 @@ class EvalInputs:
 
 
 def load_inputs(wanted: EvalOptions, bounds: Bounds | None, device: torch.device) -> EvalInputs:
+    """Load the model and the test examples. An archive's arrays go to the model in the layout that it takes."""
     given = load_model(wanted.model, wanted.weights, weights_key=wanted.weights_key, device=device)
     test_data = _test_data(wanted, given, bounds)
+    if not (layout := test_data.examples.stored_as) or given.input_spec.shape:
+        return _fitted(wanted, given, test_data, device)
+    note = f"The model is given the arrays as they are stored, {layout}."
+    stored = replace(given, module=_AsStored(given.module, layout), notes=(*given.notes, note))
+    fitting, errors = [], []
+    for model in (given, stored):
+        try:
+            fitting.append(_fitted(wanted, model, test_data, device))
+        except InputError as error:
+            errors.append(error)
+    if not fitting:
+        other = f" With the arrays as they are stored, {layout}: {describe(errors[1].__cause__ or errors[1])}"
+        raise InputError(f"{errors[0]}{other * (str(errors[0]) != str(errors[1]))}") from errors[0]
+    # A model that flattens its input runs on either, and only its accuracy tells which it was trained on.
+    scores = [_accuracy(found, device) for found in fitting] if len(fitting) > 1 else [0.0]
+    chosen = fitting[scores.index(max(scores))]
+    if len(set(scores)) == 1:
+        return chosen
+    note = (
+        f"The model runs on both layouts. On a sample it is {scores[0]:.1%} accurate with the channels first, "
+        f"and {scores[1]:.1%} on the arrays as they are stored; the better is used."
+    )
+    return replace(chosen, notes=(*chosen.notes, note))
+
+
+def _fitted(wanted: EvalOptions, given: UserModel, test_data: EvalData, device: torch.device) -> EvalInputs:
     examples, shape = test_data.examples, test_data.split.input_shape
     model = given.fitted(shape, test_data.scale, wanted.mean, wanted.std).to(device)
     # Memory follows the size that the network sees, not that of the small images before it.
@@ -179,6 +208,27 @@ def _output_count(model: nn.Module, test_data: EvalData, device: torch.device, *
         raise
 
 
+class _AsStored(nn.Module):
+    """A model that takes an archive's arrays as they were stored, behind inputs that have their channels first."""
+
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        super().__init__()
+        self.model, self.layout = model, layout
+
+    def forward(self, x: Tensor) -> Any:
+        return self.model(x[:, 0] if self.layout == "without channels" else x.movedim(1, 3).contiguous())
+
+
+def _accuracy(inputs: EvalInputs, device: torch.device) -> float:
+    sample = inputs.test.take(inputs.test.sample(_LAYOUT_SAMPLE))
+    with eval_mode(inputs.model), seeded(0, "probe", device=device):
+        x = sample.inputs().to(device, copy=True)
+        scores = Target(
+            inputs.model, x[:2], inputs.batch_size or default_batch_size(sample.input_shape)
+        ).scores(x)
+    return (scores.argmax(1).cpu() == sample.y).double().mean().item()
+
+
 def _named_test_data(name: str, root: Path | None) -> EvalData:
     dataset = load_dataset(component("dataset", name).resolve({"root": str(root)} if root else {}))
     examples = Examples(dataset.test.x, dataset.test.y, dataset.classes, lambda row: f"example {row}")
@@ -210,7 +260,10 @@ def _read_test_data(
         if examples.columns and not bounds:
             return _scaled(examples, training)
         box = bounds or (0.0, 1.0)
-        return EvalData(replace(examples, x=as_split(examples.x, examples.y, box).x), box)
+        advice = (
+            "If they are normalised, give the raw inputs with --mean and --std; or their range with --bounds."
+        )
+        return EvalData(replace(examples, x=as_split(examples.x, examples.y, box, advice=advice).x), box)
 
 
 def _tensor(examples: Examples) -> Tensor:

@@ -1,37 +1,32 @@
 """Measure one model that the user brings, and write a run folder."""
 
-import hashlib
-import os
-import sys
-import sysconfig
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from pydantic_core import to_jsonable_python
-from torch import nn
 
-from robustbench_lm.attacks import Target, load_suite
-from robustbench_lm.data import Split
+from robustbench_lm.attacks import load_suite
+from robustbench_lm.attacks.suite import keyed_suite
 from robustbench_lm.engines import InProcessEngine, Job, dispatch, find_devices
 from robustbench_lm.engines.devices import device_name
 from robustbench_lm.errors import InputError
 from robustbench_lm.evaluation import Protocol
-from robustbench_lm.evaluation.context import eval_mode
-from robustbench_lm.registry import import_file
+from robustbench_lm.plugins import load_plugins
 from robustbench_lm.results.folder import Run
 from robustbench_lm.results.schema import Manifest
-from robustbench_lm.seeds import seeded
+from robustbench_lm.single.identity import model_fingerprint, model_identity
 from robustbench_lm.single.inputs import EvalOptions, load_inputs
+from robustbench_lm.stats import near_chance
 from robustbench_lm.store import DEFAULT_STORE, Record, Store, content_key
 from robustbench_lm.study.manifest import protocol_metadata, versions
 from robustbench_lm.study.measure import measure
 from robustbench_lm.study.plan import dataset_metadata
 from robustbench_lm.study.progress import progress_bar
-from robustbench_lm.study.publish import Collector, destination, publish
-from robustbench_lm.study.specs import MEASUREMENT_VERSION, Measurement
-from robustbench_lm.threat import LINF, Bounds, Threat, check_bounds
+from robustbench_lm.study.publish import Collector, attempting, destination, publish
+from robustbench_lm.study.specs import Measurement
+from robustbench_lm.threat import check_bounds
 
 
 def run_eval(
@@ -43,11 +38,18 @@ def run_eval(
     device: str = "auto",
     progress: bool = False,
 ) -> Run:
+    """Measure the model that `wanted` names, and return what was written to the run folder."""
+    folder = destination(out, f"eval-{wanted.name}")
+    with attempting(folder):
+        return publish(_measured(wanted, command, store, find_devices(device)[0], progress), folder)
+
+
+def _measured(
+    wanted: EvalOptions, command: str, store: Path | None, place: torch.device, progress: bool
+) -> Run:
     if not (wanted.eps or wanted.margins):
         raise InputError("there is nothing to measure: give --eps, --margins or both")
-    folder, place = destination(out, f"eval-{wanted.name}"), find_devices(device)[0]
-    for path in wanted.plugins:
-        import_file(path)
+    load_plugins(wanted.plugins)
     bounds = check_bounds(wanted.bounds) if wanted.bounds else None
     protocol = Protocol(
         load_suite(wanted.suite),
@@ -59,11 +61,13 @@ def run_eval(
     )
     inputs = load_inputs(wanted, bounds, place)
     model, test, test_data = inputs.model, inputs.test, inputs.test_data
-    protocol = replace(protocol, bounds=test_data.bounds, batch_size=inputs.batch_size)
+    suite = keyed_suite(protocol.suite, test.input_shape)
+    protocol = replace(protocol, suite=suite, bounds=test_data.bounds, batch_size=inputs.batch_size)
     index, records = test.sample(wanted.examples), Store.open(store or DEFAULT_STORE)
-    identity = model_fingerprint(model, test.take(index), protocol.bounds, place)
-    key = content_key(identity, test.fingerprint, index.numpy(), protocol, wanted.seed, MEASUREMENT_VERSION)
+    identity = model_identity(model, test, place)
+    behaviour = model_fingerprint(model, test.take(index), protocol.bounds, place)
     measurement = Measurement(test.fingerprint, len(index), protocol, None, (), (), None)
+    key = content_key(identity, behaviour, measurement.key, wanted.seed)
 
     def work(_subject: object, store: Store, device: torch.device) -> None:
         with progress_bar("Attacking", len(index), shown=progress) as advance:
@@ -77,7 +81,10 @@ def run_eval(
     )
     ((_, outcome),) = dispatch(InProcessEngine(records, place), [job])
     if not (record := records.get("evaluations", key)):
-        raise outcome.error_type(outcome.error or "its record is missing; run again")
+        error = outcome.error_type(outcome.error or "its record is missing; run again")
+        if outcome.traceback:
+            error.add_note(outcome.traceback)
+        raise error
 
     data_name, collector = Path(wanted.data).resolve().stem, Collector()
     labels = {"dataset": data_name, "model": wanted.name, "method": wanted.name, "seed": wanted.seed}
@@ -90,7 +97,7 @@ def run_eval(
         kind="eval",
         name=wanted.name,
         command=command,
-        config=to_jsonable_python(asdict(wanted)) | {"model_fingerprint": identity},
+        config=to_jsonable_python(asdict(wanted)) | {"model_fingerprint": behaviour},
         methods=[wanted.name],
         seeds=[wanted.seed],
         datasets={data_name: metadata},
@@ -100,7 +107,7 @@ def run_eval(
         device=device_name(place),
         notes=[*inputs.notes, *_chance_hint(record, len(inputs.classes))],
     )
-    return publish(collector.run(manifest), folder)
+    return collector.run(manifest)
 
 
 def _chance_hint(record: Record, classes: int) -> list[str]:
@@ -108,39 +115,9 @@ def _chance_hint(record: Record, classes: int) -> list[str]:
     prediction, label = (record.arrays[f"examples/{name}"] for name in ("prediction", "label"))
     accuracy = (prediction == label).mean()
     one_class = len(set(prediction.tolist())) == 1 < len(set(label.tolist()))
-    if accuracy > 1 / classes + 0.1 * (1 - 1 / classes) and not one_class:
+    if not near_chance(accuracy, classes) and not one_class:
         return []
     return [
         f"Clean accuracy is {accuracy:.1%}, and chance is {1 / classes:.1%}. If the model is better than that, "
         "check the normalisation (--mean, --std), the class order (--classes) and that its weights were loaded."
     ]
-
-
-def model_fingerprint(model: nn.Module, sample: Split, bounds: Bounds, device: torch.device) -> str:
-    """Fingerprint a model by its weights, the user's source files, and its behaviour.
-
-    Behaviour, which is its outputs and gradients at clean and noisy inputs, catches what neither of the
-    others shows: a setting read from a file or the environment, or an upgraded library.
-    """
-    tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
-    weights = {
-        name: value.cpu().flatten().contiguous().view(torch.uint8).numpy() for name, value in tensors.items()
-    }
-    with eval_mode(model), seeded(0, "fingerprint", device=device):
-        x = sample.inputs(slice(8)).to(device)
-        target, behaviour = Target(model, x, len(x)), []
-        for eps in (0, 0.01, 0.1, 1):
-            point = Threat(LINF, eps * (bounds[1] - bounds[0]), bounds).random_point(x)
-            scores = target.scores(point)
-            behaviour += [scores, target.margin_gradient(point, scores.argmax(1))[1]]
-    return content_key(weights, _user_sources(), [values.cpu().numpy() for values in behaviour])
-
-
-def _user_sources() -> list[str]:
-    """Digests of every imported file that is neither ours nor an installed library's."""
-    installed = [Path(path) for path in sysconfig.get_paths().values()] + [Path(__file__).parents[1]]
-    installed = [folder for folder in installed if folder != Path(sysconfig.get_path("data"))]
-    files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
-    prefixes = tuple(f"{folder}{os.sep}" for folder in installed)
-    own = (Path(file) for file in files if isinstance(file, str) and not file.startswith(prefixes))
-    return sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in own if path.is_file())

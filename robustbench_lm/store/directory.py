@@ -49,7 +49,9 @@ class Store:
         except OSError as error:
             raise InputError(f"cannot read {marker}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{marker} is damaged. Delete it; the records are kept.") from None
+            raise InputError(
+                f"{marker} is damaged, or is not run-bench's. Give another --store, or delete it; the records are kept."
+            ) from None
         check_format(found, FORMAT, f"the store {root}")
         return cls(root, read_only=not create)
 

@@ -7,7 +7,9 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
-from pathlib import Path
+from datetime import date
+from enum import Enum
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from robustbench_lm.dependencies import Dependencies
 from robustbench_lm.errors import InputError, WriteError
 
 FORMAT = 1
@@ -39,13 +42,14 @@ def _plain(value: Any) -> Any:
     """Convert a value for a key. A dataclass field with `compare=False`, such as a path, stays out."""
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, type):
         return {part.name: getattr(value, part.name) for part in fields(value) if part.compare}
     if isinstance(value, np.ndarray):
         return [value.dtype.str, value.shape, hashlib.sha256(np.ascontiguousarray(value).data).hexdigest()]
     if isinstance(value, set | frozenset):
         return sorted(value)
-    return str(value)
+    # Text will not do for other objects: a tensor's leaves out its middle, and most others hold an address.
+    return str(value) if isinstance(value, PurePath | date | Enum) else Dependencies().add(value).digest
 
 
 def content_key(*parts: Any) -> str:

@@ -1,20 +1,26 @@
 """The cells of a study on one data set, and each method's trainings and measurements in them."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import nn
 
 from robustbench_lm.config import Config, Regimes, TrainSettings
 from robustbench_lm.data import Dataset, Regime
+from robustbench_lm.data.examples import class_number
 from robustbench_lm.data.label_file import read_labels
 from robustbench_lm.data.pairs_file import read_pairs
-from robustbench_lm.errors import InputError, located, unknown
+from robustbench_lm.data.regimes import balanced_subset, corrupt
+from robustbench_lm.errors import InputError, located
 from robustbench_lm.evaluation import Protocol
+from robustbench_lm.models import build_classifier
+from robustbench_lm.plugins import with_dependencies
 from robustbench_lm.registry import Spec, component
-from robustbench_lm.seeds import derive
+from robustbench_lm.seeds import derive, generator, seeded
 from robustbench_lm.store import content_key
 from robustbench_lm.study.methods import Candidate, ExpandedMethod
 from robustbench_lm.study.specs import Data, Measurement, PairsSource, Selection, Training, Trial
@@ -57,6 +63,8 @@ class Cells:
     ) -> None:
         train, test, wanted = dataset.train, dataset.test, config.evaluate
         self.config, self.selection, self.full = config, selection, len(train)
+        self.notes: list[str] = []
+        self.pair = train.take(train.sample(2))
         self.kept = selection.split.kept(self.full) if selection else self.full
         aside = (selection and selection.split.examples) or 0
         if aside > self.full - len(dataset.classes):
@@ -64,7 +72,7 @@ class Cells:
                 f"validation.examples: {aside} leaves too few of the {self.full} training examples"
             )
         with located("regimes"):
-            self.regimes = regimes_for(dataset, config.regimes, folder, aside=aside)
+            self.regimes = regimes_for(dataset, config.regimes, folder, self.notes, aside=aside)
         with located("tuning.train_size"):
             self.most_for_tuning = subset_size(dataset, config.tuning.train_size or self.full, aside)
         self.data = Data(train.fingerprint, len(dataset.classes), train.input_shape, spec, test.fingerprint)
@@ -76,6 +84,7 @@ class Cells:
     def groups(
         self, labels: dict[str, Any], model: Spec, methods: Mapping[str, ExpandedMethod], protocol: Protocol
     ) -> Iterator[Group]:
+        model, methods = self._with_dependencies(model, methods)
         main, attacked = self.regimes[0], self._attacked(model, protocol)
         for regime in self.regimes:
             cell = {key: getattr(regime, key) for key in ("noise_type", "label_noise", "train_size")}
@@ -97,6 +106,30 @@ class Cells:
                 if regime.train_size > smaller.train_size:
                     probes = [self._training(model, c.loss, c.train, smaller, selection) for c in candidates]
                 yield Group(labels | cell | {"method": name}, candidates, trainings, probes, measurement)
+
+    def _with_dependencies(
+        self, model: Spec, methods: Mapping[str, ExpandedMethod]
+    ) -> tuple[Spec, dict[str, ExpandedMethod]]:
+        """Key the plug-ins among the model and the losses by what they use on two training examples."""
+        shape, classes = self.data.input_shape, self.data.classes
+
+        @cache
+        def net() -> nn.Module:
+            return build_classifier(model, shape, classes)
+
+        def try_loss(loss: Any) -> None:
+            getattr(loss, "prepare", lambda _: None)(net())
+            for progress in (0.0, 0.99):
+                loss(net(), self.pair.inputs(), self.pair.y, progress=progress)
+
+        def keyed(candidate: Candidate) -> Candidate:
+            if not component("loss", candidate.loss.name).built_in:
+                with suppress(InputError), seeded(0, "dependencies"):
+                    net()  # here, so that what the model reads does not count for the first loss
+            return replace(candidate, loss=with_dependencies(candidate.loss, try_loss))
+
+        methods = {name: replace(m, candidates=list(map(keyed, m.candidates))) for name, m in methods.items()}
+        return with_dependencies(model, lambda build: build(shape, classes)(self.pair.inputs())), methods
 
     def _attacked(self, model: Spec, protocol: Protocol) -> Measurement:
         plain = component("loss", "cross-entropy").resolve({})
@@ -127,10 +160,12 @@ def _pairs(config: Config, folder: Path, input_shape: tuple[int, ...]) -> PairsS
     return PairsSource(content_key([part.numpy() for part in (pixels, *vars(pairs).values())]), file, images)
 
 
-def regimes_for(dataset: Dataset, wanted: Regimes, folder: Path, *, aside: int = 0) -> list[Regime]:
+def regimes_for(
+    dataset: Dataset, wanted: Regimes, folder: Path, notes: list[str], *, aside: int = 0
+) -> list[Regime]:
     """List the cells: the clean, full-data one, then each noise and each size, or each pair if crossed.
 
-    `aside` examples are for validation, and no subset can have them.
+    `aside` examples are for validation, and no subset can have them. Remarks on the cells are added to `notes`.
     """
     full = len(dataset.train)
     with located("noise_train_size"):
@@ -143,23 +178,52 @@ def regimes_for(dataset: Dataset, wanted: Regimes, folder: Path, *, aside: int =
     ]
     if asymmetric := wanted.asymmetric_noise:
         with located("asymmetric_noise.map"):
-            pairs = tuple(sorted((_class(dataset, a), _class(dataset, b)) for a, b in asymmetric.map.items()))
+            pairs = _class_map(dataset, asymmetric.map)
         noises += [
             {"noise_type": "asymmetric", "label_noise": r, "class_map": pairs} for r in asymmetric.rates if r
         ]
     if file := wanted.label_file:
         with located("label_file"):
             noises += [
-                _from_file(dataset, folder / Path(file.path).expanduser(), name) for name in file.columns
+                _from_file(dataset, folder / Path(file.path).expanduser(), name, notes)
+                for name in file.columns
             ]
     crossed = [Regime(n, **noise) for n in sizes if wanted.cross and n != noisy_size for noise in noises]
-    return [Regime(full), *(Regime(noisy_size, **noise) for noise in noises), *map(Regime, sizes), *crossed]
+    noisy = [Regime(noisy_size, **noise) for noise in noises]
+    for regime in (*noisy, *crossed):
+        if regime.labels is None:
+            _check_has_noise(dataset, regime)
+    return [Regime(full), *noisy, *map(Regime, sizes), *crossed]
 
 
-def _from_file(dataset: Dataset, path: Path, column: str) -> dict:
-    labels = read_labels(path, column, dataset.classes, len(dataset.train))
-    rate = int((torch.from_numpy(labels) != dataset.train.y).sum()) / len(labels)
-    return {"noise_type": f"file:{column}", "label_noise": rate, "labels": labels}
+def _from_file(dataset: Dataset, path: Path, column: str, notes: list[str]) -> dict:
+    true = dataset.train.y.numpy()
+    labels, found = read_labels(path, column, dataset.classes, true)
+    notes += found
+    return {
+        "noise_type": f"file:{column}",
+        "label_noise": int((labels != true).sum()) / len(true),
+        "labels": labels,
+    }
+
+
+def _class_map(dataset: Dataset, given: Mapping[int | str, int | str]) -> tuple[tuple[int, int], ...]:
+    pairs = sorted(
+        (class_number(a, dataset.classes), class_number(b, dataset.classes)) for a, b in given.items()
+    )
+    if len(dict(pairs)) < len(pairs):
+        raise InputError("one class is mapped twice, under two names")
+    return tuple(pairs)
+
+
+def _check_has_noise(dataset: Dataset, regime: Regime) -> None:
+    """Refuse a cell that would be called noisy without one wrong label."""
+    y = dataset.train.y[balanced_subset(dataset.train.y, regime.train_size, generator(0, "subset"))]
+    if corrupt(y, regime, len(dataset.classes), generator(0, "label noise")).equal(y):
+        cause = "; the map must send a class that has examples to another class" * bool(regime.class_map)
+        raise InputError(
+            f"{regime.noise_type} noise of {regime.label_noise:g} changes none of the {len(y):,} labels{cause}"
+        )
 
 
 def subset_size(dataset: Dataset, size: float, aside: int) -> int:
@@ -173,11 +237,3 @@ def subset_size(dataset: Dataset, size: float, aside: int) -> int:
     if count < classes:
         raise InputError(f"{size:g} leaves {count} examples, too few for {classes} classes")
     return count
-
-
-def _class(dataset: Dataset, name: int | str) -> int:
-    if str(name) in dataset.classes:
-        return dataset.classes.index(str(name))
-    if isinstance(name, int) and 0 <= name < len(dataset.classes):
-        return name
-    raise unknown("class", name, dataset.classes)

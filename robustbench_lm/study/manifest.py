@@ -72,7 +72,9 @@ def _resolved(plan: Plan) -> dict[str, Any]:
         own = {key: value for key, value in method.settings["train"].items() if value != shared[key]}
         grids = method.grids if len(method.grids) > 1 else method.grids[0]
         methods[name] = {
-            key: v for key, v in (method.settings | {"train": own, "tune": grids}).items() if v != {}
+            key: v
+            for key, v in (method.settings | {"train": own, "tune": grids}).items()
+            if not (isinstance(v, dict) and not v)
         }
         methods[name] |= {} if method.in_regimes else {"regimes": False}
     resolved: dict[str, Any] = config.model_dump() | {
@@ -81,7 +83,12 @@ def _resolved(plan: Plan) -> dict[str, Any]:
     }
     resolved["tuning"]["tune"] = {}  # each method now carries its whole grid
     resolved |= {"dataset": choices("dataset", config.dataset), "model": choices("model", config.model)}
-    return to_jsonable_python(resolved, fallback=str)
+    return to_jsonable_python(resolved, fallback=_shown)
+
+
+def _shown(value: object) -> str:
+    """Write a setting that JSON cannot hold, with a digest since its text may leave some of it out."""
+    return f"{type(value).__name__} {content_key(value)[:12]}"
 
 
 def _transfer_notes(plan: Plan, store: Store) -> Iterator[str]:

@@ -18,6 +18,7 @@ from robustbench_lm.evaluation.context import eval_mode, with_smaller_batches
 from robustbench_lm.evaluation.measures import accuracy, layer_margins
 from robustbench_lm.models import head_of
 from robustbench_lm.results.schema import Row, metric_row
+from robustbench_lm.seeds import seeded
 from robustbench_lm.stats import quantile
 from robustbench_lm.store import Record, Store
 from robustbench_lm.study.specs import Measurement, Training, Trial
@@ -32,7 +33,8 @@ GALLERY = 12
 def measure_job(trial: Trial, store: Store, device: torch.device) -> None:
     trained = _stored(trial.training, store)
     try:
-        record = _measure_trial(trial, trained, store, device)
+        with seeded(trial.training.seed, "measures", device=device):
+            record = _measure_trial(trial, trained, store, device)
     except EvaluationError as error:
         if error.__cause__:  # an attack that crashed may not crash next time
             raise

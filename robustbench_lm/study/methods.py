@@ -106,13 +106,16 @@ def _show(value: Any) -> str:
 
 def _resolve(config: Config, name: str, method: Method, values: dict[str, Any]) -> tuple[Spec, TrainSettings]:
     train = config.train.model_dump() | method.train
-    if "epochs" in method.train and "steps" not in method.train:
+    own = {*method.train, *(key.removeprefix("train.") for key in values if key.startswith("train."))}
+    if "epochs" in own and "steps" not in own:
         train["steps"] = None
     given = {**method.settings, "train": train}
     for key, value in values.items():
         given = with_value(given, key, value)
     with located("train"):
         settings = validate(TrainSettings, given.pop("train"))
+    if "train.epochs" in values and settings.steps:
+        raise InputError("train.epochs is swept or tuned, but has no effect beside this method's train.steps")
     with located("loss"):
         loss = component("loss", given.pop("loss", method.loss or name))
     return loss.resolve(given), settings

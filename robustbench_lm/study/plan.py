@@ -1,17 +1,27 @@
 """Check a config against the registry and the data, and list its work."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from robustbench_lm.attacks import Suite, load_suite
-from robustbench_lm.attacks.suite import make_entry
-from robustbench_lm.config import Choice, Config, LoadedConfig, ValidationSettings, default_batch_size
+from robustbench_lm.attacks.suite import keyed_suite, make_entry
+from robustbench_lm.config import (
+    Choice,
+    Config,
+    LoadedConfig,
+    TrainSettings,
+    ValidationSettings,
+    default_batch_size,
+)
 from robustbench_lm.data import Dataset, Split, load_dataset
 from robustbench_lm.data.scaling import range_unit
 from robustbench_lm.errors import located
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.models.classifier import Origin
-from robustbench_lm.registry import Kind, Spec, component, import_file
+from robustbench_lm.plugins import load_plugins
+from robustbench_lm.registry import Kind, Spec, component
 from robustbench_lm.results.schema import DatasetMetadata
 from robustbench_lm.store import content_key
 from robustbench_lm.study.cells import Cells, Group
@@ -59,8 +69,7 @@ def make_plan(loaded: LoadedConfig) -> Plan:
     with located(loaded.origin):
         plugins = tuple((folder / Path(name).expanduser()).resolve() for name in config.plugins)
         with located("plugins"):
-            for path in plugins:
-                import_file(path)
+            load_plugins(plugins)
         per_cell = len(config.model) * method_count(config) * (len(config.seeds) + tuning_budget(config))
         check_size(per_cell, "trainings")
         methods = expand_methods(config)
@@ -79,14 +88,31 @@ def make_plan(loaded: LoadedConfig) -> Plan:
         plan = Plan(loaded, plugins, methods, protocol, _selection(config, protocol), {}, [])
         for name, spec in sources.items():
             dataset = load_dataset(spec)
+            if not plan.datasets:
+                protocol = replace(protocol, suite=keyed_suite(suite, dataset.test.input_shape))
+                plan = replace(plan, protocol=protocol)
             cells = Cells(config, folder, spec, dataset, plan.selection)
             check_size(per_cell * len(cells.regimes) * len(sources), "trainings")
             plan.datasets[name] = dataset_metadata(dataset.test, wanted.examples, dataset, protocol)
             plan.origins[name] = Origin(dataset.train.fingerprint, dataset.scale)
-            plan.notes.extend(f"{name}: {note}" for note in dataset.notes)
+            plan.notes.extend(f"{name}: {note}" for note in (*dataset.notes, *cells.notes))
             for title, model in models.items():
                 plan.groups.extend(cells.groups({"dataset": name, "model": title}, model, methods, protocol))
+    plan.notes.extend(_notes(config, plan.groups))
     return plan
+
+
+def _notes(config: Config, groups: list[Group]) -> Iterator[str]:
+    """Say which settings have no effect, and which methods are therefore one model under two names."""
+    if config.train.steps and config.train.epochs != TrainSettings().epochs:
+        yield f"train.epochs has no effect, since train.steps is {config.train.steps}. Set that to null to use it."
+    trainings: dict[str, list[str]] = defaultdict(list)
+    for group in groups:
+        trainings[group.labels["method"]] += [training.key for training in group.trainings]
+    names: dict[tuple[str, ...], str] = {}
+    for method, keys in trainings.items():
+        if (first := names.setdefault(tuple(keys), method)) != method:
+            yield f"The methods {first} and {method} train the very same models."
 
 
 def _named(kind: Kind, choices: tuple[Choice, ...], folder: Path) -> dict[str, Spec]:

@@ -1,29 +1,27 @@
 """Gather the stored records into tables, and write the run folder with its checkpoints and report."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from robustbench_lm.errors import InputError
+from robustbench_lm.errors import InputError, describe, foreign_traceback
 from robustbench_lm.models.checkpoint import save_checkpoint
 from robustbench_lm.report import write_report
-from robustbench_lm.results.folder import Run, Samples, check_destination, write_run
+from robustbench_lm.results.files import TRACEBACKS, TRACEBACKS_HEADING, Part, read_index, stamp, write_index
+from robustbench_lm.results.folder import Run, Samples, check_destination, mark_unfinished, write_run
+from robustbench_lm.results.replacing import replacing
 from robustbench_lm.results.schema import Manifest, Row, table
-from robustbench_lm.store import PARTIAL, Record, Store, content_key, waiting_for, write_atomically, writing
+from robustbench_lm.store import Record, Store, content_key, write_atomically
 from robustbench_lm.study.plan import Plan
 from robustbench_lm.study.specs import Trial
 from robustbench_lm.threat import NORMS
 
 REPORTS = Path("reports")
-#: What the last run wrote, to tell its files from users' own and to spare writing them again.
-_INDEX = ".written.json"
-_FORMAT = 1
 
 
 @dataclass
@@ -49,7 +47,8 @@ class Collector:
         if pictures and (shown := record.under("samples/")):
             self.samples.append(Samples(labels, shown))
 
-    def fail(self, labels: Row, reason: str) -> None:
+    def fail(self, labels: Row, reason: str, history: Sequence[Row] = ()) -> None:
+        self.history += [labels | interval for interval in history]
         self.results.append(labels | {"metric": "clean_accuracy", "status": "failed"})
         self.failures.append(labels | {"reason": reason})
 
@@ -79,22 +78,46 @@ def destination(out: str | Path | None, name: str) -> Path:
     return folder
 
 
-def publish(run: Run, folder: Path, *, then: Callable[[], None] | None = None) -> Run:
-    """Write the tables, whatever `then` adds, and the report. Runs that share the folder take turns."""
-    with writing(folder), waiting_for(folder / ".lock"):
-        for leftover in (*folder.glob(PARTIAL), *folder.glob(f"*/{PARTIAL}")):
-            if leftover.parent == folder or leftover.parent.name in ("checkpoints", "figures"):
-                leftover.unlink(missing_ok=True)
-        write_run(run, folder)
-        if then:
-            then()
-        write_report(run, folder)
+@contextmanager
+def attempting(folder: Path) -> Iterator[None]:
+    """Mark the run folder as unfinished while the block works towards `publish`, and with the error if it fails."""
+    mark_unfinished(folder, "A command that was to replace these results is under way, or was stopped.")
+    try:
+        yield
+    except Exception as error:
+        mark_unfinished(
+            folder,
+            f"The last command that was to write it failed: {describe(error)}",
+            foreign_traceback(error),
+        )
+        raise
+
+
+def publish(
+    run: Run,
+    folder: Path,
+    *,
+    checkpoints: Callable[[Path], None] | None = None,
+    tracebacks: Sequence[str] = (),
+) -> Run:
+    """Write the tables, the report and any checkpoints beside the run folder, and swap them in."""
+    check_destination(folder)
+    parts: list[Part] = ["tables", "report", "checkpoints"] if checkpoints else ["tables", "report"]
+    with replacing(folder, *parts) as new:
+        write_run(run, new)
+        if checkpoints:
+            checkpoints(new / "checkpoints")
+        if tracebacks:
+            write_atomically(
+                new / TRACEBACKS, "\n\n".join([TRACEBACKS_HEADING, *tracebacks]).encode(errors="replace")
+            )
+        write_report(run, new)
     return replace(run, folder=folder)
 
 
-def save_checkpoints(plan: Plan, trials: Sequence[Trial], store: Store, folder: Path) -> None:
-    """Write a file per trained model, and remove those of an earlier run that no table describes any more."""
-    earlier, index = _untouched(folder), {}
+def save_checkpoints(plan: Plan, trials: Sequence[Trial], store: Store, previous: Path, folder: Path) -> None:
+    """Write a file per trained model into `folder`. One that `previous` holds unchanged is linked, not written."""
+    earlier, index = read_index(previous), {}
     for name, trial in _named(trials):
         training, dataset = trial.training, trial.labels["dataset"]
         classes, origin = plan.datasets[dataset].classes, plan.origins[dataset]
@@ -102,19 +125,19 @@ def save_checkpoints(plan: Plan, trials: Sequence[Trial], store: Store, folder: 
         if metadata is None or "failure" in metadata:
             continue
         source = content_key(training.key, metadata.get("weights"), classes, origin)
-        if earlier.get(name) != source:
+        with suppress(OSError):
+            if earlier.get(name) == {"source": source, "stamp": stamp(previous / name)}:
+                folder.mkdir(exist_ok=True)
+                (folder / name).hardlink_to(previous / name)
+        if not (folder / name).exists():
             if not (record := store.get("trainings", training.key)):
                 continue
             weights = record.under(f"{training.checkpoint}/")
             save_checkpoint(
                 folder / name, training.model, training.data.input_shape, classes, weights, origin
             )
-        index[name] = {"source": source, "stamp": _stamp(folder / name)}
-    with writing(folder):
-        for name in earlier.keys() - index.keys():
-            (folder / name).unlink(missing_ok=True)
-    if index or earlier:
-        write_atomically(folder / _INDEX, json.dumps({"format": _FORMAT, "files": index}).encode())
+        index[name] = {"source": source, "stamp": stamp(folder / name)}
+    write_index(folder, index)
 
 
 def _named(trials: Sequence[Trial]) -> Iterator[tuple[str, Trial]]:
@@ -127,22 +150,3 @@ def _named(trials: Sequence[Trial]) -> Iterator[tuple[str, Trial]]:
         name += f"_{training.key[:8]}" if name.lower() in taken else ""
         taken.add(name.lower())
         yield f"{name}.safetensors", trial
-
-
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
-
-
-def _untouched(folder: Path) -> dict[str, Any]:
-    """The source of each file that is still as the last run left it."""
-    try:
-        index = json.loads((folder / _INDEX).read_bytes())
-        files = index["files"] if index["format"] == _FORMAT else {}
-        return {
-            path.name: files[path.name]["source"]
-            for path in folder.glob("*.safetensors")
-            if path.name in files and files[path.name]["stamp"] == _stamp(path)
-        }
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}

@@ -1,6 +1,7 @@
 """Run a study: plan, train, measure, publish. Only the work that the store lacks is done."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -11,8 +12,10 @@ from typing import Any, TypeVar
 
 from robustbench_lm.config import load_config
 from robustbench_lm.engines import Engine, Job, Setup, Shard, dispatch
+from robustbench_lm.engines.jobs import Outcome
 from robustbench_lm.engines.placement import Placement
 from robustbench_lm.errors import InputError
+from robustbench_lm.report.escaping import one_line
 from robustbench_lm.results.folder import Run
 from robustbench_lm.results.schema import Row
 from robustbench_lm.store import DEFAULT_STORE, Record, Store
@@ -20,7 +23,7 @@ from robustbench_lm.study.manifest import command_line, study_manifest
 from robustbench_lm.study.measure import measure_job
 from robustbench_lm.study.plan import Plan, make_plan
 from robustbench_lm.study.progress import progress_bars
-from robustbench_lm.study.publish import Collector, destination, publish, save_checkpoints
+from robustbench_lm.study.publish import Collector, attempting, destination, publish, save_checkpoints
 from robustbench_lm.study.specs import Training, Trial
 from robustbench_lm.study.train import parameter_count, preflight, train_job
 from robustbench_lm.study.tuning import choose, tuning_rows
@@ -40,18 +43,19 @@ def run(
     overrides: Sequence[str] = (),
     device: str = "auto",
     workers: int | None = None,
-    scheduler: str | None = None,
+    scheduler: Any = None,
     save_every: float = 30.0,
     progress: bool = False,
 ) -> Run:
     """Run a preset, a YAML file or a mapping, and return what was written to the run folder.
 
-    `overrides` are `KEY=VALUE`, as for `--set`. `scheduler` is the address of a Dask scheduler. A training saves
-    its state every `save_every` seconds. A trial that fails raises nothing: it is listed in
+    `overrides` are `KEY=VALUE`, as for `--set`. `scheduler` is a Dask scheduler's address or a cluster. A training
+    saves its state every `save_every` seconds. A trial that fails raises nothing: it is listed in
     `manifest.failures`, and the others finish.
     """
     study = _Invocation(config, overrides, out, store, device, workers, scheduler, save_every, progress)
-    return study.publish(study.work(Shard()))
+    with attempting(study.folder):
+        return study.publish(study.work(Shard()))
 
 
 @dataclass(frozen=True)
@@ -68,11 +72,12 @@ def run_shard(config: ConfigSource, shard: str, **options: Any) -> ShardResult:
     """Run part `I/N` of the trials, given every keyword of `run`. The last shard to end writes the run folder."""
     part = Shard.parse(shard)
     study = _Invocation(config, **options)
-    trials = study.work(part)
-    own = part.part(trials)
-    failures = [t.labels | {"reason": reason} for t in own if (reason := study.failure(t))]
-    outstanding = sum(not is_settled(trial, study.store) for trial in trials)
-    return ShardResult(len(own), outstanding, failures, None if outstanding else study.publish(trials))
+    with attempting(study.folder):
+        trials = study.work(part)
+        own = part.part(trials)
+        failures = [t.labels | {"reason": reason} for t in own if (reason := study.failure(t))]
+        outstanding = sum(not is_settled(trial, study.store) for trial in trials)
+        return ShardResult(len(own), outstanding, failures, None if outstanding else study.publish(trials))
 
 
 class _Invocation:
@@ -86,7 +91,7 @@ class _Invocation:
         store: str | Path | None,
         device: str,
         workers: int | None,
-        scheduler: str | None,
+        scheduler: Any,
         save_every: float,
         progress: bool,
     ) -> None:
@@ -95,10 +100,13 @@ class _Invocation:
             raise InputError(f"--save-every takes seconds, at least 0, not {save_every:g}")
         loaded = load_config(config, overrides)
         self.folder, self.command = destination(out, loaded.config.name), command_line(config, overrides)
-        self.plan: Plan = make_plan(loaded)
+        with attempting(self.folder):
+            self.plan = make_plan(loaded)
+        for note in self.plan.notes if progress else ():
+            print(f"Note: {one_line(note)}", file=sys.stderr)
         self.store = Store.open(store or DEFAULT_STORE)
         self.save_every, self.progress = save_every, progress
-        self.errors: dict[str, str] = {}
+        self.errors: dict[str, Outcome] = {}
 
     def work(self, shard: Shard) -> list[Trial]:
         """Do the shard's part. Returns all the study's trials."""
@@ -123,13 +131,13 @@ class _Invocation:
         preflight(self.plan, untried)
         with progress_bars(Counter(titles.values()), shown=self.progress) as advance:
             for job, outcome in dispatch(engine, [job for jobs in stages.values() for job in jobs]):
-                self.errors |= {job.key: outcome.error} if outcome.error else {}
+                self.errors |= {job.key: outcome} if outcome.error else {}
                 advance(titles[job.key], 1)
 
     def failure(self, trial: Trial) -> str | None:
         if not is_settled(trial, self.store):
-            reason = self.errors.get(trial.training.key) or self.errors.get(trial.key)
-            return reason or "its record is missing; run again"
+            outcome = self.errors.get(trial.training.key) or self.errors.get(trial.key)
+            return (outcome and outcome.error) or "its record is missing; run again"
         trained = self.store.metadata("trainings", trial.training.key) or {}
         return trained.get("failure") or (self.store.metadata("evaluations", trial.key) or {}).get("failure")
 
@@ -138,7 +146,9 @@ class _Invocation:
         manifest = study_manifest(plan, self.command, trials, store)
         tuning = [row for group in plan.groups for row in tuning_rows(group, store)]
         models = partial(save_checkpoints, plan, trials, store, self.folder / "checkpoints")
-        return publish(self._collect(trials).run(manifest, tuning), self.folder, then=models)
+        tracebacks = list(dict.fromkeys(found.traceback for found in self.errors.values() if found.traceback))
+        collected = self._collect(trials).run(manifest, tuning)
+        return publish(collected, self.folder, checkpoints=models, tracebacks=tracebacks)
 
     def _collect(self, trials: list[Trial]) -> Collector:
         plan, collector = self.plan, Collector()
@@ -147,7 +157,9 @@ class _Invocation:
             measured = self.store.get("evaluations", trial.key)
             trained = self.store.metadata("trainings", trial.training.key)
             if (reason := self.failure(trial)) or not (measured and trained):
-                collector.fail(labels, reason or "its record is missing; run again")
+                collector.fail(
+                    labels, reason or "its record is missing; run again", (trained or {}).get("history", ())
+                )
                 continue
             full = labels["train_size"] == plan.datasets[labels["dataset"]].train_size
             shown = full and labels["noise_type"] == "none" and labels["seed"] == plan.config.seeds[0]
@@ -205,7 +217,7 @@ def evaluation_jobs(trials: Iterable[Trial], store: Store) -> list[Job]:
 def _setup(plan: Plan) -> Setup:
     specs = [entry.spec for entry in plan.protocol.suite.entries]
     specs += [spec for g in plan.groups for t in g.trainings for spec in (t.data.spec, t.model, t.loss)]
-    return Setup.capture(plan.plugins, {(spec.kind, spec.name) for spec in specs})
+    return Setup.capture(plan.plugins, specs)
 
 
 def _is_small(plan: Plan) -> bool:

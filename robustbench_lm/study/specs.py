@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,7 @@ class Measurement:
 
     @cached_property
     def key(self) -> str:
-        return content_key(self)
+        return content_key(self, self.protocol and metadata.version("foolbox"))  # which runs FGSM, PGD and CW
 
 
 @dataclass(frozen=True)

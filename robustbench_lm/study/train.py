@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -36,12 +37,14 @@ def train_job(
 ) -> None:
     """Train one model and store it. A divergence is stored too, since running again would only repeat it."""
     saver = Saver(partial(store.put, "unfinished", training.key), save_every)
+    history: list[dict[str, Any]] = []
     try:
-        record = _train(training, device, saver, store.get("unfinished", training.key))
+        with seeded(training.seed, "scoring", device=device):
+            record = _train(training, device, saver, store.get("unfinished", training.key), history)
     except (TrainingError, EvaluationError) as error:
-        if isinstance(error.__cause__, torch.OutOfMemoryError):  # says nothing about the next attempt
+        if error.__cause__:  # a device or an attack that failed may not fail next time
             raise
-        record = Record({"failure": str(error)})
+        record = Record({"failure": str(error), "history": history})
     store.put(
         "trainings", training.key, Record(record.metadata | {"device": device_name(device)}, record.arrays)
     )
@@ -85,7 +88,7 @@ def _try_one_step(training: Training) -> None:
                 trainer.gradients(torch.arange(2), 0.0)
     except InputError:
         raise
-    except Exception:  # any other fault is for the trial itself to meet and record
+    except (Exception, SystemExit):  # any other fault is for the trial itself to meet and record
         return
 
 
@@ -115,12 +118,18 @@ def _trainer(training: Training, train: Split, device: torch.device) -> Trainer:
         model = build_classifier(training.model, train.input_shape, training.data.classes)
     count = min(_NORMALISATION_SAMPLE, max(16, _NORMALISATION_VALUES // math.prod(train.input_shape)))
     model.fit_normalisation(train.inputs(train.sample(count)))
-    return Trainer(
-        _placed(model, device), training.loss.build(), train.to(device), training.settings, training.seed
-    )
+    with seeded(training.seed, "loss", device=device):  # its factory and its `prepare` may draw numbers
+        loss = training.loss.build()
+        return Trainer(_placed(model, device), loss, train.to(device), training.settings, training.seed)
 
 
-def _train(training: Training, device: torch.device, saver: Saver, saved: Record | None) -> Record:
+def _train(
+    training: Training,
+    device: torch.device,
+    saver: Saver,
+    saved: Record | None,
+    history: list[dict[str, Any]],
+) -> Record:
     selection, data = training.selection, training.data
     given = training_set(
         data.load().train,
@@ -145,6 +154,7 @@ def _train(training: Training, device: torch.device, saver: Saver, saved: Record
         validate=watch,
         saver=saver,
         saved=saved,
+        history=history,
     )
     checkpoints = {"last": trained.last, "selected": trained.selected}
     trainer.model.load_state_dict(checkpoints[training.checkpoint])

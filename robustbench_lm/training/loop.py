@@ -99,16 +99,20 @@ class Trainer:
         validate: Callable[[nn.Module], float] | None = None,
         saver: Saver | None = None,
         saved: Record | None = None,
+        history: list[dict[str, Any]] | None = None,
     ) -> Trained:
         """Take `steps` steps. `accuracy` feeds the history, and `validate` selects a checkpoint.
 
-        `saved` is a state that a `saver` was given during an earlier attempt at the same training.
+        `saved` is a state that a `saver` was given during an earlier attempt at the same training. The
+        history is written to the list `history`, so that the caller has it even if the training fails.
         """
         self.optimizer.zero_grad()  # making the first optimiser imports much of torch, which is not training time
         saved = saved if saved and state.is_usable(saved, self.device) else None
         train_state = (
             state.restore(saved, self._stateful, self.optimizer, self.device) if saved else TrainState()
         )
+        if history is not None:
+            history[:], train_state.history = train_state.history, history
         batches = islice(self.batches(), train_state.step, None)
         ends = sorted({math.ceil(steps * interval / INTERVALS) for interval in range(1, INTERVALS + 1)})
         for end in ends[len(train_state.history) :]:
@@ -157,6 +161,7 @@ class Trainer:
         loss, train_state.losses = torch.stack(train_state.losses).mean().item(), []
         finite = torch.stack([parameter.isfinite().all() for parameter in self.parameters]).all()
         if not (math.isfinite(loss) and finite):
+            train_state.history.append({"step": end, "loss": loss})
             raise TrainingError(f"diverged: the loss or a weight was not finite by step {end} of {steps}")
         train_state.seconds += time.perf_counter() - started
         return loss

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from robustbench_lm.errors import InputError
 from robustbench_lm.models import head_of
+from robustbench_lm.models.backends import true_float32
 
 
 def is_mixed(precision: str, device: torch.device) -> bool:
@@ -28,17 +29,11 @@ def is_mixed(precision: str, device: torch.device) -> bool:
 @contextmanager
 def arithmetic(model: nn.Module, precision: str, device: torch.device) -> Iterator[None]:
     """In the block, calls of `model` use that precision, and whatever is float32 is true float32."""
-    backends: Any = torch.backends
     with ExitStack() as stack:
+        stack.enter_context(true_float32())
         if device.type == "cuda":
-            choices = [
-                (backends.cuda.matmul, "fp32_precision", "ieee"),
-                (backends.cudnn.conv, "fp32_precision", "ieee"),
-                (backends.cudnn, "benchmark", True),  # every batch has one shape, so the search pays
-            ]
-            for owner, name, value in choices:
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True  # every batch has one shape, so the search pays
         if is_mixed(precision, device):
             stack.enter_context(_autocasting(model, device, enabled=True))
             # A margin is a small difference of logits, and bfloat16 has under three digits.

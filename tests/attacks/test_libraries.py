@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from robustbench_lm import InputError, evaluate, measure_margins
-from robustbench_lm.attacks import load_suite
+from robustbench_lm.attacks import Target, load_suite
 from robustbench_lm.config import read_yaml, shipped
+from robustbench_lm.threat import Threat
 
 
 def write_suite(folder, text):
@@ -105,3 +106,26 @@ def test_foolbox_imports_without_git():
     code = "from robustbench_lm.attacks import load_suite; load_suite('foolbox:FGSM')"
     environment = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
     assert subprocess.run([sys.executable, "-c", code], env=environment | {"PATH": ""}).returncode == 0
+
+
+@pytest.mark.parametrize("bounds", [(0, 255), (-2.12, 2.64), (0.1, 7.9)])
+@pytest.mark.parametrize("suite", ["ddn", "textbook", "deepfool"])
+def test_foolbox_is_as_strong_in_any_units(net, sample, around, suite, bounds):
+    (x, y), low, span = (part[:50] for part in sample), bounds[0], bounds[1] - bounds[0]
+    unit = evaluate(net, x, y, norm="l2", eps=0.5, suite=suite)
+    model = around(net, before=lambda x: (x - low) / span)
+    other = evaluate(model, x * span + low, y, norm="l2", eps=0.5 * span, suite=suite, bounds=bounds)
+    assert (
+        other.robust_accuracy == pytest.approx(unit.robust_accuracy, abs=0.021)
+        and unit.robust_accuracy[0] < 0.7
+    )
+
+
+@pytest.mark.parametrize("name", ["PIFGSM", "FFGSM"])
+def test_torchattacks_step_and_budget_follow_eps(name):
+    pytest.importorskip("torchattacks")
+    torch.manual_seed(0)
+    model, x = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2)), torch.full((4, 3, 8, 8), 0.5)
+    attack = load_suite(f"torchattacks:{name}").entries[0].spec.build()
+    points = attack(Target(model, x, 4), x, model(x).argmax(1), threat=Threat("linf", 0.3))
+    assert 0.25 < (points - x).abs().mean() <= (points - x).abs().max() <= 0.3001

@@ -89,3 +89,13 @@ def test_a_checkpoint_knows_its_classes_size_and_training_images(colours, train,
     Image.new("RGB", (50, 30), (180, 30, 30)).save(other / "RED/large.jpg")
     assert assess(checkpoint, other).examples[["label", "prediction"]].to_numpy().tolist() == [[2, 2]] * 4
     assert trained.manifest.datasets["colours"].classes == ["blue", "green", "red"]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp", "avif"])
+def test_turned_images_are_measured_upright(tmp_path, suffix):
+    exif, pixels = Image.Exif(), np.zeros((32, 64, 3), np.uint8)
+    exif[0x0112], pixels[:, :8] = 6, 255
+    (tmp_path / "a").mkdir()
+    Image.fromarray(pixels).save(tmp_path / "a" / f"0.{suffix}", exif=exif)
+    (image,) = folders.read_folder(tmp_path, "whole", folders.ImageFormat()).x.read()
+    assert image.shape == (3, 64, 32) and image[:, :6].min() > 200 and image[:, 10:].max() < 50

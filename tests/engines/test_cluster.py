@@ -134,3 +134,18 @@ def test_the_missing_extra_is_named(study, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(InputError, match=r"robustbench-lm\[cluster\]"):
         study.run(scheduler="tcp://127.0.0.1:1")
+
+
+def test_a_cluster_with_temporary_certificates(study, reference):
+    pytest.importorskip("cryptography")
+    private = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    with distributed.LocalCluster(
+        n_workers=1, threads_per_worker=1, processes=False, protocol="tls://", security=True, **private
+    ) as cluster:
+        assert cluster.scheduler_address.startswith("tls://127.0.0.1")
+        assert not study.run(scheduler=cluster).manifest.failures
+    assert study.results() == reference

@@ -28,7 +28,7 @@ def test_the_run_folder_opens_whole(stored, run_bench):
         {"linf": [8 / 255]},
     )
     assert (len(run.examples), len(run.history), len(run.samples)) == (80, 40, 2)
-    assert check(stored / "run", stored / "run", strict=True)
+    assert check(stored / "run", shutil.copytree(stored / "run", stored / "copy"), strict=True)
     assert run_bench("report", stored / "run").exit_code == 0
 
 

@@ -150,3 +150,14 @@ def test_a_study_runs_on_workers_that_share_the_gpus(digits, tmp_path):
     model = load_checkpoint(next(tmp_path.glob("out/checkpoints/*cross-entropy*seed0*")))
     row = done.results.query("method == 'cross-entropy' and seed == 0 and metric == 'clean_accuracy'")
     assert accuracy(model, digits.test, 256) == pytest.approx(row.value.item(), abs=0.005)
+
+
+def test_an_lstm_is_attacked_in_eval_mode():
+    class Sequence(torch.nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0][:, -1]
+
+    torch.manual_seed(0)
+    model, x = Sequence(5, 3, batch_first=True).cuda(), torch.rand(50, 6, 5, device="cuda")
+    result = evaluate(model, x, model(x).argmax(1), eps=0.5)
+    assert result.backward_passes and result.robust_accuracy[0] < 1

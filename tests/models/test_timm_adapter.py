@@ -68,3 +68,10 @@ def test_backbones_train_with_the_margin_losses(colours, train, assess, name):
 def test_an_unknown_name_brings_the_nearest():
     with pytest.raises(InputError, match="Did you mean 'resnet18'"):
         load_model("timm:resnt18")
+
+
+@pytest.mark.parametrize("name", ["levit_128s", "deit_tiny_distilled_patch16_224"])
+def test_a_model_with_two_heads_takes_its_weights(tmp_path, name):
+    net, x = timm.create_model(name, num_classes=3).eval(), torch.rand(1, 3, 224, 224)
+    torch.save(net.state_dict(), tmp_path / "tuned.pt")
+    assert load_model(f"timm:{name}", tmp_path / "tuned.pt").module.net.eval()(x).equal(net(x))

@@ -1,7 +1,11 @@
 import argparse
+import io
 import sys
 import types
+from datetime import datetime
 from pathlib import Path
+from unittest.mock import patch
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -157,3 +161,27 @@ def test_bad_exports(tmp_path):
 def test_weights_alone_ask_for_the_architecture():
     with pytest.raises(InputError, match=r"model\.py:build --weights best\.pt"):
         load_model("best.pt")
+
+
+@pytest.mark.parametrize(
+    "extra", [torch.__version__, np.float64(0.9), np.int64(3), np.arange(3), datetime(2020, 1, 1)]
+)
+def test_what_trainers_save_beside_the_weights(tmp_path, extra):
+    torch.save({"model": {"weight": torch.ones(2)}, "extra": extra}, tmp_path / "last.pt")
+    assert list(read_weights(tmp_path / "last.pt")) == ["model.weight"]
+
+
+def test_an_export_from_a_gpu_loads_on_a_cpu(tmp_path):
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.arange(3, device=x.device)
+
+    net, x, saved = Net(4, 3), torch.rand(2, 4), io.BytesIO()
+    with patch("torch.serialization.location_tag", lambda _: "cuda:0"):
+        torch.export.save(torch.export.export(net, (x,)), saved)
+    with ZipFile(saved) as source, ZipFile(tmp_path / "gpu.pt2", "w") as target:
+        contents = {name: source.read(name) for name in source.namelist()}
+        assert sum(b'{"type": "cpu", "index": null}' in content for content in contents.values()) >= 2
+        for name, content in contents.items():
+            target.writestr(name, content.replace(b'"cpu", "index": null', b'"cuda", "index": 0'))
+    assert load_model(str(tmp_path / "gpu.pt2")).module(x).allclose(net(x))

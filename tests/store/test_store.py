@@ -136,7 +136,7 @@ def test_a_run_uses_what_another_is_doing_and_waits_its_turn_at_the_folder(study
     missing = next((study.store / "evaluations").iterdir())
     missing.unlink()
     delivered = read_record(theirs).metadata
-    with ThreadPoolExecutor(1) as background, holding(study.out / ".lock"):
+    with ThreadPoolExecutor(1) as background, holding(study.folder / ".out.run-bench-lock"):
         with Store.open(study.store).claim(path.stem):
             running = background.submit(study.run, workers=1)
             time.sleep(0.5)

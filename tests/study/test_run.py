@@ -202,24 +202,24 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_a_loss_is_first_called_four_files_from_the_command(run_bench, tiny, saved, without_report):
-    stacks = []
+def test_a_loss_is_first_called_four_files_from_the_command(
+    run_bench, tiny, saved, without_report, monkeypatch
+):
+    stacks, cross_entropy = [], torch.nn.functional.cross_entropy
 
-    @register.loss("traced")
-    def traced():
-        def loss(model, x, y, *, progress):
-            stacks.append([frame.filename for frame in traceback.extract_stack(limit=30)])
-            return torch.nn.functional.cross_entropy(model(x), y, reduction="none")
+    def traced(*args, **options):
+        stacks.append([frame.filename for frame in traceback.extract_stack(limit=30)])
+        return cross_entropy(*args, **options)
 
-        return loss
-
-    assert run_bench(saved(tiny | {"methods": ["traced"], "seeds": 0}), "--workers=1").exit_code == 0
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", traced)
+    assert run_bench(saved(tiny | {"methods": ["cross-entropy"], "seeds": 0}), "--workers=1").exit_code == 0
     ours = list(
         dict.fromkeys(name.split("robustbench_lm/")[1] for name in stacks[0] if "robustbench_lm/" in name)
     )
-    assert ours[ours.index("cli/run.py") :] == [
+    assert ours[-5:] == [
         "cli/run.py",
         "study/run.py",
         "study/train.py",
         "training/loop.py",
+        "losses/basic.py",
     ]

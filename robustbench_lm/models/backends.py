@@ -1,0 +1,72 @@
+"""torch's global switches that decide how a model's arithmetic is done."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+_RECURRENT = ("lstm", "gru", "rnn")
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """Switch off TF32 and mkldnn's reduced precision for the block.
+
+    torch has an old and a new set of flags, and refuses to read the old ones, as `cudnn.flags` does, unless
+    the two agree. So both are set.
+    """
+    b: Any = torch.backends
+    owners = [
+        b,
+        b.cudnn,
+        b.cuda.matmul,
+        b.cudnn.conv,
+        b.cudnn.rnn,
+        b.mkldnn.matmul,
+        b.mkldnn.conv,
+        b.mkldnn.rnn,
+    ]
+    with ExitStack() as stack:
+        for owner in reversed(owners):
+            stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        with suppress(RuntimeError):  # the caller has set the new flags alone
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        try:
+            stack.callback(setattr, b.cudnn, "allow_tf32", b.cudnn.allow_tf32)
+        except RuntimeError:
+            stack.callback(setattr, b.cudnn, "allow_tf32", True)
+        torch.set_float32_matmul_precision("highest")
+        b.cudnn.allow_tf32 = False
+        for owner in owners:
+            owner.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Switch off cuDNN for the block, and leave its other flags as they are."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
+@contextmanager
+def direct_convolutions() -> Iterator[None]:
+    """Compute convolutions as plain sums of products. cuDNN and NNPACK may choose Winograd's method or an FFT."""
+    with without_cudnn(), torch.backends.nnpack.flags(enabled=False):
+        yield
+
+
+def is_recurrent(model: nn.Module) -> bool:
+    """Whether the model has an LSTM, GRU or RNN, also in TorchScript or in an exported graph."""
+
+    def recurrent(module: nn.Module) -> bool:
+        if isinstance(module, fx.GraphModule):
+            return any(f"aten.{name}" in module.code for name in _RECURRENT)
+        return isinstance(module, nn.RNNBase) or getattr(module, "original_name", "").lower() in _RECURRENT
+
+    return any(map(recurrent, model.modules()))

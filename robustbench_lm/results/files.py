@@ -1,0 +1,90 @@
+"""The files of a run folder, and how ours are told from a user's."""
+
+import gzip
+import json
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from robustbench_lm.dependencies import file_digest
+from robustbench_lm.results.schema import COLUMNS
+from robustbench_lm.store import PARTIAL, read_record, write_atomically
+
+Part = Literal["tables", "report", "checkpoints"]
+
+MANIFEST = "run.json"
+SAMPLES = "samples.safetensors"
+TABLES = {name: f"{name}.csv.gz" if name == "examples" else f"{name}.csv" for name in COLUMNS}
+TRACEBACKS = "tracebacks.txt"
+TRACEBACKS_HEADING = "Written by run-bench: the tracebacks of the trials that failed."
+#: There from the start of a command that would replace the folder's results, until it has done so.
+UNFINISHED = "run-bench-unfinished.txt"
+#: The folders in which INDEX lists the files that we wrote.
+FOLDERS: dict[str, Part] = {"figures": "report", "checkpoints": "checkpoints"}
+INDEX = ".written.json"
+
+#: Each file with its part of the folder, and text that it has if we wrote it.
+_SIGNED: dict[str, tuple[Part, str]] = {
+    MANIFEST: ("tables", '"suite_fingerprint"'),
+    **{file: ("tables", ",".join(COLUMNS[name])) for name, file in TABLES.items()},
+    SAMPLES: ("tables", '"robustbench_lm"'),
+    TRACEBACKS: ("tables", TRACEBACKS_HEADING),
+    UNFINISHED: ("tables", ""),
+    "report.html": ("report", "<footer>Made by robustbench-lm"),
+    "summary.md": ("report", "## How far to trust it"),
+    "leaderboard.tex": ("report", "% Written by run-bench"),
+}
+NAMES = (*_SIGNED, *FOLDERS)
+
+
+def our_files(folder: Path) -> dict[Path, Part]:
+    """Find the files in `folder` that we wrote, by their content, each with its part."""
+    found: dict[Path, Part] = dict.fromkeys(folder.glob(PARTIAL), "tables")
+    found |= {folder / name: part for name, (part, _) in _SIGNED.items() if is_ours(folder / name)}
+    for name, part in FOLDERS.items():
+        index = read_index(folder / name)
+        paths = [
+            path
+            for path in (folder / name).glob("*")
+            if path.name in index and _is_as_written(path, index[path.name])
+        ]
+        found |= dict.fromkeys([*paths, *(folder / name).glob(PARTIAL), *(folder / name).glob(INDEX)], part)
+    return found
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a file at the top of a run folder is there, and has the text that we write in it."""
+    with (
+        suppress(OSError, EOFError, zlib.error),
+        (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file,
+    ):
+        return _SIGNED[path.name][1].encode() in file.read(4096 if path.name in TABLES.values() else -1)
+    return False
+
+
+def _is_as_written(path: Path, entry: Any) -> bool:
+    """Whether a figure has its listed digest, or a checkpoint its listed stamp or else its own checksum."""
+    if not isinstance(entry, dict):
+        return file_digest(path) == entry
+    return entry.get("stamp") == stamp(path) or read_record(path) is not None
+
+
+def stamp(path: Path) -> list[int]:
+    """A file's size and time of modification."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    """The entry for each file that the last run wrote in `figures` or `checkpoints`."""
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+        return dict(index["files"]) if index["format"] == 1 else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def write_index(folder: Path, files: dict[str, Any]) -> None:
+    if files:
+        write_atomically(folder / INDEX, json.dumps({"format": 1, "files": files}).encode())
