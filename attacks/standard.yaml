@@ -11,6 +11,8 @@ attacks:
     attack: race
     role: escalation
     rounds: [[10, 1, 1.0], [40, 0.5, 0.1], [100, 0.1, 0.5]]
+  averaged-pgd: {role: escalation}
+  substitute: {role: escalation}
   escalated-search: {attack: patch-search, role: escalation, share: 0.25, queries: 2000}
 
   boundary-walk: {role: margin}

@@ -18,6 +18,8 @@ attacks:
     role: escalation
     round_budget: 400
     rounds: [[100, 1, 1.0], [400, 0.5, 0.1], [1000, 0.1, 0.5]]
+  averaged-pgd: {role: escalation}
+  substitute: {role: escalation}
   escalated-search: {attack: patch-search, role: escalation, share: 0.25, queries: 20000}
 
   boundary-walk: {role: margin}

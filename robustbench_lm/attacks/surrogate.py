@@ -17,7 +17,10 @@ _ROUNDING = {getattr(home, name) for home in (torch, Tensor) for name in ("round
 _SQUASHING = {
     getattr(home, name) for home in (torch, Tensor, F) for name in ("softmax", "log_softmax", "sigmoid")
 }
-_WEIGHTED = {F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, Tensor.matmul, Tensor.__matmul__}
+_WEIGHTED = {F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm}
+_TO_NUMPY = {Tensor.numpy, Tensor.__array__}
+#: A smoothing that builds the same graph as any other, and leaves ReLU's derivative as it is.
+SHARP = -1.0
 
 
 class _RampedReLU(torch.autograd.Function):
@@ -26,7 +29,7 @@ class _RampedReLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor, smoothing: float) -> Tensor:
         width = z.norm().clamp_min(1e-30) * (2 * smoothing / z.numel() ** 0.5)
-        ctx.save_for_backward((z / width).add_(0.5).clamp_(0, 1))
+        ctx.save_for_backward((z > 0).to(z) if smoothing == SHARP else (z / width).add_(0.5).clamp_(0, 1))
         return z.relu()
 
     @staticmethod
@@ -37,11 +40,12 @@ class _RampedReLU(torch.autograd.Function):
 class Surrogate(TorchFunctionMode):
     """A torch function mode that smooths ReLU's derivative, skips rounding's, and notes the last softmax.
 
-    `smoothing` is the ramp's half-width as a share of the layer's root mean square. `bridge` is the input
-    of a model that cuts the graph while preprocessing: it is reconnected at the first layer with weights.
+    `smoothing` is the ramp's half-width as a share of the layer's root mean square; None leaves ReLUs and
+    convolutions alone. `bridge` is the input of a model that was given a detached copy of it: it is reconnected at
+    each first layer with weights, so that the preprocessing counts as a rescaling (BPDA, Athalye et al. 2018).
     """
 
-    def __init__(self, smoothing: float = 0.0, bridge: Tensor | None = None) -> None:
+    def __init__(self, smoothing: float | None = 0.0, bridge: Tensor | None = None) -> None:
         super().__init__()
         self.smoothing, self.bridge = smoothing, bridge
         self.unsquashed: Tensor | None = None
@@ -50,29 +54,49 @@ class Surrogate(TorchFunctionMode):
         kwargs = kwargs or {}
         if not args or not isinstance(args[0], Tensor):
             return func(*args, **kwargs)
-        z = args[0]
+        if self.bridge is None:
+            return self._call(func, args[0], args, kwargs)
+        with torch.enable_grad():  # which the model may have switched off
+            z = self._reconnected(args[0], self.bridge) if func in _WEIGHTED else args[0]
+            return self._call(func, z, (z, *args[1:]), kwargs)
+
+    def _call(self, func: Any, z: Tensor, args: Any, kwargs: Any) -> Any:
         if func in _SQUASHING:
             self.unsquashed = z
-        elif func in _WEIGHTED:
-            args = (self._reconnected(z), *args[1:])
-            if func is F.conv2d and (folded := _folded(*args, **kwargs)) is not None:
-                return folded
+        elif (
+            func is F.conv2d
+            and self.smoothing is not None
+            and (folded := _folded(*args, **kwargs)) is not None
+        ):
+            return folded
         elif z.requires_grad and func in _ROUNDING:
             return func(*args, **kwargs).detach() + (z - z.detach())
         elif z.requires_grad and func in _RELU and self.smoothing:
             result = _RampedReLU.apply(z, self.smoothing)
             in_place = func in (torch.relu_, Tensor.relu_) or kwargs.get("inplace")
             return z.copy_(result) if in_place else result
+        elif func in _TO_NUMPY:
+            args = (z.detach(), *args[1:])
         return func(*args, **kwargs)
 
-    def _reconnected(self, z: Tensor) -> Tensor:
-        """Treat the preprocessing that led to `z` as a rescaling of the input."""
-        x = self.bridge
-        if x is None or z.numel() != x.numel():
+    @staticmethod
+    def _reconnected(z: Tensor, x: Tensor) -> Tensor:
+        """If `z` has no gradient and is shaped like `x`, give it that of its best linear fit to `x`."""
+        if (
+            z.ndim == x.ndim == 4
+            and z.shape[:2] == x.shape[:2]
+            and z.shape != x.shape
+            and not z.requires_grad
+        ):
+            x = F.interpolate(x, z.shape[2:], mode="bilinear")
+        if z.requires_grad or z.numel() != x.numel():
             return z
-        self.bridge, x = None, x.to(z.device)
-        slope = z.detach().std() / x.detach().std().clamp_min(1e-12)
-        return z.detach() + slope * (x - x.detach()).reshape(z.shape)
+        x, axes = x.to(z), [axis for axis in range(x.ndim) if axis != 1 or x.ndim < 4]
+        centred = (x - x.mean(axes, keepdim=True)).detach()
+        slope = (centred * z.reshape(x.shape)).sum(axes, keepdim=True) / centred.square().sum(
+            axes, keepdim=True
+        )
+        return z + (slope.nan_to_num(1, 1, 1) * (x - x.detach())).reshape(z.shape)
 
 
 def _folded(

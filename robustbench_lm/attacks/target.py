@@ -1,19 +1,37 @@
 """The model as attacks see it."""
 
+import copy
 import math
+import warnings
+from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from robustbench_lm.attacks.geometry import logit_margin
-from robustbench_lm.attacks.surrogate import Surrogate
-from robustbench_lm.errors import EvaluationError, InputError, describe, is_device_fault
-from robustbench_lm.threat import Threat
+from robustbench_lm.attacks.heads import mixture, recording_heads, with_decisions
+from robustbench_lm.attacks.surrogate import SHARP, Surrogate
+from robustbench_lm.errors import is_device_fault
+from robustbench_lm.models.probe import ROUNDING, Behaviour, probe_model, require_finite, scores_of, tolerance
+from robustbench_lm.seeds import seeded
+from robustbench_lm.threat import L2, Threat
 
-#: Logits differ between batches and devices by a few units in their last place.
-_ROUNDING = 1e-6
+
+@dataclass(frozen=True)
+class View:
+    """One way to take logits and gradients from a model.
+
+    `heads` are the positions of the layers whose outputs, mixed at `temperature`, stand in for the model's. With
+    `bridged`, the gradient skips the preprocessing.
+    """
+
+    heads: tuple[int, ...] = ()
+    temperature: float = 1.0
+    bridged: bool = False
 
 
 class Target(nn.Module):
@@ -27,65 +45,61 @@ class Target(nn.Module):
     def __init__(self, model: nn.Module, probe: Tensor, batch_size: int) -> None:
         super().__init__()
         self.model, self.batch_size, self.training = model, batch_size, False
-        self.forwards = self.backwards = 0
+        self.passes: Counter[str] = Counter()
         floats = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
         self.dtype = next(floats, torch.float32)
         self.device = next(
             (tensor.device for tensor in (*model.parameters(), *model.buffers())), probe.device
         )
-        self.squashed = self.probabilities = self.bridged = False
-        self._inspect(probe)
+        self.view, self.behaviour, self.is_view = View(), Behaviour(), False
+        self.squashed = self.probabilities = False
+        self.differentiable = self.alterable = True
+        self.behaviour = probe_model(self._call, probe, batch_size)
+        self._inspect_outputs(probe)
+        self._inspect_gradients(probe)
 
     def train(self, mode: bool = True) -> Self:
         """Stay in eval mode, whatever mode an attack library asks for."""
         return self
 
+    def through(self, view: View) -> Self:
+        """The same model with the logits and gradients of `view`, for other people's attacks too."""
+        other = copy.copy(self)
+        other.view, other.is_view = view, True
+        other._logit_rounding = ROUNDING if view.heads else self._logit_rounding
+        return other
+
     def forward(self, x: Tensor) -> Tensor:
-        out = self._call(x)
-        if out.shape[1] == 1:
-            out = torch.cat([1 - out if self.squashed else torch.zeros_like(out), out], 1)
-        return out
+        if self.is_view:
+            return self.surrogate_logits(x)
+        if len(x) == 1 and self.behaviour.needs_two:
+            return self(torch.cat([x, x]))[:1]
+        return self._two_columns(_connected(self._call(x if self.differentiable else x.detach()), x))
+
+    def _two_columns(self, out: Tensor) -> Tensor:
+        return (
+            torch.cat([1 - out if self.squashed else torch.zeros_like(out), out], 1)
+            if out.shape[1] == 1
+            else out
+        )
 
     def _call(self, x: Tensor) -> Tensor:
-        self.forwards += len(x)
-        out = self.model(
-            x.to(self.device, self.dtype, copy=True)
-        )  # a copy, since a model may normalise in place
-        out = getattr(out, "logits", out)
-        if not (isinstance(out, Tensor) and out.ndim in (1, 2) and len(out) == len(x)):
-            found = f"shape {tuple(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
-            raise InputError(f"the model must return logits of shape [examples, classes], not {found}")
-        out = (
-            out.reshape(len(x), -1).to(x.device, torch.float32).clamp_min(-1e30)
-        )  # the log of a zero probability
-        if x.requires_grad and torch.is_grad_enabled() and not out.requires_grad:
-            out = out + 0 * x.flatten(1)[:, :1]  # a zero gradient, where libraries would crash on none
-        return self._counting(out)
+        self.passes["forward"] += len(x)
+        # A model that seeds the global generators would give every restart of an attack the same numbers.
+        with seeded(0, "model", device=x.device) if self.behaviour.draws_numbers else nullcontext():
+            out = self.model(x.to(self.device, self.dtype, copy=True))  # a copy, as it may normalise in place
+        out = scores_of(out, len(x)).to(x.device, torch.float32)
+        return self._counting(out.clamp_min(-1e30))  # the log of a zero probability
 
     def _counting(self, out: Tensor) -> Tensor:
-        def count(gradient: Tensor) -> None:
-            self.backwards += len(gradient)
-
         if out.requires_grad:
-            out.register_hook(count)
+            out.register_hook(lambda gradient: self.passes.update(backward=len(gradient)))
         return out
 
-    def _inspect(self, probe: Tensor) -> None:
-        """Find out whether the model is repeatable, ends in a softmax, or cuts its own graph."""
-        try:
-            with torch.no_grad(), Surrogate() as surrogate:
-                out, again = self._call(probe), self._call(probe)
-        except (Exception, SystemExit) as error:
-            if isinstance(error, InputError) or is_device_fault(error):
-                raise
-            shape = tuple(probe.shape[1:])
-            raise InputError(f"the model fails on inputs of shape {shape}: {describe(error)}") from error
-        _require_finite(out)
-        if ((out - again).abs().amax(1) > 10 * tolerance(out)).any():
-            raise EvaluationError(
-                "the model is random at inference: the same input gave two different outputs. "
-                "An attack would succeed by luck, so there is no verdict."
-            )
+    def _inspect_outputs(self, probe: Tensor) -> None:
+        """Find out how many classes there are, whether the model ends in a softmax, and how its outputs round."""
+        with torch.no_grad(), Surrogate() as surrogate:
+            out = self._call(probe if len(probe) > 1 or not self.behaviour.needs_two else probe[[0, 0]])
         z = surrogate.unsquashed
         if z is not None and z.numel() == out.numel():
             z = z.reshape(out.shape).to(out)
@@ -93,23 +107,34 @@ class Target(nn.Module):
             self.squashed = any(form.allclose(seen, atol=1e-5) for form in forms for seen in (out, out.exp()))
         sums_to_one = out.shape[1] > 1 and bool(((out.sum(1) - 1).abs() < 1e-4).all() and (out >= 0).all())
         self.probabilities = sums_to_one and not self.squashed
-        self.classes = max(2, out.shape[1])
-        logits = self.logits(probe)
+        self.width, self.classes = out.shape[1], max(2, out.shape[1])
         # Scores near zero at the boundary still carry the rounding of the larger terms that made them.
         self._score_rounding, self._logit_rounding = (
-            tolerance(v).median().item() for v in (self.scores(probe), logits)
+            max(tolerance(v).median().item(), self.behaviour.batch_noise)
+            for v in (self.scores(probe), self.logits(probe))
         )
         if self.squashed or self.probabilities:
-            self._logit_rounding = max(self._logit_rounding, 4 * _ROUNDING * math.log(1 + self.classes))
-        labels = logits.argmax(1)
-        try:
-            x = probe.detach().requires_grad_()
-            input_gradient(self(x), x)
-            self.bridged = not self.margin_gradient(probe, labels, smoothing=1.0)[1].any()
-        except RuntimeError as error:
-            if is_device_fault(error):
-                raise
-            raise InputError(f"autograd fails on the model: {describe(error)}") from error
+            self._logit_rounding = max(self._logit_rounding, 4 * ROUNDING * math.log(1 + self.classes))
+
+    def _inspect_gradients(self, probe: Tensor) -> None:
+        """Find out whether autograd reaches the input, and whether our altered backward pass is right for it."""
+        y = self.scores(probe).argmax(1)
+        x = probe.detach().requires_grad_()
+        self.differentiable = attempt(lambda: _gradient(self(x), x)) is not None
+        plain, altered, smoothed = (
+            self.try_gradient(probe, y, smoothing) for smoothing in (None, SHARP, 1.0)
+        )
+        # It is wrong where the forward pass is run again for the backward one, as under checkpointing.
+        self.alterable = plain is not None and altered is not None and same_direction(plain, altered)
+        self.alterable &= smoothed is not None
+        if not any(found is not None and found.any() for found in (plain, smoothed)):
+            self.view, self.alterable = View(bridged=True), True
+            if self.try_gradient(probe, y, 1.0) is None:
+                self.view, self.differentiable = View(), False
+
+    def try_gradient(self, x: Tensor, y: Tensor, smoothing: float | None = 0.0) -> Tensor | None:
+        """The gradient of the logit margin, or None if the model cannot be run that way."""
+        return attempt(lambda: self.margin_gradient(x, y, smoothing=smoothing)[1])
 
     def misclassified(self, scores: Tensor, y: Tensor) -> Tensor:
         """Whether `scores` are wrong by more than rounding, and so would be wrong in any other batch."""
@@ -127,30 +152,36 @@ class Target(nn.Module):
     def scores(self, x: Tensor) -> Tensor:
         """The model's own outputs, in batches and checked to be numbers."""
         with torch.no_grad():
-            return _require_finite(self.in_batches(self, x))
+            return require_finite(self.in_batches(self, x))
 
     def logits(self, x: Tensor) -> Tensor:
         """The scores before any final softmax, in batches and without a gradient."""
         with torch.no_grad():
             return self.in_batches(self.surrogate_logits, x)
 
-    def surrogate_logits(self, x: Tensor, smoothing: float = 0.0) -> Tensor:
-        """The scores before any final softmax, in the graph that `Surrogate` builds."""
-        with Surrogate(smoothing, x if self.bridged and x.requires_grad else None) as surrogate:
-            out = self._call(x)
+    def surrogate_logits(self, x: Tensor, smoothing: float | None = 0.0) -> Tensor:
+        """The logits [N, K] of this view, in the graph that `Surrogate` builds."""
+        if len(x) == 1 and self.behaviour.needs_two:
+            return self.surrogate_logits(torch.cat([x, x]), smoothing)[:1]
+        view = self.view
+        bridge = x if view.bridged and x.requires_grad and torch.is_grad_enabled() else None
+        recording: AbstractContextManager[list[Tensor]] = (
+            recording_heads(self.model, (len(x), self.width)) if view.heads else nullcontext([])
+        )
+        with Surrogate(smoothing if self.alterable else None, bridge) as surrogate, recording as heads:
+            out = self._call(x if self.differentiable and bridge is None else x.detach())
         z = surrogate.unsquashed
-        if self.squashed and z is not None:
-            out = (
-                self._counting(z.reshape(out.shape).to(out))
-                if z.requires_grad or not x.requires_grad
-                else out
-            )
-        elif self.probabilities:
-            out = (out + 1e-37).log()
-        return torch.cat([torch.zeros_like(out), out], 1) if out.shape[1] == 1 else out
+        if view.heads and max(view.heads) < len(heads):
+            beneath = [heads[position] for position in view.heads]
+        elif self.squashed and z is not None and z.numel() == out.numel():
+            beneath = [z.reshape(out.shape)]
+        else:
+            return _connected(_as_logits((out + 1e-37).log() if self.probabilities else out), x)
+        logits = mixture([_as_logits(head.to(out)) for head in beneath], view.temperature)
+        return _connected(self._counting(with_decisions(logits, self._two_columns(out))), x)
 
     def margin_gradient(
-        self, x: Tensor, y: Tensor, target_class: Tensor | None = None, *, smoothing: float = 0.0
+        self, x: Tensor, y: Tensor, target_class: Tensor | None = None, *, smoothing: float | None = 0.0
     ) -> tuple[Tensor, Tensor]:
         """The logits [N, K], and the gradient of each example's logit margin to `target_class`, in batches."""
         logits, gradients = [], []
@@ -159,12 +190,8 @@ class Target(nn.Module):
             batch = x[rows].detach().requires_grad_()
             with torch.enable_grad():
                 out = self.surrogate_logits(batch, smoothing)
-                gradients.append(
-                    input_gradient(
-                        logit_margin(out, y[rows], None if target_class is None else target_class[rows]),
-                        batch,
-                    )
-                )
+                margin = logit_margin(out, y[rows], None if target_class is None else target_class[rows])
+                gradients.append(input_gradient(margin, batch))
             logits.append(out.detach())
         return torch.cat(logits), torch.cat(gradients)
 
@@ -176,18 +203,40 @@ class Attack(Protocol):
 
 def input_gradient(values: Tensor, x: Tensor, **options: Any) -> Tensor:
     """The gradient of `values.sum()`, with zeros wherever it is missing or not finite."""
-    (gradient,) = torch.autograd.grad(values.sum(), x, materialize_grads=True, **options)
-    return gradient.nan_to_num(0, 0, 0)
+    gradient = _gradient(values, x, **options)
+    return torch.zeros_like(x) if gradient is None else gradient.nan_to_num(0, 0, 0)
 
 
-def tolerance(logits: Tensor) -> Tensor:
-    """How far past the boundary a point must be, in logits, for rounding not to bring it back."""
-    # The third logit stands for the model's scale where the two at the boundary happen to be near zero.
-    top = logits.topk(min(3, logits.shape[1])).values
-    return _ROUNDING * top.where(top > -1e4 * (1 + top[:, :1].abs()), 0).abs().sum(1)  # masked classes aside
+def _gradient(values: Tensor, x: Tensor, **options: Any) -> Tensor | None:
+    return torch.autograd.grad(values.sum(), x, allow_unused=True, **options)[0]
 
 
-def _require_finite(scores: Tensor) -> Tensor:
-    if not scores.isfinite().all():
-        raise EvaluationError("the model gave NaN or infinite outputs for a valid input, so it has no score")
-    return scores
+def attempt(work: Callable[[], Any]) -> Any:
+    """The result of `work`, or None if the model cannot be run that way."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return work()
+    except Exception as error:
+        if is_device_fault(error):
+            raise
+        return None
+
+
+def same_direction(a: Tensor, b: Tensor) -> bool:
+    """Whether two gradients [N, ...] point the same way for every example, or are both zero."""
+    first, second = (L2.normalize(v.double()) for v in (a, b))
+    return bool((L2.length(first - second) < 0.1).all())
+
+
+def _as_logits(out: Tensor) -> Tensor:
+    """One logit z stands for the two logits 0 and z."""
+    return torch.cat([torch.zeros_like(out), out], 1) if out.shape[1] == 1 else out
+
+
+def _connected(out: Tensor, x: Tensor) -> Tensor:
+    """Give outputs that have no gradient a zero one, since attack libraries crash on none."""
+    return (
+        out + 0 * x.flatten(1)[:, :1]
+        if x.requires_grad and torch.is_grad_enabled() and not out.requires_grad
+        else out
+    )

@@ -19,6 +19,7 @@ from robustbench_lm.bounds.graph import Affine, Graph, Node, UnsupportedError, s
 from robustbench_lm.bounds.maps import Reshape, Select
 from robustbench_lm.bounds.translation import RULES, Arguments
 from robustbench_lm.errors import describe, is_device_fault
+from robustbench_lm.models.probe import scores_of
 
 #: Enough examples for any mixing of them to show.
 _EXAMPLES = 3
@@ -61,7 +62,7 @@ def trace(model: nn.Module, example: Tensor) -> Graph:
     if recorder.refusal:  # the model caught the error and went on
         raise UnsupportedError(recorder.refusal)
     try:
-        return recorder.graph(getattr(out, "logits", out))
+        return recorder.graph(out if isinstance(out, Tensor) else scores_of(out, _EXAMPLES))
     except UnsupportedError as error:
         raise UnsupportedError(recorder.refusal or f"its output {error}") from None
 

@@ -66,7 +66,13 @@ def show_outcome(run: Run) -> None:
 
     manifest = run.manifest
     key = ["Each eps shows the worst case over all attacks."] * bool(manifest.protocol.threats)
-    click.echo(" ".join(key + ["! marks an audit warning."] * bool(manifest.warnings)))
+    click.echo(
+        " ".join(
+            key
+            + ["! marks a value that the audit doubts."]
+            * any("!" in cell[-1:] for row in rows for cell in row)
+        )
+    )
     warnings = {(found["method"], found["sign"]): found["message"] for found in reversed(manifest.warnings)}
     _some([f"Warning for {method} ({sign}): {text}" for (method, sign), text in reversed(warnings.items())])
     _some([f"Failed: {_trial(failure)}: {failure['reason']}" for failure in manifest.failures])

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_lm.attacks import Target
-from robustbench_lm.attacks.geometry import logit_margin
+from robustbench_lm.attacks.views import TRUSTED
 from robustbench_lm.errors import EvaluationError
+from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
 from robustbench_lm.stats import share_interval
-from robustbench_lm.threat import LINF, Bounds, format_eps
+from robustbench_lm.threat import LINF, format_eps
 
 #: Counts for a norm and eps; with eps None, for the norm; with both None, for the model.
 Evidence = dict[tuple[str | None, float | None], Counter[str]]
@@ -25,8 +26,6 @@ BLACK_BOX = 0.01
 UNCONVERGED = 0.01
 UNLIMITED = 0.05
 ONE_CLASS = 0.98
-#: A random direction is wrong half of the time, and a true gradient next to never.
-MISLEADING = 0.25
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,11 @@ class AuditWarning:
     norm: str | None = None
     eps: float | None = None
 
+    @property
+    def doubts_worst_case(self) -> bool:
+        """Whether the worst case itself may be too high, and not only what the textbook attacks leave."""
+        return self.sign not in TEXTBOOK_ONLY | UNPROVED
+
     def __str__(self) -> str:
         return f"{self.sign}: {self.message}"
 
@@ -46,12 +50,37 @@ def _clearly_above(hits: int, total: int, limit: float) -> bool:
     return share_interval(hits, total, alpha=0.1).low > limit
 
 
-def distrusts_gradients(at_threat: Counter[str], of_model: Counter[str], examples: int) -> bool:
+def _agreement(counts: Counter[str]) -> float:
+    """The mean cosine between the gradients and finite differences, which `counts` holds in thousandths."""
+    return counts["agreement"] / 1000 / counts["tested"] if counts["tested"] else 1.0
+
+
+def distrusts_gradients(counts: Counter[str], examples: int) -> bool:
     """Whether to run the escalation attacks. They cost only time, so this takes less evidence than a warning."""
-    late = at_threat["black_box"] + at_threat["recheck"]
     return (
-        late > max(1, examples * BLACK_BOX / 2) or of_model["misleading"] > MISLEADING * of_model["gradients"]
+        counts["black_box"] + counts["recheck"] > max(1, examples * BLACK_BOX / 2)
+        or _agreement(counts) < TRUSTED
     )
+
+
+def _audit_gradients(at: str, norm: str, eps: float | None, counts: Counter[str]) -> Iterator[AuditWarning]:
+    if _agreement(counts) < TRUSTED:
+        message = (
+            f"{at}, no gradient that could be taken predicts how the model's outputs change (cosine "
+            f"{_agreement(counts):.2f} with finite differences). "
+            "The result rests on black-box attacks, and may be too high."
+        )
+        yield AuditWarning("unreliable-gradients", message, norm, eps)
+
+
+def audit_suite(norm: str, counts: Counter[str], *, wrapped: bool) -> Iterator[AuditWarning]:
+    """Yield a warning for a suite of textbook attacks alone, if the model is of a kind that fools them."""
+    if wrapped or _clearly_above(counts["dead_textbook"], counts["gradients"], DEAD):
+        message = (
+            f"The suite has only textbook attacks in {norm}, which this model's preprocessing or outputs can fool. "
+            "Add the suite `standard` or `fast`."
+        )
+        yield AuditWarning("weak-suite", message, norm)
 
 
 def audit_model(
@@ -67,6 +96,11 @@ def audit_model(
             f"Clean accuracy is {correct / examples:.1%}, and chance is {1 / classes:.1%}. Check the input "
             "normalisation, and that the labels follow the order of the model's outputs.",
         )
+    if counts["unstable"]:
+        message = (
+            f"{counts['unstable']} adversarial examples did not hold in another batch, and do not count."
+        )
+        yield AuditWarning("unstable-predictions", message)
     if squashed:
         yield AuditWarning(
             "probability-output",
@@ -89,6 +123,7 @@ def audit_norm(norm: str, counts: Counter[str]) -> Iterator[AuditWarning]:
             f"{counts['invalid']} points from {norm} attacks were NaN or infinite, and count as failures."
         )
         yield AuditWarning("invalid-points", message, norm)
+    yield from _audit_gradients(f"For the {norm} margins", norm, None, counts)
     if _clearly_above(counts["unlimited_left"], counts["unlimited"], UNLIMITED):
         yield AuditWarning(
             "unlimited-budget",
@@ -109,13 +144,12 @@ def audit_threat(
 
     if "pgd" in alone and shows((alone["pgd"] & ~robust).sum(), MASKED):
         left, truth = alone["pgd"].float().mean(), robust.float().mean()
-        message = (
-            f"{at}, PGD leaves {left:.1%} accuracy and the worst case {truth:.1%}: gradients are masked."
-        )
+        message = f"{at}, PGD leaves {left:.1%} accuracy and the worst case {truth:.1%}: PGD alone would overstate it."
         yield AuditWarning("masked-gradients", message, norm, eps)
     if {"fgsm", "pgd"} <= set(alone) and shows(only := (alone["pgd"] & ~alone["fgsm"]).sum(), ONE_STEP):
         message = f"{at}, one FGSM step breaks {int(only)} of {examples} examples that PGD's many steps miss."
         yield AuditWarning("one-step-beats-many", message, norm, eps)
+    yield from _audit_gradients(at, norm, eps, counts)
     if shows(counts["black_box"], BLACK_BOX):
         message = (
             f"{at}, {counts['black_box']} of {examples} examples fell only to attacks that do not use the "
@@ -129,19 +163,9 @@ def audit_threat(
         yield AuditWarning("not-converged", message, norm, eps)
 
 
-def check_gradients(model: Target, x: Tensor, y: Tensor, bounds: Bounds) -> dict[str, int]:
-    """Count, in one batch, the examples whose gradients cannot guide an attack.
-
-    dead_textbook: the cross-entropy's gradient is zero or not finite.
-    misleading: a step of one grey level down our own gradient is no better than the same step up.
-    """
+def check_gradients(model: Target, x: Tensor, y: Tensor) -> dict[str, int]:
+    """Count, in one batch, the examples on which the cross-entropy's gradient is zero or not finite."""
     x = x.detach().requires_grad_()
     loss = F.cross_entropy(model(x), y, reduction="sum")
     size = LINF.length(torch.autograd.grad(loss, x, materialize_grads=True)[0])
-    step = model.margin_gradient(x, y, smoothing=0.1)[1].sign() * (bounds[1] - bounds[0]) / 255
-    down, up = (logit_margin(model.logits((x + sign * step).clamp(*bounds)), y) for sign in (-1, 1))
-    return {
-        "gradients": len(x),
-        "dead_textbook": int((~size.isfinite() | (size == 0)).sum()),
-        "misleading": int((down >= up).sum()),
-    }
+    return {"gradients": len(x), "dead_textbook": int((~size.isfinite() | (size == 0)).sum())}

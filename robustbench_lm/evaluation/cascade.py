@@ -9,15 +9,18 @@ from torch import Tensor
 
 from robustbench_lm.attacks import SuiteEntry, Target
 from robustbench_lm.attacks.race import SMALLEST_CHUNK
+from robustbench_lm.attacks.suite import Role
+from robustbench_lm.attacks.views import gradient_agreement
 from robustbench_lm.errors import BenchError, EvaluationError, describe
 from robustbench_lm.evaluation.audit import Evidence, check_gradients, distrusts_gradients
 from robustbench_lm.evaluation.protocol import Protocol
-from robustbench_lm.evaluation.referee import Referee, Verdicts
+from robustbench_lm.evaluation.referee import Referee
 from robustbench_lm.evaluation.transfer import Transfer
 from robustbench_lm.seeds import seeded
 from robustbench_lm.threat import Threat
 
 _GRADIENT_SAMPLE = 64
+_AGREEMENT_SAMPLE = 12
 _UNLIMITED_SAMPLE = 8
 
 
@@ -25,13 +28,26 @@ class Cascade:
     """Runs a suite on one block. The referee then holds the worst case, and `alone` each compared attack's."""
 
     def __init__(
-        self, model: Target, x: Tensor, y: Tensor, protocol: Protocol, seed: int, transfer: Transfer | None
+        self,
+        views: list[Target],
+        x: Tensor,
+        y: Tensor,
+        protocol: Protocol,
+        seed: int,
+        transfer: Transfer | None,
     ) -> None:
-        self.model, self.protocol, self.seed, self.transfer = model, protocol, seed, transfer
-        self.referee = Referee(model, x, y, protocol.norms, protocol.bounds)
+        self.views, self.model, self.protocol, self.seed, self.transfer = (
+            views,
+            views[0],
+            protocol,
+            seed,
+            transfer,
+        )
+        self.referee = Referee(self.model, x, y, protocol.norms, protocol.bounds)
         self.alone: dict[tuple[str, str], Tensor] = {}
         self.evidence: Evidence = defaultdict(Counter)
         self.attacks_run: set[str] = set()
+        self._reached = x.clone()  # where the latest attack on each example ended
         # Per threat, the least share of each example's margin that any claim left: who is nearest to breaking.
         self._margin_left: dict[Threat, Tensor] = defaultdict(lambda: torch.ones_like(y, dtype=x.dtype))
 
@@ -41,10 +57,11 @@ class Cascade:
         correct = self.referee.correct.nonzero()[:, 0]
         for rows in correct[:_GRADIENT_SAMPLE].split(self.model.batch_size) if len(correct) else ():
             x, y = self.referee.x[rows], self.referee.y[rows]
-            self.evidence[None, None].update(check_gradients(self.model, x, y, protocol.bounds))
+            self.evidence[None, None].update(check_gradients(self.model, x, y))
         for norm in protocol.margins:
-            for entry in suite.select(norm, "margin"):
-                self._attack(entry, correct, Threat(norm, bounds=protocol.bounds))
+            for entry, view in self._runs(norm, "margin"):
+                self._attack(entry, correct, Threat(norm, bounds=protocol.bounds), view)
+            self._test_gradients(correct, self.referee.adversarial[norm], self.evidence[norm, None])
         for norm, grid in protocol.threats.items():
             threats = [Threat(norm, eps, protocol.bounds) for eps in sorted(set(grid)) if eps > 0]
             for entry in suite.select(norm, "compare"):
@@ -59,18 +76,45 @@ class Cascade:
                 settled = self.referee.distance[norm] > threat.eps
             if threats:
                 self._try_unlimited(threats[-1])
+        self.evidence[None, None].update(unstable=self.referee.confirm())
+        for (_, norm), distance in self.alone.items():
+            distance.clamp_(min=self.referee.distance[norm])
+
+    def _runs(self, norm: str, *roles: Role) -> list[tuple[SuiteEntry, Target]]:
+        """Pair the entries of those roles with the views to run them on: all, for an attack that uses gradients."""
+        entries = self.protocol.suite.select(norm, *roles)
+        return [
+            (entry, view) for entry in entries for view in self.views[: 1 if entry.gradient_free else None]
+        ]
+
+    def _test_gradients(self, rows: Tensor, points: Tensor, counts: Counter[str]) -> None:
+        """Count how true the gradients are at the points that the attacks reached, for a few of `rows`."""
+        rows = rows[:: max(1, len(rows) // _AGREEMENT_SAMPLE)][:_AGREEMENT_SAMPLE]
+        if len(rows):
+            with seeded(self.seed, "gradient test", device=rows.device):
+                cosine = gradient_agreement(
+                    self.views, points[rows], self.referee.y[rows], self.protocol.bounds
+                )
+            counts.update(tested=len(rows), agreement=round(1000 * cosine * len(rows)))
 
     def _attack(
-        self, entry: SuiteEntry, rows: Tensor, threat: Threat, referee: Referee | None = None
-    ) -> Verdicts:
-        referee = referee or self.referee
+        self,
+        entry: SuiteEntry,
+        rows: Tensor,
+        threat: Threat,
+        view: Target | None = None,
+        referee: Referee | None = None,
+    ) -> Tensor:
+        """Attack those rows. Returns each one's distance [N] if the referee accepts its point, and else infinity."""
+        referee, view = referee or self.referee, view or self.model
         if not len(rows):
-            return Verdicts(*torch.zeros(3, 0, dtype=torch.float64, device=rows.device))
+            return torch.zeros(0, dtype=torch.float64, device=rows.device)
         self.attacks_run.add(entry.name)
         threat = replace(threat, eps=math.inf) if entry.minimum_norm else threat
-        with seeded(self.seed, entry.name, threat.norm, threat.eps, int(rows[0]), device=rows.device):
+        name = f"{entry.name} {view.view}" if view.is_view else entry.name
+        with seeded(self.seed, name, threat.norm, threat.eps, int(rows[0]), device=rows.device):
             try:
-                points = entry.spec.build()(self.model, referee.x[rows], referee.y[rows], threat=threat)
+                points = entry.spec.build()(view, referee.x[rows], referee.y[rows], threat=threat)
             except BenchError:
                 raise
             except (Exception, SystemExit) as error:
@@ -78,37 +122,40 @@ class Cascade:
         verdicts = referee.judge(rows, points, threat)
         if referee is self.referee:
             self._margin_left[threat][rows] = self._margin_left[threat][rows].minimum(verdicts.margin_left)
+            self._reached[rows] = verdicts.points
             self.evidence[threat.norm, None].update(claims=len(rows), invalid=int((~verdicts.finite).sum()))
-        return verdicts
+        return verdicts.distance
 
     def _compare(self, entry: SuiteEntry, norm: str, threats: list[Threat]) -> None:
         """Run a compared attack at each budget. The smallest goes first, since its successes count in all."""
         distance = self.alone[entry.name, norm] = self.referee.unbroken()
         for threat in threats[:1] if entry.minimum_norm else threats:
             rows = (distance > threat.eps).nonzero()[:, 0]
-            distance[rows] = distance[rows].minimum(self._attack(entry, rows, threat).distance)
+            distance[rows] = distance[rows].minimum(self._attack(entry, rows, threat))
 
     def _worst_case(self, threat: Threat, skipped: Tensor) -> None:
-        suite, counts = self.protocol.suite, self.evidence[threat.norm, threat.eps]
-        for entry in suite.select(threat.norm, "cascade", "recheck"):
-            broke = self._in_chunks(entry, threat, skipped)
+        counts = self.evidence[threat.norm, threat.eps]
+        for entry, view in self._runs(threat.norm, "cascade", "recheck"):
+            broke = self._in_chunks(entry, view, threat, skipped)
             counts["black_box"] += broke if entry.gradient_free else 0
             counts["recheck"] += broke if entry.role == "recheck" else 0
         if self.transfer:
             counts["black_box"] += self._transfer(self.transfer, threat)
-        if distrusts_gradients(counts, self.evidence[None, None], len(skipped)):
-            for entry in suite.select(threat.norm, "escalation"):
-                broke = self._in_chunks(entry, threat, skipped)
+        rows = self.referee.survivors(threat)
+        self._test_gradients(rows[~skipped[rows]], self._reached, counts)
+        if distrusts_gradients(counts, len(skipped)):
+            for entry, view in self._runs(threat.norm, "escalation"):
+                broke = self._in_chunks(entry, view, threat, skipped)
                 counts["black_box"] += broke if entry.gradient_free else 0
 
-    def _in_chunks(self, entry: SuiteEntry, threat: Threat, skipped: Tensor) -> int:
+    def _in_chunks(self, entry: SuiteEntry, view: Target, threat: Threat, skipped: Tensor) -> int:
         """Attack the unbroken examples in chunks, nearest first, while any break. Returns how many did."""
         rows = self.referee.survivors(threat)
         rows = rows[~skipped[rows]]
         rows = rows[self._margin_left[threat][rows].argsort(stable=True)]
         size, total = max(SMALLEST_CHUNK, math.ceil(entry.share * len(rows))), 0
         for chunk in rows.split(size):
-            broke = int((self._attack(entry, chunk, threat).distance <= threat.eps).sum())
+            broke = int((self._attack(entry, chunk, threat, view) <= threat.eps).sum())
             total += broke
             if not broke:
                 break
@@ -130,9 +177,14 @@ class Cascade:
         whole = replace(threat, eps=threat.norm.diameter(threat.bounds, x[0].numel()))
         referee = Referee(self.model, x, self.referee.y[rows], (threat.norm,), threat.bounds)
         # The cascade goes first because it stops as soon as it succeeds.
-        select = self.protocol.suite.select
-        for entry in select(threat.norm, "cascade") + select(threat.norm, "compare"):
-            self._attack(entry, referee.survivors(whole), whole, referee)
+        for entry, view in self._runs(threat.norm, "cascade") + self._runs(threat.norm, "compare"):
+            self._attack(
+                entry,
+                referee.survivors(whole),
+                whole,
+                self.model if entry.role == "compare" else view,
+                referee,
+            )
         self.evidence[threat.norm, None].update(
             unlimited=len(rows), unlimited_left=len(referee.survivors(whole))
         )

@@ -1,9 +1,10 @@
 """The conditions under which a model is evaluated: eval mode, true float32, and batches that fit in memory."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -37,11 +38,28 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
                 stack.enter_context(torch.autocast(kind, enabled=False))
         # TF32 keeps ten bits of each product, and an adversarial example found with it need not hold anywhere else.
         stack.enter_context(true_float32())
+        if (
+            "torch._dynamo" in sys.modules
+        ):  # a compiled graph allows one backward pass, and hides its operations
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        _replace_inference_tensors(model, stack)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 stack.callback(parameter.requires_grad_, True)
                 parameter.requires_grad_(False)
         yield
+
+
+def _replace_inference_tensors(model: nn.Module, stack: ExitStack) -> None:
+    """Give a model that was built under `inference_mode` ordinary copies of its tensors, which autograd accepts."""
+    for module in model.modules():
+        holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+        for held in holders:
+            for name, tensor in list(held.items()):
+                if isinstance(tensor, torch.Tensor) and tensor.is_inference():
+                    stack.callback(held.__setitem__, name, tensor)
+                    copy = tensor.detach().clone()
+                    held[name] = nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
 
 
 def with_smaller_batches(work: Callable[[int], T], batch_size: int) -> T:

@@ -12,10 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_lm.attacks import Target
+from robustbench_lm.attacks.views import find_views
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.data import Split
 from robustbench_lm.errors import EvaluationError, InputError, is_out_of_memory
-from robustbench_lm.evaluation.audit import AuditWarning, Evidence, audit_model, audit_norm, audit_threat
+from robustbench_lm.evaluation.audit import (
+    AuditWarning,
+    Evidence,
+    audit_model,
+    audit_norm,
+    audit_suite,
+    audit_threat,
+)
 from robustbench_lm.evaluation.cascade import Cascade
 from robustbench_lm.evaluation.certification import Certifier
 from robustbench_lm.evaluation.context import eval_mode, with_smaller_batches, work_device
@@ -103,12 +111,13 @@ def _attack(
         probe = data.inputs(slice(min(_PROBE, batch_size))).to(device, copy=True)
         target = Target(model, probe, batch_size)
         _check_labels(data.y, target.classes)
+        views = find_views(target, probe, protocol.bounds)
         certifier = Certifier(target, probe, protocol) if protocol.certify else None
         while done < len(data):
             rows = _next_block(done, len(data), BATCHES_PER_BLOCK * target.batch_size)
             try:
                 x, y = data.inputs(rows).to(device, copy=True), data.y[rows].to(device, copy=True)
-                cascade = Cascade(target, x, y, protocol, derive(seed, "block", done), transfer)
+                cascade = Cascade(views, x, y, protocol, derive(seed, "block", done), transfer)
                 kept = None if keep is None else max(0, keep - done)
                 blocks.append(_measure_block(cascade, certifier, kept))
             except Exception as error:
@@ -116,7 +125,8 @@ def _attack(
                     raise
                 if target.batch_size == 1:
                     raise EvaluationError("out of memory, even with one example at a time") from error
-                target.batch_size //= 2
+                for view in views:
+                    view.batch_size //= 2
                 if certifier and certifier.prover:
                     certifier.prover.work_per_batch //= 2
                 continue
@@ -129,13 +139,13 @@ def _attack(
     if certifier and not certifier.prover:  # a later block may have discredited the earlier ones' proofs
         blocks = [replace(block, lower={}) for block in blocks]
     found = _join(blocks)
-    audit = _audit(found, data.y.cpu(), target, protocol, evidence)
+    audit = _audit(found, data.y.cpu(), views, protocol, evidence)
     return replace(
         found,
         warnings=(*audit, *(certifier.findings if certifier else ())),
         attacks_run=tuple(sorted(attacks_run)),
-        forwards=target.forwards,
-        backwards=target.backwards,
+        forwards=target.passes["forward"],
+        backwards=target.passes["backward"],
         reduced_batch_size=target.batch_size if target.batch_size < batch_size else None,
     )
 
@@ -178,12 +188,16 @@ def _join(blocks: list[Results]) -> Results:
 
 
 def _audit(
-    found: Results, y: Tensor, target: Target, protocol: Protocol, evidence: Evidence
+    found: Results, y: Tensor, views: list[Target], protocol: Protocol, evidence: Evidence
 ) -> Iterator[AuditWarning]:
+    target = views[0]
     squashed = target.squashed or target.probabilities
     yield from audit_model(found.prediction, y, target.classes, evidence[None, None], squashed)
     for norm in protocol.norms:
         yield from audit_norm(norm, evidence[norm, None])
+        sees_through = any(not entry.gradient_free for entry in protocol.suite.select(norm, "cascade"))
+        if norm in protocol.threats and not sees_through:
+            yield from audit_suite(norm, evidence[None, None], wrapped=len(views) > 1 or squashed)
         for eps in sorted(set(protocol.threats.get(norm, ()))):
             alone = {name: distance > eps for (name, of), distance in found.alone.items() if of == norm}
             yield from audit_threat(norm, eps, found.distance[norm] > eps, alone, evidence[norm, eps])

@@ -9,7 +9,7 @@ from robustbench_lm.errors import InputError
 from robustbench_lm.threat import NORMS, Bounds, check_eps
 
 #: Raise this when a change to the referee, the cascade, the bounds or the audit can change a result.
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)

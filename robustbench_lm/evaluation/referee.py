@@ -9,7 +9,13 @@ from torch import Tensor
 from robustbench_lm.attacks import Target
 from robustbench_lm.attacks.geometry import logit_margin
 from robustbench_lm.errors import InputError
-from robustbench_lm.threat import Bounds, Threat, get_norm
+from robustbench_lm.models.probe import unrepeatable
+from robustbench_lm.threat import LINF, TINY, Bounds, Threat, get_norm, per_example
+
+#: A share of the distance from the input that moves the logits by far more than rounding does.
+_STEP = 3e-4
+#: The share of clean predictions that may change in another batch, as those on the boundary can.
+_MOST_CHANGED = 0.02
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Verdicts:
     distance: Tensor
     margin_left: Tensor
     finite: Tensor
+    points: Tensor  # as they were judged
 
 
 class Referee:
@@ -57,9 +64,16 @@ class Referee:
         points = points.detach().to(x)
         finite = points.flatten(1).sum(1).isfinite()
         points = points.index_copy(0, (~finite).nonzero()[:, 0], x[~finite])
-        points = _with_room_for_rounding(threat, x).project(points, x)
+        threat = _with_room_for_rounding(threat, x)
+        points = threat.project(points, x)
         scores = self.model.scores(points)
-        won = self.model.misclassified(scores, y).nonzero()[:, 0]
+        wrong = self.model.misclassified(scores, y)
+        close = ((scores.argmax(1) != y) & ~wrong).nonzero()[:, 0]
+        if len(close) and not self.model.behaviour.batch_noise:
+            points[close], scores[close], wrong[close] = self._settle(
+                points[close], x[close], y[close], threat
+            )
+        won = wrong.nonzero()[:, 0]
         change = points[won].double() - x[won].double()
         distance = torch.full_like(y, math.inf, dtype=torch.float64)
         for norm, closest in self.distance.items():
@@ -72,7 +86,43 @@ class Referee:
             if norm == threat.norm:
                 distance[won] = measured
         margin = logit_margin(self.model.logits(points) if self.model.squashed else scores, y)
-        return Verdicts(distance, margin / self.clean_margin[rows], finite)
+        return Verdicts(distance, margin / self.clean_margin[rows], finite, points)
+
+    def _settle(self, points: Tensor, x: Tensor, y: Tensor, threat: Threat) -> tuple[Tensor, Tensor, Tensor]:
+        """Decide points that are wrong by a tie, or by less than the tolerance for rounding.
+
+        One counts if the model is also wrong a little nearer to the input, since rounding cannot then undo it. Else
+        a point a little farther is tried in the same way. Returns the points, their scores and which of them count.
+        """
+        nearer = x.lerp(points, 1 - _STEP)
+        farther = threat.project(x.lerp(points, 1 + 2 * _STEP), x)
+        around = self.model.scores(torch.cat([nearer, points, farther])).unflatten(0, (3, -1))
+        wrong = around.argmax(2) != y
+        stays = wrong[0] & (nearer != points).flatten(1).any(1)
+        moves = (
+            ~stays
+            & wrong[2]
+            & (LINF.length(farther - points) >= _STEP * LINF.length(points - x).clamp_min(TINY))
+        )
+        chosen = farther.where(per_example(moves, x), points)
+        return chosen, around[2].where(moves[:, None], around[1]), wrong[1] & (stays | moves)
+
+    def confirm(self) -> int:
+        """Classify the inputs and the adversarial examples once more, in another order.
+
+        Returns how many of the adversarial examples failed, and no longer count.
+        """
+        changed = self.model.scores(self.x.flip(0)).argmax(1).flip(0) != self.prediction
+        if changed.sum() > 1 + _MOST_CHANGED * len(changed):
+            raise unrepeatable(self.model.behaviour.draws_numbers)
+        failed = 0
+        for norm, distance in self.distance.items():
+            rows = (distance.isfinite() & self.correct).nonzero()[:, 0].flip(0)
+            if len(rows):
+                rows = rows[self.model.scores(self.adversarial[norm][rows]).argmax(1) == self.y[rows]]
+                distance[rows], self.adversarial[norm][rows] = math.inf, self.x[rows]
+                failed += len(rows)
+        return failed
 
 
 def _with_room_for_rounding(threat: Threat, x: Tensor) -> Threat:

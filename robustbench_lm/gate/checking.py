@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +16,8 @@ from robustbench_lm.gate.soundness import collapsed, faults
 from robustbench_lm.gate.trials import Group, Key, TrialResults, describe, finished_trials, key_of
 from robustbench_lm.results.comparability import Differences, differences
 from robustbench_lm.results.folder import Run, read_run
-from robustbench_lm.results.schema import UNPROVED, Manifest
-
-# The attacks are blind, and mending that comes before any verdict.
-_MASKING = {"masked-gradients", "zero-gradients"}
-# The worst case attacks the logits beneath a softmax, and certified metrics are not gated.
-_HARMLESS = {"probability-output", *UNPROVED}
+from robustbench_lm.results.schema import Manifest
+from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
 
 
 def check(
@@ -60,19 +56,16 @@ def check(
 
     unchanged = same_models(old.manifest, before, new.manifest, after) if found.stronger else set()
     findings = decide(measure(old.manifest, before, new.manifest, after, metrics, unchanged), limits)
-    warnings = new_warnings(old.manifest, new.manifest, unchanged)
-    doubts = warnings.flattering + [
+    doubts, remarks = new_warnings(old.manifest, new.manifest, unchanged)
+    doubts += [
         f"In the run, the {finding.name} is infinite: the attacks failed where they worked on the baseline."
         for finding in findings
         if finding.value == math.inf and finding.baseline < math.inf
     ]
-    problems, notes = found.attacks + warnings.masking, warnings.harmless + _unchecked(before, after)
+    problems, notes = found.attacks, remarks + _unchecked(before, after)
     regressed = {finding.figure for finding in findings if finding.verdict == "regression"}
-    # No attack has a part in clean accuracy, and a stronger evaluation may well raise new warnings.
-    if CLEAN in regressed or (regressed and found.stronger):
-        problems, notes = [], problems + notes
-    if regressed:
-        notes = doubts + notes  # they can only flatter the run, so its regression stands
+    if regressed:  # which stands: doubts can only flatter the run, and no attack has a part in clean accuracy
+        problems, notes = [], problems + doubts + notes
     else:
         problems = problems + doubts
     if found.stronger and not found.attacks:
@@ -172,30 +165,21 @@ def _unchecked(baseline: dict[Key, TrialResults], run: dict[Key, TrialResults]) 
     return list(dict.fromkeys(notes))
 
 
-@dataclass(frozen=True)
-class NewWarnings:
-    """The run's new audit warnings as sentences, grouped by what they do to the check.
+def new_warnings(
+    baseline: Manifest, run: Manifest, unchanged: Collection[Group] = ()
+) -> tuple[list[str], list[str]]:
+    """Describe the warnings that no seed of the baseline has in the same cell, method and norm.
 
-    `masking` stops it. `flattering` stops a pass but lets a regression stand, since the true metrics can
-    only be lower; any sign not known to be harmless is here. `harmless` is only noted.
+    Returns those that put the worst case in doubt, as any unknown sign does, and then the others.
     """
-
-    masking: list[str]
-    flattering: list[str]
-    harmless: list[str]
-
-
-def new_warnings(baseline: Manifest, run: Manifest, unchanged: Collection[Group] = ()) -> NewWarnings:
-    """Find the warnings that no seed of the baseline has in the same cell, method and norm."""
+    # The first evaluator had no other sign for a worst case that masked gradients had fooled.
+    harmless = UNPROVED | (TEXTBOOK_ONLY if run.protocol.evaluator_version > 1 else {"probability-output"})
     seen = {(key_of(old, baseline.kind)[0], old["sign"], old.get("norm")) for old in baseline.warnings}
-    found = NewWarnings([], [], [])
+    doubts, remarks = list[str](), list[str]()
     for warning in run.warnings:
         (group, seed), sign = key_of(warning, run.kind), warning["sign"]
         if (group, sign, warning.get("norm")) not in seen:
             seen.add((group, sign, warning.get("norm")))
             sentence = f"In the run, {describe(group, seed)} has a new {sign} warning: {warning['message']}"
-            if sign in _HARMLESS or group in unchanged:
-                found.harmless.append(sentence)
-            else:
-                (found.masking if sign in _MASKING else found.flattering).append(sentence)
-    return found
+            (remarks if sign in harmless or group in unchanged else doubts).append(sentence)
+    return doubts, remarks

@@ -6,7 +6,7 @@ from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Statement
 from robustbench_lm.report.view import ITERATIVE, RunView
 from robustbench_lm.report.wording import amount, counted, listed
-from robustbench_lm.results.schema import UNPROVED
+from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
 
 
 def caveats(view: RunView) -> list[Statement]:
@@ -44,17 +44,24 @@ def _audit(view: RunView) -> str:
         for scope in view.scopes
         for cell in scope.cells
     )
-    doubts = [warning for warning in view.manifest.warnings if warning["sign"] not in UNPROVED]
-    if not doubts:
+    warnings = [warning for warning in view.manifest.warnings if warning["sign"] not in UNPROVED]
+    if not warnings:
         return "No warning found. A stronger attack may still lower these values." if attacked else ""
     signs: dict[str, set[str]] = defaultdict(set)
-    for warning in doubts:
+    for warning in warnings:
         signs[warning["method"]].add(warning["sign"])
-    doubted = (f"{m} ({', '.join(sorted(signs[m]))})" for m in view.all_methods if m in signs)
-    return (
-        f"Distrust the values marked {wording.WARNED}: there are warnings on {listed(doubted)}."
-        + _widest_gap(view)
+    methods = [method for method in view.all_methods if method in signs]
+    doubted = listed(
+        f"{m} ({', '.join(sorted(found))})" for m in methods if (found := signs[m] - TEXTBOOK_ONLY)
     )
+    fooling = listed(method for method in methods if signs[method] & TEXTBOOK_ONLY)
+    sentences = [
+        f"Distrust the values marked {wording.WARNED}: there are warnings on {doubted}."
+        if doubted
+        else "No warning casts doubt on the worst case.",
+        f"Textbook attacks are weak on {fooling}; the worst case does not rest on them." * bool(fooling),
+    ]
+    return " ".join(filter(None, sentences)) + _widest_gap(view)
 
 
 def _unproved(view: RunView) -> str:
@@ -70,7 +77,11 @@ def _widest_gap(view: RunView) -> str:
             for method, reading in view.readings(cell, worst).items():
                 left = [(found[method].mean, name) for name, found in attacks.items() if method in found]
                 if (
-                    "masked-gradients" not in reading.signs
+                    not any(
+                        "masked-gradients" in found[method].signs
+                        for found in attacks.values()
+                        if method in found
+                    )
                     or not left
                     or max(left)[0] - reading.mean <= widest
                 ):

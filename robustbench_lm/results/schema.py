@@ -52,9 +52,6 @@ DIRECTION = {
     "verification_auc": 1,
 }
 
-#: Signs that say why a proof is missing. They cast no doubt on any metric.
-UNPROVED = frozenset({"not-certified", "no-exact-step"})
-
 TEXT_COLUMNS = {"dataset", "model", "method", "metric", "attack", "norm", "status", "noise_type", "layer"}
 TEXT_COLUMNS |= {"warnings", "baseline", "verdict", "note", "settings"}
 WHOLE_COLUMNS = {

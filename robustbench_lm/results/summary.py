@@ -15,12 +15,12 @@ from robustbench_lm.results.schema import (
     GROUP,
     METRIC,
     TRIAL,
-    UNPROVED,
     Row,
     is_share,
     key,
     rows,
 )
+from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
 
 
 def affects(warning: Mapping[str, Any], metric: Mapping[str, Any]) -> bool:
@@ -29,8 +29,8 @@ def affects(warning: Mapping[str, Any], metric: Mapping[str, Any]) -> bool:
         return True
     if warning["sign"] in UNPROVED or metric["metric"] not in ("robust_accuracy", "median_margin"):
         return False
-    if warning["sign"] == "probability-output":  # our own attacks see through the softmax
-        return metric["attack"] not in (None, "worst_case")
+    if warning["sign"] in TEXTBOOK_ONLY and metric["attack"] in (None, "worst_case"):
+        return False
     same_eps = None in (warning["eps"], metric["eps"]) or warning["eps"] == metric["eps"]
     return warning["norm"] in (None, metric["norm"]) and same_eps
 

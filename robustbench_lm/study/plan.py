@@ -34,6 +34,9 @@ from robustbench_lm.study.methods import (
 )
 from robustbench_lm.study.specs import Selection, Training
 
+#: Stands for the evaluator's version in a training's key, so that a better audit retrains nothing. Raise it when
+#: the validation score of an ordinary network changes.
+_SCORE_VERSION = 1
 _PATH_SETTINGS = ("root", "path")
 
 
@@ -142,11 +145,17 @@ def _selection(config: Config, protocol: Protocol) -> Selection | None:
     if metric == "robust_accuracy":
         norm, grid = next(iter(protocol.threats.items()))
         with located("tuning.eps"):
-            race = Protocol(Suite((make_entry("race"),)), {norm: (config.tuning.eps or max(grid),)})
+            race = Protocol(
+                Suite((make_entry("race"),)),
+                {norm: (config.tuning.eps or max(grid),)},
+                version=_SCORE_VERSION,
+            )
         return Selection(split, metric, race)
     if metric == "median_margin":
         walk = Suite((make_entry("boundary-walk", {"role": "margin"}),))
-        return Selection(split, metric, Protocol(walk, margins=protocol.margins[:1] or ("l2",)))
+        return Selection(
+            split, metric, Protocol(walk, margins=protocol.margins[:1] or ("l2",), version=_SCORE_VERSION)
+        )
     return Selection(split, metric, None)
 
 

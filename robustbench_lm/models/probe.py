@@ -1,0 +1,173 @@
+"""Check, before any work, that a user's model is a function of one example that can be given a score."""
+
+import random
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robustbench_lm.errors import EvaluationError, InputError, describe, is_device_fault
+
+#: Logits differ between batches and devices by a few units in their last place.
+ROUNDING = 1e-6
+#: The most that the rest of a batch may move an example's scores, as a share of their range. Dynamic
+#: quantisation stays below this, and statistics of the batch do not.
+_MOST_BATCH_NOISE = 0.05
+#: Calls on the same input: for any model, and for one that is seen to draw random numbers.
+_REPEATS, _MORE_REPEATS = 6, 100
+_USUAL_BATCHES = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128, 256)
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What an evaluation must allow for."""
+
+    #: How far the rest of the batch moves the difference of two scores, where that is more than rounding.
+    batch_noise: float = 0.0
+    #: It fails on a single example, as after `squeeze()`.
+    needs_two: bool = False
+    #: It uses the global random generators without being random, as by seeding them itself.
+    draws_numbers: bool = False
+
+
+def scores_of(output: Any, count: int) -> Tensor:
+    """Find the scores [count, K] in a model's output: a tensor, a field `logits`, or the only tensor that fits."""
+    output = getattr(output, "logits", output)
+    if isinstance(output, Mapping | tuple | list):
+        parts = output.values() if isinstance(output, Mapping) else output
+        fitting = [
+            part for part in parts if isinstance(part, Tensor) and part.ndim == 2 and len(part) == count
+        ]
+        if isinstance(output, Mapping) and "logits" in output:
+            output = output["logits"]
+        elif len(fitting) == 1:
+            output = fitting[0]
+        else:
+            raise InputError(
+                f"the model returns a {type(output).__name__} with {len(fitting)} tensors that could be its logits. "
+                'Make it return the logits alone, or a dict that has them under "logits".'
+            )
+    if not (isinstance(output, Tensor) and output.ndim in (1, 2) and len(output) == count):
+        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise InputError(f"the model must return logits of shape [examples, classes], not {found}")
+    if output.numel() == count and not output.is_floating_point():
+        raise InputError(
+            "the model returns class numbers. Make it return a score for each class; one-hot rows will do."
+        )
+    return output.reshape(count, -1)
+
+
+def tolerance(logits: Tensor) -> Tensor:
+    """How far past the boundary [N] a point must be, in logits, for rounding not to bring it back."""
+    # The third logit stands for the model's scale where the two at the boundary happen to be near zero.
+    top = logits.topk(min(3, logits.shape[1])).values
+    return ROUNDING * top.where(top > -1e4 * (1 + top[:, :1].abs()), 0).abs().sum(1)  # masked classes aside
+
+
+def require_finite(scores: Tensor) -> Tensor:
+    if not scores.isfinite().all():
+        raise EvaluationError("the model gave NaN or infinite outputs for a valid input, so it has no score")
+    return scores
+
+
+@torch.no_grad()
+def probe_model(call: Callable[[Tensor], Tensor], x: Tensor, batch_size: int) -> Behaviour:
+    """Try `call`, which gives scores, on a few inputs `x` [N, ...], in batches of several sizes and orders."""
+    x = x[torch.arange(min(batch_size, max(len(x), 3))) % len(x)]
+    before = _random_state(x.device)
+    first = require_finite(_first_call(call, x, batch_size))
+    draws = _random_state(x.device) != before
+    try:
+        others = [
+            call(x.roll(1, 0)).roll(-1, 0),
+            call(x[: max(2, len(x) // 2)]),
+            call(x[:-1] if len(x) > 2 else x),
+        ]
+    except Exception as error:
+        if is_device_fault(error):
+            raise
+        raise _fixed_batch(len(x), error) from error
+    needs_two = True
+    with suppress(Exception):
+        others.append(call(x[:1]))
+        needs_two = False
+    if any(_moved(first, call(x)) for _ in range(_MORE_REPEATS if draws else _REPEATS)):
+        raise unrepeatable(draws)
+    noise = max(_moved(first[: len(other)], other) for other in others)
+    if noise and draws:
+        raise unrepeatable(draws)
+    if noise > _MOST_BATCH_NOISE * _score_range(first):
+        raise EvaluationError(
+            "the model's answer for an example depends on the rest of its batch, so no input is adversarial by itself. "
+            "The usual cause is batch norm without running statistics: train it with track_running_stats=True, or "
+            "fix its statistics."
+        )
+    return Behaviour(noise, needs_two, draws)
+
+
+def unrepeatable(draws_numbers: bool) -> EvaluationError:
+    """Make the error for a model that gave one input two different outputs."""
+    cause = (
+        "the model is random at inference: its output for one input depends on the random numbers that it draws."
+        if draws_numbers
+        else "the model keeps state between calls, or is random at inference: one input gave two different outputs."
+    )
+    return EvaluationError(
+        f"{cause} An attack would succeed by luck, so there is no verdict. In eval mode, switch off its noise and "
+        "reset its state on every call."
+    )
+
+
+def _first_call(call: Callable[[Tensor], Tensor], x: Tensor, batch_size: int) -> Tensor:
+    try:
+        return call(x)
+    except (Exception, SystemExit) as error:
+        if is_device_fault(error):
+            raise
+        for size in (size for size in _USUAL_BATCHES if size <= max(batch_size, 64) and size != len(x)):
+            with suppress(Exception, SystemExit):
+                call(x[torch.arange(size) % len(x)])
+                break
+        else:
+            if isinstance(error, InputError):
+                raise
+            raise InputError(
+                f"the model fails on inputs of shape {tuple(x.shape[1:])}: {describe(error)}"
+            ) from error
+        raise _fixed_batch(size, error) from error
+
+
+def _fixed_batch(size: int, error: BaseException) -> InputError:
+    mend = "Give --batch-size 1 (batch_size=1), or let" if size == 1 else "Let"
+    return InputError(
+        f"the model takes a batch of {size}, and fails on another size: {describe(error)}. "
+        f"{mend} it take the batch size from len(x), and keep no state between calls."
+    )
+
+
+def _moved(first: Tensor, second: Tensor) -> float:
+    """The largest change in the difference of two scores, or 0 if all changes are within rounding."""
+    change = (second - first).nan_to_num(torch.inf)
+    beyond = change.abs().amax(1) > 10 * tolerance(first).clamp_min(tolerance(first).median())
+    size = change.clamp_min(0).amax(1) - change.clamp_max(0).amin(1)
+    return size[beyond].max().item() if beyond.any() else 0.0
+
+
+def _score_range(scores: Tensor) -> float:
+    """The typical distance from the best score down to the median one, or to zero if there is only one."""
+    return (scores.amax(1) - scores.median(1).values if scores.shape[1] > 1 else scores.abs()).mean().item()
+
+
+def _random_state(device: torch.device) -> list[object]:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    _, words, position, *_ = np.random.get_state()
+    return [
+        *(state.numpy().tobytes() for state in states),
+        np.asarray(words).tobytes(),
+        position,
+        random.getstate(),
+    ]

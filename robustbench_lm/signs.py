@@ -1,0 +1,6 @@
+"""What the audit's signs mean for a result. Any sign that is not listed here casts doubt on the worst case."""
+
+#: These say why a proof is missing, and cast no doubt on any metric.
+UNPROVED = frozenset({"not-certified", "no-exact-step"})
+#: These say that FGSM, PGD or CW is weak on the model. The worst case does not rest on those attacks.
+TEXTBOOK_ONLY = frozenset({"masked-gradients", "zero-gradients", "one-step-beats-many", "probability-output"})
