@@ -25,8 +25,9 @@ from robustbench_lm.threat import NORMS, NormName, Threat
 #: cascade: runs on the examples that are still unbroken.
 #: recheck: the same, and what it breaks is evidence that the cascade had not converged.
 #: escalation: runs on the unbroken examples when gradients prove untrustworthy.
+#: follow-up: runs last on the unbroken examples, so adding one cannot change what any other entry finds.
 #: margin: a minimum-norm attack that runs when margins are measured.
-Role = Literal["compare", "cascade", "recheck", "escalation", "margin"]
+Role = Literal["compare", "cascade", "recheck", "escalation", "follow-up", "margin"]
 RESERVED = ("worst_case", "transfer")
 
 

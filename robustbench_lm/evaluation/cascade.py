@@ -76,6 +76,9 @@ class Cascade:
                 settled = self.referee.distance[norm] > threat.eps
             if threats:
                 self._try_unlimited(threats[-1])
+        for entry in suite.entries:
+            if entry.role == "follow-up":
+                self._follow_up(entry, safe or {})
         self.evidence[None, None].update(unstable=self.referee.confirm())
         for (_, norm), distance in self.alone.items():
             distance.clamp_(min=self.referee.distance[norm])
@@ -147,6 +150,18 @@ class Cascade:
             for entry, view in self._runs(threat.norm, "escalation"):
                 broke = self._in_chunks(entry, view, threat, skipped)
                 counts["black_box"] += broke if entry.gradient_free else 0
+
+    def _follow_up(self, entry: SuiteEntry, safe: dict[str, Tensor]) -> None:
+        """Run one entry at every budget, largest first, on what all the entries before it have left."""
+        for norm in (norm for norm in self.protocol.threats if norm in entry.norms):
+            settled = torch.zeros_like(self.referee.correct)
+            for eps in sorted(set(self.protocol.threats[norm]) - {0}, reverse=True):
+                threat = Threat(norm, eps, self.protocol.bounds)
+                skipped = settled | (safe[norm] >= eps if norm in safe else False)
+                for view in self.views[: 1 if entry.gradient_free else None]:
+                    broke = self._in_chunks(entry, view, threat, skipped)
+                    self.evidence[norm, eps]["black_box"] += broke if entry.gradient_free else 0
+                settled = self.referee.distance[norm] > eps
 
     def _in_chunks(self, entry: SuiteEntry, view: Target, threat: Threat, skipped: Tensor) -> int:
         """Attack the unbroken examples in chunks, nearest first, while any break. Returns how many did."""

@@ -1,0 +1,37 @@
+"""Entries with the role follow-up add to what the others found, and change none of it."""
+
+import pytest
+
+from robustbench_lm.attacks import load_suite
+from robustbench_lm.data import Split
+from robustbench_lm.evaluation import Protocol, measure_model
+
+THREATS = {"linf": (0.06, 0.1), "l2": (0.3, 0.5)}
+# Its result depends on the random start, and so on which examples it is given.
+WEAK = "first: {attack: pgd, role: cascade, steps: 1, step_size: 0.6}"
+
+
+@pytest.fixture
+def measure(net, sample, tmp_path):
+    def measure(*entries):
+        (tmp_path / "suite.yaml").write_text(f"attacks: {{{', '.join(entries)}}}")
+        return measure_model(net, Split(*sample), Protocol(load_suite(tmp_path / "suite.yaml"), THREATS))
+
+    return measure
+
+
+def test_a_follow_up_keeps_every_break_at_every_budget(measure):
+    entries = [WEAK, "second: {attack: pgd, role: follow-up, steps: 2}", "race: {role: follow-up}"]
+    first, second, third = (measure(*entries[:count]).distance for count in (1, 2, 3))
+    for norm, grid in THREATS.items():
+        assert (third[norm] <= second[norm]).all()
+        assert (second[norm] <= first[norm]).all()
+        assert all((third[norm] <= eps).sum() > (first[norm] <= eps).sum() for eps in grid)
+
+
+@pytest.mark.parametrize(
+    ("attack", "signs"), [("race", set()), ("patch-search, queries: 300", {"black-box-beats-white-box"})]
+)
+def test_only_a_gradient_free_follow_up_casts_doubt(measure, attack, signs):
+    found = measure(WEAK, f"last: {{role: follow-up, attack: {attack}}}")
+    assert {warning.sign for warning in found.warnings} - {"unlimited-budget"} == signs
