@@ -1,5 +1,5 @@
-description: FGSM and PGD for comparison, then the race and a gradient-free search. Escalates by itself.
-version: 1
+description: FGSM and PGD for comparison, then the race, a gradient-free search and the annealed race. Escalates by itself.
+version: 2
 attacks:
   fgsm:
   pgd: {steps: 20}
@@ -14,5 +14,12 @@ attacks:
   averaged-pgd: {role: escalation}
   substitute: {role: escalation}
   escalated-search: {attack: patch-search, role: escalation, share: 0.25, queries: 2000}
+
+  noisy-follow-up:
+    attack: annealed-race
+    role: follow-up
+    share: 0.1
+    rounds: [[3, 9, 0.6, 0], [40, 0.8, 0.5, 1.4]]
+    round_budget: 120
 
   boundary-walk: {role: margin}

@@ -12,9 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robustbench_lm.data import load_dataset
+from robustbench_lm.data import Dataset, load_dataset
 from robustbench_lm.models import Classifier
 from robustbench_lm.registry import component
+
+_LAYERS = {
+    "conv2d": nn.Conv2d,
+    "maxpool2d": nn.MaxPool2d,
+    "linear": nn.Linear,
+    "relu": nn.ReLU,
+    "flatten": nn.Flatten,
+}
 
 
 def folder() -> Path:
@@ -35,21 +43,24 @@ def load(name: str) -> nn.Module:
         weights = {
             key: torch.from_numpy(arrays[layer.pop(key)]) for key in ("weight", "bias") if key in layer
         }
-        layers.append(
-            {"conv2d": nn.Conv2d, "linear": nn.Linear, "relu": nn.ReLU, "flatten": nn.Flatten}[kind](**layer)
-        )
+        layers.append(_LAYERS[kind](**layer))
         layers[-1].load_state_dict(weights)
     net = nn.Sequential(*layers)
     return (Classifier(net, **normalisation) if normalisation else net).eval()
 
 
-def examples(name: str) -> tuple[Tensor, Tensor]:
-    """The test images of that model's data set, in their published order."""
+def dataset(name: str) -> Dataset:
+    """The data set with whose name a model's name starts."""
     if name.startswith("cifar10"):
         spec = component("dataset", "files").resolve({"path": str(folder() / "cifar10-subset.npz")})
     else:
         spec = component("dataset", "mnist").resolve({"root": str(folder() / "mnist")})
-    test = load_dataset(spec).test
+    return load_dataset(spec)
+
+
+def examples(name: str) -> tuple[Tensor, Tensor]:
+    """The test images of that model's data set, in their published order."""
+    test = dataset(name).test
     return test.inputs(), test.y
 
 
@@ -58,3 +69,5 @@ mnist_mlp_pgd = partial(load, "mnist_mlp_pgd")
 mnist_mlp_lpd = partial(load, "mnist_mlp_lpd")
 mnist_cnn_wk17a = partial(load, "mnist_cnn_wk17a")
 cifar10_cnn_pgd = partial(load, "cifar10_cnn_pgd")
+mnist_cnn_trades = partial(load, "mnist_cnn_trades")
+mnist_cnn_madry_tiny = partial(load, "mnist_cnn_madry_tiny")

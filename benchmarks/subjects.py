@@ -1,4 +1,4 @@
-"""The models that the evaluation is measured on: five that others trained, and the four of `quick`."""
+"""The models that the evaluation is measured on: five that others trained, two trained here, and four of `quick`."""
 
 import argparse
 import time
@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import published
 import torch
+import trained
 from torch import Tensor, nn
 
 from robustbench_lm.data.builtin import mnist_5k
@@ -24,8 +25,12 @@ PUBLISHED = {
     "mnist_cnn_wk17a": {"linf": 0.1, "l2": 1.0},
     "cifar10_cnn_pgd": {"linf": 2 / 255, "l2": 0.5},
 }
+TRAINED = {
+    "cifar10_resnet20": {"linf": 4 / 255, "l2": 0.5},
+    "mnist_gelu": {"linf": 0.2, "l2": 2.0},
+}
 QUICK = ("cross-entropy", "l-softmax", "large-margin", "large-margin-exact")
-NAMES = (*PUBLISHED, *QUICK)
+NAMES = (*PUBLISHED, *TRAINED, *QUICK)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,9 @@ def chosen_subjects(description: str | None) -> Iterator[Subject]:
         if name in PUBLISHED:
             x, y = published.examples(name)
             yield Subject(name, published.load(name), x[:examples], y[:examples], PUBLISHED[name])
+        elif name in TRAINED:
+            x, y = published.examples(name)
+            yield Subject(name, trained.load(name), x[:examples], y[:examples], TRAINED[name])
         else:
             test = mnist_5k().test
             rows = test.sample(examples)

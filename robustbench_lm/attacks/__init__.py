@@ -4,7 +4,15 @@ An attack is `attack(model, x, y, *, threat)` and returns one point per example.
 random generators, which the evaluation seeds and restores.
 """
 
-from robustbench_lm.attacks import foolbox_adapter, race, search, substitute, torchattacks_adapter, walk
+from robustbench_lm.attacks import (
+    annealing,
+    foolbox_adapter,
+    race,
+    search,
+    substitute,
+    torchattacks_adapter,
+    walk,
+)
 from robustbench_lm.attacks.suite import Suite, SuiteEntry, load_suite
 from robustbench_lm.attacks.target import Attack, Target
 

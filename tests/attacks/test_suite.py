@@ -9,8 +9,9 @@ from robustbench_lm.store import content_key
 
 VERSIONS = {
     "textbook": (1, "e56b9b844732"),
-    "standard": (1, "6148b2db3cbc"),
-    "thorough": (1, "a23eb72655c2"),
+    "fast": (1, "96177472b71b"),
+    "standard": (2, "3c07a6ffe4b0"),
+    "thorough": (2, "38f8539d845c"),
     "autoattack": (1, "336866594d39"),
 }
 
@@ -28,3 +29,18 @@ def test_a_renamed_setting_keeps_its_released_name_and_key():
     )
     with pytest.raises(InputError, match="target_classes is given twice, once as rivals"):
         make_entry("race", {"rivals": 2, "target_classes": 3})
+
+
+def test_thorough_starts_every_role_with_the_entries_of_standard():
+    """Seeds derive from an entry's name, so the same entries in the same order break the same examples."""
+    standard, thorough = load_suite("standard"), load_suite("thorough")
+    for roles in (["compare"], ["cascade", "recheck"], ["escalation"], ["follow-up"], ["margin"]):
+        shared = standard.select("linf", *roles)
+        assert thorough.select("linf", *roles)[: len(shared)] == shared
+    assert thorough.select("linf", "cascade", "recheck") == standard.select("linf", "cascade", "recheck")
+
+
+@pytest.mark.parametrize("name", ["fast", "standard", "thorough"])
+def test_our_suites_can_escalate_past_misleading_gradients(name):
+    escalations = {entry.spec.name for entry in load_suite(name).select("linf", "escalation")}
+    assert {"averaged-pgd", "substitute", "patch-search"} <= escalations

@@ -1,0 +1,21 @@
+description: The worst case and its audit alone, with no FGSM or PGD for comparison. Escalates by itself.
+version: 1
+attacks:
+  annealed-race: {role: cascade}
+  longer-annealed-race:
+    attack: annealed-race
+    role: recheck
+    share: 0.01
+    target_classes: 2
+    rounds: [[25, 2, 0.9, 1.2]]
+  short-search: {attack: patch-search, role: cascade, share: 0.02, queries: 25}
+
+  escalated-race:
+    attack: race
+    role: escalation
+    rounds: [[10, 1, 1.0], [40, 0.5, 0.1], [100, 0.1, 0.5]]
+  averaged-pgd: {role: escalation}
+  substitute: {role: escalation}
+  escalated-search: {attack: patch-search, role: escalation, share: 0.25, queries: 2000}
+
+  boundary-walk: {role: margin}
