@@ -135,3 +135,11 @@ def is_device_fault(error: BaseException) -> bool:
         isinstance(cause, RuntimeError) and _FAULT.search(f"{type(cause).__name__} {cause}")
         for cause in _causes(error)
     )
+
+
+def missing_extra(what: str, extra: str, packages: str) -> InputError:
+    """Make the error for an optional library that is not installed."""
+    return InputError(
+        f'{what} needs the {extra} extra. In a clone of robustbench-lm, run: pip install ".[{extra}]" '
+        f"(or anywhere: pip install {packages})"
+    )

@@ -2,5 +2,7 @@
 
 #: These say why a proof is missing, and cast no doubt on any metric.
 UNPROVED = frozenset({"not-certified", "no-exact-step"})
+#: These say that the threat allows more than it may be meant to.
+ADVICE = frozenset({"undeclared-columns"})
 #: These say that FGSM, PGD or CW is weak on the model. The worst case does not rest on those attacks.
 TEXTBOOK_ONLY = frozenset({"masked-gradients", "zero-gradients", "one-step-beats-many", "probability-output"})

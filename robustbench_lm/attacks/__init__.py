@@ -8,6 +8,7 @@ from robustbench_lm.attacks import (
     annealing,
     foolbox_adapter,
     race,
+    rows,
     search,
     substitute,
     torchattacks_adapter,

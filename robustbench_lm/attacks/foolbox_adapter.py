@@ -15,8 +15,9 @@ from robustbench_lm.attacks.signatures import adopt_settings
 from robustbench_lm.attacks.target import Attack, Target
 from robustbench_lm.errors import InputError, unknown
 from robustbench_lm.registry import Component, Traits, add_family, register
-from robustbench_lm.threat import NORMS, Bounds, Threat, get_norm
+from robustbench_lm.threat import NORMS, Bounds, Box, Threat, get_norm
 
+_PGD = {"Linf": "LinfPGD", "L2": "L2PGD", "L1": "SparseL1DescentAttack"}
 _GRADIENT_FREE = ("Noise", "Contrast", "Blur", "Boundary", "Inversion", "HopSkipJump", "Dataset", "Pointwise")
 
 
@@ -35,6 +36,7 @@ class _OnUnitBox(nn.Module):
         super().__init__()
         self.model, self.bounds, self.training = model, bounds, False
         self.span = bounds[1] - bounds[0]
+        self.box: Box | None = None
 
     def to_unit(self, x: Tensor) -> Tensor:
         return x if self.bounds == (0, 1) else ((x - self.bounds[0]) / self.span).clamp(0, 1)
@@ -43,7 +45,9 @@ class _OnUnitBox(nn.Module):
         return x if self.bounds == (0, 1) else x * self.span + self.bounds[0]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model(self.from_unit(x))
+        x = self.from_unit(x)
+        # Foolbox knows one range for all features, and would spend its budget on those that cannot move.
+        return self.model(x.clamp(*self.box) if self.box and len(x) == len(self.box[0]) else x)
 
 
 def _adapt(choose: Callable[[Any, str], Any]) -> Attack:
@@ -57,9 +61,12 @@ def _adapt(choose: Callable[[Any, str], Any]) -> Attack:
         wrapped = foolbox.PyTorchModel(unit, bounds=(0, 1), device=x.device)
         fixed = isinstance(chosen, foolbox.attacks.base.FixedEpsilonAttack)
         budget = {"epsilon": threat.eps / unit.span} if fixed else {}
-        points = model.in_batches(
-            lambda x, y: chosen.run(wrapped, x, foolbox.Misclassification(y), **budget), unit.to_unit(x), y
-        )
+
+        def run(x: Tensor, y: Tensor) -> Tensor:
+            unit.box = threat.box(x) if threat.constraints else None
+            return chosen.run(wrapped, unit.to_unit(x), foolbox.Misclassification(y), **budget)
+
+        points = model.in_batches(run, x, y)
         if not fixed:  # a search that finds nothing, such as CW's, hands back zeros
             failed = ~points.flatten(1).any(1)
             points[failed] = unit.to_unit(x[failed])
@@ -80,10 +87,11 @@ def pgd(
 ) -> Attack:
     """Projected descent on the cross-entropy (Madry et al. 2018), from Foolbox.
 
-    `step_size` is a share of eps, by default 2.5 / steps.
+    `step_size` is a share of eps, by default 2.5 / steps. In L1 each step moves the steepest 1% of the
+    coordinates (Tramer and Boneh 2019).
     """
     settings = {"steps": steps, "rel_stepsize": step_size or 2.5 / steps, "random_start": random_start}
-    return _adapt(lambda attacks, norm: getattr(attacks, f"{norm}PGD")(**settings))
+    return _adapt(lambda attacks, norm: getattr(attacks, _PGD[norm])(**settings))
 
 
 @register.attack("cw", norms=["l2"], minimum_norm=True)
@@ -112,7 +120,7 @@ def ddn(*, steps: PositiveInt = 100) -> Attack:
     return _adapt(lambda attacks, _: attacks.DDNAttack(steps=steps))
 
 
-@register.attack("deepfool", minimum_norm=True)
+@register.attack("deepfool", norms=["linf", "l2"], minimum_norm=True)
 def deepfool(*, steps: PositiveInt = 50) -> Attack:
     """DeepFool (Moosavi-Dezfooli et al. 2016), from Foolbox."""
     return _adapt(lambda attacks, norm: getattr(attacks, f"{norm}DeepFoolAttack")(steps=steps))
@@ -135,7 +143,7 @@ def _find(name: str) -> Component:
     minimum_norm = issubclass(attack, bases.MinimizationAttack)
     norms = tuple(norm for norm in NORMS if get_norm(norm).p == p)
     if not (norms or minimum_norm):
-        raise InputError(f"foolbox:{name} has its budget in a norm other than {' or '.join(NORMS)}")
+        raise InputError(f"foolbox:{name} has its budget in a norm other than {', '.join(NORMS)}")
 
     def factory(**settings: Any) -> Attack:
         return _adapt(lambda *_: attack(**settings))

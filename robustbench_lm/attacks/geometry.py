@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from robustbench_lm.threat import LINF, TINY, Bounds, Threat
+from robustbench_lm.threat import LINF, TINY, Box, Threat
 
 
 def logit_margin(logits: Tensor, y: Tensor, target_class: Tensor | None = None) -> Tensor:
@@ -19,10 +19,10 @@ def top_wrong_classes(logits: Tensor, y: Tensor, count: int) -> Tensor:
     return logits.scatter(1, y[:, None], -torch.inf).topk(min(count, logits.shape[1] - 1)).indices
 
 
-def room_downhill(x: Tensor, direction: Tensor, bounds: Bounds) -> Tensor:
+def room_downhill(x: Tensor, direction: Tensor, bounds: Box) -> Tensor:
     """How far each coordinate can move against `direction`, a gradient's sign, before it meets the box."""
     low, high = bounds
-    return (x - (low + high) / 2).mul_(direction).add_((high - low) / 2)
+    return (x - (low + high) / 2).mul_(direction).add_((high - low) / 2).clamp_min_(0)
 
 
 def step_to_plane(
@@ -30,18 +30,10 @@ def step_to_plane(
 ) -> Tensor:
     """Find the point of the box closest to `x` at which a linear function (`margin` at x, `gradient`) is zero.
 
-    Every coordinate moves downhill at its own pace (equal for Linf, by its slope for L2) until it meets the
-    box. The fall is concave and piecewise linear in the time t, so Newton's method rises to the answer
-    without overshooting, and needs no sort. Where `margin` is already negative, `x` stays.
+    Where `margin` is already negative, `x` stays.
     """
     flat, scale = x.flatten(1), LINF.length(gradient).clamp_min(TINY)
-    gradient, margin = gradient.flatten(1) / scale[:, None], margin.clamp_min(0) / scale
-    direction, slope = threat.norm.direction(gradient), gradient.abs()
-    room, pace = room_downhill(flat, gradient.sign(), threat.bounds), direction.abs()
-    rate = slope * pace
-    t = margin / (rate * room.sign()).sum(1).clamp_min(TINY)
-    for _ in range(iterations):
-        moved = torch.minimum(pace * t.clamp_max(1e20)[:, None], room)
-        still_free = (room - moved).sign_().mul_(rate).sum(1)
-        t = t + (margin - moved.mul_(slope).sum(1)).clamp_min(0) / still_free.clamp_min(TINY)
-    return flat.addcmul(direction, -t.clamp_max(1e20)[:, None]).clamp_(*threat.bounds).view_as(x)
+    gradient, fall = gradient.flatten(1) / scale[:, None], margin.clamp_min(0) / scale
+    box, uphill = threat.box(flat), gradient.sign()
+    move = threat.norm.shortest_move(gradient.abs(), room_downhill(flat, uphill, box), fall, iterations)
+    return flat.addcmul(move, uphill, value=-1).clamp_(*box).view_as(x)

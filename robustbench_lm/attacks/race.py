@@ -102,7 +102,7 @@ def _noisy_step(mean: Tensor, threat: Threat, decay: float, noise: float) -> Ten
 
 def _inside_box(gradient: Tensor, point: Tensor, threat: Threat) -> Tensor:
     """The gradient without the coordinates where descent would leave the box, and so waste an L2 step."""
-    return room_downhill(point, gradient.sign(), threat.bounds).sign_().mul_(gradient)
+    return room_downhill(point, gradient.sign(), threat.box(point)).sign_().mul_(gradient)
 
 
 class Pairs:

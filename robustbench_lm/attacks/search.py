@@ -36,8 +36,8 @@ def _propose(point: Tensor, x: Tensor, threat: Threat, done: float) -> Tensor:
     proposal = point.clone()
     if threat.norm.is_box:
         proposal[where] = (x[where] + threat.eps * signs).clamp_(*threat.bounds)
-        return proposal
-    proposal[where] += signs * (threat.eps * 0.6 * 0.25**done / math.sqrt(x[where][0].numel()))
+        return threat.project(proposal, x) if threat.constraints else proposal
+    proposal[where] += signs * (threat.eps * 0.6 * 0.25**done / x[where][0].numel() ** (1 / threat.norm.p))
     return threat.project(proposal, x)
 
 
@@ -50,7 +50,7 @@ def _search(model: Target, x: Tensor, y: Tensor, threat: Threat, queries: int) -
         new_margin = logit_margin(logits, y)
         better = (new_margin <= margin).nonzero()[:, 0]  # a tie is taken too, to cross plateaus
         point[better], margin[better] = proposal[better], new_margin[better]
-        done = new_margin < -model.clearance(logits)
+        done = model.crossed(logits, y)
         if done.any():
             points[alive[done]] = proposal[done]
             alive, x, y, point, margin = (t[~done] for t in (alive, x, y, point, margin))

@@ -1,6 +1,7 @@
 """Attacks for models whose own gradients are missing or misleading."""
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +51,9 @@ def averaged_pgd(
     """
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
-        noise = Threat(LINF, radius * threat.eps / threat.norm.diameter((0, 1), x[0].numel()), threat.bounds)
+        noise = replace(
+            threat, norm=LINF, eps=radius * threat.eps / threat.norm.diameter((0, 1), x[0].numel())
+        )
         descent = race(target_classes=3, rounds=((4, 1, 0.3), (steps, 0.3, 0.3)))
         return descent(_Averaged(model, samples, noise), x, y, threat=threat)  # type: ignore[arg-type]
 
@@ -62,7 +65,9 @@ class _Substitute(_Estimated):
 
     def __init__(self, model: Target, x: Tensor, threat: Threat) -> None:
         super().__init__(model)
-        self.logits, self.bounds = self._logits, threat.bounds
+        self.logits, (low, high) = self._logits, threat.box(x)
+        ends = (low.amin(0), high.amax(0)) if threat.constraints else map(x.new_tensor, threat.bounds)
+        self.low, self.high = ends
         self.points: list[Tensor] = []
         self.answers: list[Tensor] = []
         self.size = self._features(x[:1]).shape[1]
@@ -71,9 +76,10 @@ class _Substitute(_Estimated):
         self.labels_only = len(model.logits(threat.random_point(x[:64])).unique()) <= 2 * model.classes
 
     def _features(self, x: Tensor) -> Tensor:
+        x = (x - (self.low + self.high) / 2) * (4 / (self.high - self.low)).nan_to_num(0, 0)
         if x.ndim == 4 and max(x.shape[2:]) > _LONGEST_SIDE:
             x = F.adaptive_avg_pool2d(x, _LONGEST_SIDE)
-        return (x.flatten(1) - sum(self.bounds) / 2) * (4 / (self.bounds[1] - self.bounds[0]))
+        return x.flatten(1)
 
     def ask(self, x: Tensor) -> Tensor:
         """Query the model, and keep the answer to learn from."""
@@ -136,11 +142,11 @@ def substitute(*, rounds: PositiveInt = 4, queries: PositiveInt = 100, steps: Po
                 other = x.lerp(x[torch.randperm(len(x))], share)
                 along = x.lerp(toward, 0.5 + 2 * share)
                 centre = along.where(torch.rand_like(share) < 0.7 * (toward is not x), other)
-                copy.ask(threat.random_point(threat.random_point(centre.clamp(*threat.bounds))))
+                copy.ask(threat.random_point(threat.random_point(centre.clamp(*threat.box(centre)))))
             copy.fit(steps)
             best[rows] = descent(copy, x[rows], y[rows], threat=threat)  # type: ignore[arg-type]
             logits, toward = model.logits(best), best
-            rows = (logit_margin(logits, y) >= -model.clearance(logits)).nonzero()[:, 0]
+            rows = (~model.crossed(logits, y)).nonzero()[:, 0]
             if not len(rows):
                 break
         return best

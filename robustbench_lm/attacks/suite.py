@@ -74,6 +74,12 @@ class Suite:
     def select(self, norm: str, *roles: Role) -> list[SuiteEntry]:
         return [entry for entry in self.entries if entry.role in roles and norm in entry.norms]
 
+    def without(self, norm: str) -> "Suite":
+        """The suite as it would be if that norm did not exist."""
+        entries = (replace(e, norms=tuple(other for other in e.norms if other != norm)) for e in self.entries)
+        kept = (entry for entry, old in zip(entries, self.entries, strict=True) if old.norms != (norm,))
+        return replace(self, entries=tuple(kept))
+
     def require(self, norm: str) -> None:
         """Refuse a norm that no entry attacks, in which every example would look robust."""
         if not self.select(norm, "compare", "cascade"):

@@ -144,6 +144,14 @@ class Target(nn.Module):
         """How far below zero [N] an attack must push a logit margin for the referee to accept the point."""
         return 1.5 * tolerance(logits).clamp_min(self._logit_rounding)
 
+    def crossed(self, logits: Tensor, y: Tensor) -> Tensor:
+        """Whether an attack has reached its goal at each of these `logits` [N, K]."""
+        return logit_margin(logits, y) < -self.clearance(logits)
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.differentiable or self.view.bridged
+
     def in_batches(self, work: Callable[..., Tensor], *columns: Tensor) -> Tensor:
         """Call `work` on one batch of each of `columns` at a time, and join what it returns."""
         batches = zip(*(column.split(self.batch_size) for column in columns), strict=True)

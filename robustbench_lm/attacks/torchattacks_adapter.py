@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from robustbench_lm.attacks.signatures import adopt_settings
 from robustbench_lm.attacks.target import Attack, Target
-from robustbench_lm.errors import InputError, unknown
+from robustbench_lm.errors import missing_extra, unknown
 from robustbench_lm.registry import Component, Traits, add_family
-from robustbench_lm.threat import Threat
+from robustbench_lm.threat import NormName, Threat
 
 _SUPPLIED = ("model", "eps", "norm", "seed", "n_classes", "verbose")
 _L2_ONLY = ("CW", "DeepFool", "PGDL2", "PGDRSL2")
+_ALSO_L1 = ("FAB", "EADL1", "EADEN")
 _GRADIENT_FREE = ("Square", "SPSA", "GN", "OnePixel", "Pixle")
 
 
@@ -73,10 +74,7 @@ def _find(name: str) -> Component:
     try:
         import torchattacks
     except ImportError:
-        raise InputError(
-            f"torchattacks:{name} needs the torchattacks extra. In a clone of robustbench-lm, run: "
-            'pip install ".[torchattacks]" (or anywhere: pip install torchattacks==3.5.1)'
-        ) from None
+        raise missing_extra(f"torchattacks:{name}", "torchattacks", "torchattacks==3.5.1") from None
     known = dict(inspect.getmembers(torchattacks, inspect.isclass))
     if name not in known:
         raise unknown("torchattacks attack", name, known)
@@ -96,11 +94,8 @@ def _find(name: str) -> Component:
     adopt_settings(factory, known[name], supplied=_SUPPLIED, optional=derived)
     minimum_norm = not {"eps", "max_epsilon"} & set(accepted)
     either = "norm" in accepted or (minimum_norm and name not in _L2_ONLY)
-    traits = Traits(
-        ("linf", "l2") if either else ("l2",) if name in _L2_ONLY else ("linf",),
-        minimum_norm,
-        name in _GRADIENT_FREE,
-    )
+    norms: tuple[NormName, ...] = ("linf", "l2") if either else ("l2",) if name in _L2_ONLY else ("linf",)
+    traits = Traits((*norms, "l1") if name in _ALSO_L1 else norms, minimum_norm, name in _GRADIENT_FREE)
     return Component("attack", f"torchattacks:{name}", factory, torchattacks.__version__, traits)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from robustbench_lm.attacks.geometry import logit_margin, top_wrong_classes
 from robustbench_lm.attacks.heads import recording_heads
 from robustbench_lm.attacks.target import Target, View, attempt, same_direction
-from robustbench_lm.threat import L2, LINF, Bounds, Threat
+from robustbench_lm.threat import L2, LINF, Threat
 
 _TEMPERATURES = (2.0, 10.0)
 _MOST_LEFT_OUT = 5
@@ -19,14 +19,13 @@ _STEPS = (3e-4, 3e-2)
 TRUSTED = 0.85
 
 
-def find_views(model: Target, x: Tensor, bounds: Bounds) -> list[Target]:
+def find_views(model: Target, x: Tensor, threat: Threat) -> list[Target]:
     """List `model`, and every view of it whose gradients differ around the few inputs `x` [N, ...].
 
     A plain network has no other. Preprocessing gives one that skips it, a tail one on the head beneath it, and an
     ensemble several on mixtures of its members.
     """
-    noisy = Threat(LINF, 0.15 * (bounds[1] - bounds[0]), bounds).random_point(x)
-    points = torch.cat([x, noisy, x.lerp(x.roll(1, 0), 0.45)])
+    points = torch.cat([x, threat.jitter(x, 0.15), x.lerp(x.roll(1, 0), 0.45)])
     heads = attempt(lambda: _heads(model, points)) or ()
     outputs = [((), 1.0), *((heads, t) for t in _TEMPERATURES[: len(heads)])]
     if 2 < len(heads) <= _MOST_LEFT_OUT:
@@ -61,20 +60,21 @@ def _heads(model: Target, points: Tensor) -> tuple[int, ...]:
     return () if plain else tuple((shares > 0.3 + 0.6 / model.classes).nonzero()[:, 0].tolist())
 
 
-def gradient_agreement(views: list[Target], x: Tensor, y: Tensor, bounds: Bounds) -> float:
+def gradient_agreement(views: list[Target], x: Tensor, y: Tensor, threat: Threat) -> float:
     """Compare gradients near the points `x` [N, ...] with finite differences in random directions.
 
     Returns the mean cosine between the two, for the best of the views. A flat logit counts as 0.
     """
-    best = 0.0
+    best, (low, high) = 0.0, threat.box(x)
+    # A range that is vast beside the budget belongs to a table's largest feature, and not to all.
+    span = (high - low + torch.zeros_like(x)).clamp_max(100 * threat.eps)
     for step, view in product(_STEPS, views):
-        size = step * (bounds[1] - bounds[0])
         # Away from `x` itself, since attacks end on the kinks of a ReLU network.
-        centre = Threat(LINF, min(30 * size, 0.03 * (bounds[1] - bounds[0])), bounds).random_point(x)
+        centre = (x + min(30 * step, 0.03) * span * LINF.random_step(x)).clamp(low, high)
         target_class = top_wrong_classes(view.logits(centre), y, 1)[:, 0]
         gradient = view.margin_gradient(centre, y, target_class)[1]
-        moves = size * torch.randn(_DIRECTIONS, *x.shape, device=x.device).sign()
-        up, down = ((centre + sign * moves).clamp(*bounds) for sign in (1, -1))
+        moves = step * span * torch.randn(_DIRECTIONS, *x.shape, device=x.device).sign()
+        up, down = ((centre + sign * moves).clamp(low, high) for sign in (1, -1))
         change = view.logits(up.flatten(0, 1)) - view.logits(down.flatten(0, 1))
         measured = logit_margin(change, y.repeat(_DIRECTIONS), target_class.repeat(_DIRECTIONS)).view(
             _DIRECTIONS, -1

@@ -49,7 +49,7 @@ class _Walk:
 
     def note(self, rows: Tensor, point: Tensor, logits: Tensor) -> Tensor:
         """Keep the points that are the closest misclassified ones so far. Returns which are misclassified."""
-        wrong = logit_margin(logits, self.y[rows]) < -self.model.clearance(logits)
+        wrong = self.model.crossed(logits, self.y[rows])
         distance = self.threat.norm.length(point - self.x[rows])
         closer = (wrong & (distance < self.distance[rows])).nonzero()[:, 0]
         self.found[rows[closer]], self.distance[rows[closer]] = point[closer], distance[closer]
@@ -120,7 +120,7 @@ class _Walk:
 
     def _try(self, rows: Tensor, point: Tensor, stretch: Tensor) -> Tensor:
         x = self.x[rows]
-        trial = x.lerp(point[rows], per_example(stretch[rows], x)).clamp_(*self.threat.bounds)
+        trial = x.lerp(point[rows], per_example(stretch[rows], x)).clamp_(*self.threat.box(x))
         return self.note(rows, trial, self.model.logits(trial))
 
     def bisect_to_other_class(self) -> None:

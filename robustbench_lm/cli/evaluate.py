@@ -1,5 +1,6 @@
 """`run-bench eval`."""
 
+import csv
 import re
 import shlex
 import sys
@@ -45,13 +46,30 @@ def _size(_context: click.Context, _option: click.Parameter, text: str | None) -
     return int(sides[1]), int(sides[2] or sides[1])
 
 
+def _groups(
+    _context: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> tuple[tuple[str, ...], ...]:
+    rows = csv.reader((" ".join(text.splitlines()) for text in texts), skipinitialspace=True)
+    groups = tuple(tuple(filter(None, map(str.strip, row))) for row in rows)
+    if () in groups:
+        raise InputError(f"{option.opts[0]}: name at least one column")
+    return groups
+
+
+def _columns(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    return sum(_groups(context, option, texts), ())
+
+
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command("eval")
 @click.argument("model")
 @click.option(
-    "--data", required=True, help="An .npz, a CSV table, a folder of images by class, or a built-in data set."
+    "--data",
+    required=True,
+    help="An .npz, a CSV or Parquet table of features or image paths, a folder of images by class, "
+    "or a built-in data set.",
 )
 @click.option(
     "--data-root", type=FOLDER, metavar="DIR", help="A folder with a copy of the built-in data set."
@@ -64,6 +82,19 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 )
 @click.option("--label", metavar="COLUMN", help="A table's label column.  [default: label]")
 @click.option("--ignore", multiple=True, metavar="COLUMN", help="A column that is no feature. Repeatable.")
+@click.option(
+    "--fixed", multiple=True, callback=_columns, metavar="COLUMNS", help="Columns that cannot change."
+)
+@click.option(
+    "--integer", multiple=True, callback=_columns, metavar="COLUMNS", help="Columns of whole numbers."
+)
+@click.option(
+    "--categorical",
+    multiple=True,
+    callback=_groups,
+    metavar="COLUMNS",
+    help="One column of text, or the columns of one one-hot group. Repeatable.",
+)
 @click.option("--train-data", type=_FILE, help="The training table, whose ranges are the unit of eps.")
 @click.option(
     "--image-size",

@@ -53,7 +53,11 @@ def _as_files(given: Any) -> Any:
     name = given.get("name")
     if name is None and "path" in given:
         return {**given, "name": "files"}
-    if isinstance(name, str) and "path" not in given and re.search(r"[/\\]|\.(npz|[ct]sv)$", name.lower()):
+    if (
+        isinstance(name, str)
+        and "path" not in given
+        and re.search(r"[/\\]|\.(npz|[ct]sv|parquet|pq)$", name.lower())
+    ):
         return {**given, "name": "files", "path": name}
     return given
 
@@ -173,8 +177,9 @@ class Threats(Settings):
 
     linf: Several[float] = ()
     l2: Several[float] = ()
+    l1: Several[float] = ()
 
-    @on_field("linf", "l2")
+    @on_field(*NORMS)
     @classmethod
     def _check(cls, values: tuple[float, ...], info: Any) -> tuple[float, ...]:
         for eps in values:
@@ -243,7 +248,11 @@ class Config(Settings):
         listed = given.get("dataset")
         sources = map(_as_files, listed if isinstance(listed, list) else [listed])
         paths = [str(source.get("path")).lower() for source in sources if isinstance(source, Mapping)]
-        return {"model": "mlp", **given} if any(path.endswith((".csv", ".tsv")) for path in paths) else given
+        return (
+            {"model": "mlp", **given}
+            if any(path.endswith((".csv", ".tsv", ".parquet", ".pq")) for path in paths)
+            else given
+        )
 
     @on_field("name", mode="before")
     @classmethod

@@ -2,10 +2,12 @@
 
 import csv
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import ClassVar
 
 from robustbench_lm.errors import InputError, unknown
 
@@ -22,29 +24,48 @@ def column_key(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class CsvFile:
-    """A CSV file with its header found. Unnamed columns before `columns`, as pandas and R write, are left out."""
+class Table(ABC):
+    """Rows of text under named columns."""
 
-    path: Path
-    delimiter: str
-    header_line: int
-    margin: int
     columns: tuple[str, ...]
+    delimiter: str
+
+    #: What the numbers of `rows` count, for messages.
+    row_word: ClassVar[str] = "line"
 
     def position(self, column: str) -> int:
         keys = [column_key(name) for name in self.columns]
         if column_key(column) not in keys:
             raise unknown("column", column, self.columns)
         if keys.count(column_key(column)) > 1:
-            raise InputError(f"line {self.header_line}: two columns are named {column!r}")
+            raise InputError(f"two columns are named {column!r}")
         return keys.index(column_key(column))
 
+    def cell(self, line: int, position: int) -> str:
+        """Say where a cell is."""
+        return f"{self.row_word} {line}, column {self.columns[position]!r}"
+
+    @abstractmethod
     def rows(self) -> Iterator[Row]:
-        """Each line's number, and one cell for each of `columns`."""
+        """Each row's number, and one cell for each of `columns`."""
+
+    @abstractmethod
+    def row_names(self) -> list[str]:
+        """Each row's index, as pandas and R keep it beside the columns. Empty if there is none."""
+
+
+@dataclass(frozen=True)
+class CsvFile(Table):
+    """A CSV file with its header found. Unnamed columns before `columns`, as pandas and R write, are left out."""
+
+    path: Path
+    header_line: int
+    margin: int
+
+    def rows(self) -> Iterator[Row]:
         return ((line, cells[self.margin :]) for line, cells in self._whole_rows())
 
     def row_names(self) -> list[str]:
-        """The first unnamed column, where pandas and R write each row's index. Empty if there is none."""
         return [cells[0] for _, cells in self._whole_rows()] if self.margin else []
 
     def _whole_rows(self) -> Iterator[Row]:
@@ -66,7 +87,7 @@ def open_csv(path: Path, column: str) -> CsvFile:
     naming = [row for row in rows if column_key(column) in map(column_key, row[2])]
     mark, line, cells = max(naming or rows, key=lambda row: sum(not _NUMBER.fullmatch(c) for c in row[2]))
     named = [position for position, cell in enumerate(cells) if cell]
-    table = CsvFile(path, mark, line, named[0], tuple(cells[named[0] : named[-1] + 1]))
+    table = CsvFile(tuple(cells[named[0] : named[-1] + 1]), mark, path, line, named[0])
     table.position(column)
     return table
 

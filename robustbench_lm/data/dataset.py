@@ -1,8 +1,9 @@
 """Examples with labels, as the rest of the package sees them."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,7 +16,10 @@ from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.registry import Spec
 from robustbench_lm.seeds import generator, seeded
 from robustbench_lm.store import content_key
-from robustbench_lm.threat import Bounds
+from robustbench_lm.threat import Bounds, Constraints
+
+if TYPE_CHECKING:
+    from robustbench_lm.data.examples import Examples
 
 MAX_CLASSES = 1_000_000
 _RESCALE = (
@@ -56,6 +60,11 @@ class Split:
     def to(self, device: torch.device) -> "Split":
         return Split(self.x.to(device), self.y.to(device))
 
+    def digests(self) -> list[str]:
+        """A short digest of each input, by which an example is recognised in another test set."""
+        batches = (self.inputs(slice(start, start + 64)).float().cpu() for start in range(0, len(self), 64))
+        return [hashlib.sha256(x.numpy().tobytes()).hexdigest()[:12] for batch in batches for x in batch]
+
     def sample(self, count: int | None) -> Tensor:
         """A fixed sample of row numbers, shuffled. A larger sample starts with every smaller one."""
         return torch.randperm(len(self), generator=generator(0, "test sample"))[:count]
@@ -73,6 +82,10 @@ class Dataset:
     classes: tuple[str, ...]
     scale: Scale | None = None
     notes: tuple[str, ...] = ()
+    #: Which rows of a table are valid, if its columns were declared.
+    constraints: Constraints | None = None
+    #: The test split as a user's file holds it.
+    source: "Examples | None" = None
 
 
 def as_tensor(values: Any, what: str) -> Tensor:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal
 
@@ -53,9 +53,20 @@ class Examples:
     notes: tuple[str, ...] = ()
     #: How an archive held `x`, if its axes were rearranged into images with their channels first.
     stored_as: Layout | None = None
+    #: For each column of text, the positions in `columns` of the one-hot features that stand for it.
+    text_columns: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    #: Gives a row's file or id, where rows have one.
+    name_of: Callable[[int], str] | None = None
+
+    def read(self) -> Tensor:
+        return self.x if isinstance(self.x, Tensor) else self.x.read()
 
     def take(self, rows: Tensor) -> "Examples":
-        return replace(self, x=self.x[rows], y=self.y[rows], place=lambda row: self.place(int(rows[row])))
+        def renumbered(describe: Callable[[int], str]) -> Callable[[int], str]:
+            return lambda row: describe(int(rows[row]))
+
+        name_of = self.name_of and renumbered(self.name_of)
+        return replace(self, x=self.x[rows], y=self.y[rows], place=renumbered(self.place), name_of=name_of)
 
     def four_to_one(self) -> tuple["Examples", "Examples"]:
         """Split into fixed training and test parts, 4:1 in each class."""

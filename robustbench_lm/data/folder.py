@@ -1,4 +1,4 @@
-"""A folder of images, one subfolder for each class. Only the files' names are kept in memory."""
+"""Image files, in a subfolder for each class or as a table lists them. Only the files' names are kept in memory."""
 
 import hashlib
 import os
@@ -42,6 +42,9 @@ class _Images:
     def path(self, row: int) -> Path:
         return self.root / os.fsdecode(self.files[row])
 
+    def name(self, row: int) -> str:
+        return self.files[row].decode(errors="replace").replace(os.sep, "/")
+
     def read(self, rows: Sequence[int]) -> list[Tensor]:
         if self.threads == 1:
             return [self._image(row) for row in rows]
@@ -76,27 +79,43 @@ def read_folder(folder: Path, part: Part, image_format: ImageFormat) -> Examples
     files, skipped = _list_images(root)
     if not files:
         raise InputError(f"{root} has no images in subfolders; expected one subfolder for each class")
-    listed = np.concatenate(list(files.values()))
+    classes, names = numbered(list(files))
+    y = classes.repeat_interleave(torch.tensor([len(found) for found in files.values()]))
+    examples = _examples(root, np.concatenate(list(files.values())), y, names, image_format)
+    notes = [*merged_spellings(files), *examples.notes]
+    if skipped:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in skipped.most_common(5))
+        notes.append(f"Left out of {root.name}, as not images in a class's folder: {kinds}.")
+    return replace(examples, notes=tuple(notes))
+
+
+def read_listed(
+    root: Path, files: Sequence[str], labels: Sequence[str], image_format: ImageFormat
+) -> Examples:
+    """The images at these paths under `root`, with their labels."""
+    examples = _examples(root, np.array(list(map(os.fsencode, files))), *numbered(labels), image_format)
+    return replace(examples, notes=(*merged_spellings(labels), *examples.notes))
+
+
+def _examples(
+    root: Path, listed: np.ndarray, y: Tensor, names: tuple[str, ...], image_format: ImageFormat
+) -> Examples:
     thorough = len(listed) <= _CHECKED
     shapes = Counter(measure_image(root / os.fsdecode(file), thorough=thorough) for file in listed)
     shape = (image_format.channels or max(shapes)[0], *(image_format.size or _usual_size(shapes)))
     large = any(height * width > _THREADED_PIXELS for _, height, width in shapes)
     images = _Images(root, listed, shape, image_format, min(8, os.cpu_count() or 1) if large else 1)
-    classes, names = numbered(list(files))
-    y = classes.repeat_interleave(torch.tensor([len(found) for found in files.values()]))
-    examples = Examples(Stream(images, torch.arange(len(y))), y, names, lambda row: str(images.path(row)))
-
-    notes = [*merged_spellings(files)]
+    notes = []
     if resized := sum(count for found, count in shapes.items() if found[1:] != shape[1:] or image_format.fit):
         how = "as the model prescribes" if image_format.fit else "at the centre"
         notes.append(
-            f"{resized:,} of {len(y):,} images in {root.name} are scaled and cropped {how}, "
+            f"{resized:,} of {len(y):,} images in {root.resolve().name} are scaled and cropped {how}, "
             f"to {shape[1]} x {shape[2]} pixels."
         )
-    if skipped:
-        kinds = ", ".join(f"{count:,} {kind}" for kind, count in skipped.most_common(5))
-        notes.append(f"Left out of {root.name}, as not images in a class's folder: {kinds}.")
-    return replace(examples, notes=tuple(notes))
+    stream = Stream(images, torch.arange(len(y)))
+    return Examples(
+        stream, y, names, lambda row: str(images.path(row)), notes=tuple(notes), name_of=images.name
+    )
 
 
 def _visible(names: Sequence[str]) -> list[str]:

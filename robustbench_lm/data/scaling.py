@@ -1,5 +1,6 @@
 """Features brought to [0, 1], so that one eps means the same in every column."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,8 +18,16 @@ class Scale:
     label: str | None = None
 
     @classmethod
-    def fit(cls, x: Tensor, columns: tuple[str, ...] = (), label: str | None = None) -> "Scale":
+    def fit(
+        cls,
+        x: Tensor,
+        columns: tuple[str, ...] = (),
+        label: str | None = None,
+        one_hot: Sequence[Sequence[int]] = (),
+    ) -> "Scale":
+        """The scale of the rows `x` [N, F]. It leaves the groups of `one_hot` features as they are."""
         low, high = x.double().aminmax(dim=0)
+        low[[position for group in one_hot for position in group]] = 0
         return cls(tuple(low.tolist()), tuple((high - low).where(high > low, 1).tolist()), columns, label)
 
     def apply(self, x: Tensor) -> Tensor:

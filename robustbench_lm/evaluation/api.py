@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_lm.attacks import load_suite
-from robustbench_lm.data.dataset import Split, as_split
 from robustbench_lm.errors import InputError
+from robustbench_lm.evaluation.arguments import checked_inputs
 from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.evaluator import measure_model
 from robustbench_lm.evaluation.protocol import Protocol
-from robustbench_lm.threat import Bounds, NormName, check_bounds, check_norm, parse_number
+from robustbench_lm.threat import Box, NormName, check_norm, parse_number
 
 SuiteNames = str | Path | Iterable[str | Path]
+Positions = Iterable[int]
 
 
 @dataclass(frozen=True)
@@ -83,22 +84,30 @@ def evaluate(
     eps: float | str | Iterable[float | str],
     suite: SuiteNames = "standard",
     seed: int = 0,
-    bounds: Bounds = (0.0, 1.0),
+    bounds: Box = (0.0, 1.0),
     batch_size: int | None = None,
     certify: bool = False,
     exact_seconds: float | None = None,
+    fixed: Positions = (),
+    integer: Positions = (),
+    categorical: Iterable[Positions] = (),
 ) -> Evaluation:
     """Attack `model` on the inputs `x` [N, ...], which lie within `bounds`, with labels `y` [N].
 
     `x` may instead be a torch Dataset of (input, label) pairs, with `y` left out. `certify` also proves what it
     can. `exact_seconds` implies it, and gives a solver that long for each example and linf eps left open.
 
+    `bounds` are two numbers, or two tensors shaped like one input. `fixed` and `integer` list the positions of the
+    features that cannot change and of those that are whole numbers, and `categorical` those of each one-hot group.
+
     It runs on the model's device. The model, its gradients and the global random state are left as they were.
     """
-    known, bounds = check_norm(norm), check_bounds(bounds)
-    grid = _budgets(eps)
-    protocol = Protocol(load_suite(suite), {known: grid}, (), bounds, batch_size, certify, exact_seconds)
-    data = _checked(model, x, y, bounds)
+    known, grid = check_norm(norm), _budgets(eps)
+    data, box, constraints, advice = checked_inputs(x, y, bounds, fixed, integer, categorical)
+    protocol = Protocol(
+        load_suite(suite), {known: grid}, (), box, batch_size, certify, exact_seconds, constraints=constraints
+    )
+    model = _checked(model)
     found = measure_model(model, data, protocol, seed=seed)
     device, budgets = data.x.device, torch.tensor(grid, dtype=torch.float64)[:, None]
     beyond = (found.distance[known] > max(grid)).to(device)
@@ -111,7 +120,7 @@ def evaluate(
         adversarial=adversarial,
         correct=found.prediction.to(device) == data.y,
         by_attack={name: (distance > budgets).to(device) for (name, _), distance in found.alone.items()},
-        warnings=list(found.warnings),
+        warnings=[*found.warnings, *advice],
         forward_passes=found.forwards,
         backward_passes=found.backwards,
         certified=(found.lower[known] > budgets).to(device) if found.lower else None,
@@ -126,16 +135,18 @@ def measure_margins(
     norm: str = "l2",
     suite: SuiteNames = "standard",
     seed: int = 0,
-    bounds: Bounds = (0.0, 1.0),
+    bounds: Box = (0.0, 1.0),
     batch_size: int | None = None,
     certify: bool = False,
+    fixed: Positions = (),
+    integer: Positions = (),
+    categorical: Iterable[Positions] = (),
 ) -> Margins:
     """Find each example's closest misclassified point. The arguments are those of `evaluate`."""
-    known, bounds = check_norm(norm), check_bounds(bounds)
-    protocol = Protocol(
-        load_suite(suite), margins=(known,), bounds=bounds, batch_size=batch_size, certify=certify
-    )
-    data = _checked(model, x, y, bounds)
+    known = check_norm(norm)
+    data, box, constraints, advice = checked_inputs(x, y, bounds, fixed, integer, categorical)
+    protocol = Protocol(load_suite(suite), {}, (known,), box, batch_size, certify, constraints=constraints)
+    model = _checked(model)
     found, device = measure_model(model, data, protocol, seed=seed), data.x.device
     upper = found.distance[known].float().to(device)
     return Margins(
@@ -146,7 +157,7 @@ def measure_margins(
         if found.lower
         else torch.full_like(upper, math.nan if certify else 0),
         adversarial=found.adversarial[known].to(device),
-        warnings=list(found.warnings),
+        warnings=[*found.warnings, *advice],
         forward_passes=found.forwards,
         backward_passes=found.backwards,
     )
@@ -159,8 +170,7 @@ def _budgets(eps: Any) -> tuple[float, ...]:
     return tuple(float(value) if isinstance(value, Tensor) else parse_number(str(value)) for value in values)
 
 
-def _checked(model: Any, x: Any, y: Any, bounds: Bounds) -> Split:
+def _checked(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    advice = "State their true range with bounds=(low, high), or move their normalisation into the model."
-    return as_split(x, y, bounds, advice=advice)
+    return model

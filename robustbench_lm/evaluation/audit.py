@@ -11,7 +11,7 @@ from torch import Tensor
 from robustbench_lm.attacks import Target
 from robustbench_lm.attacks.views import TRUSTED
 from robustbench_lm.errors import EvaluationError
-from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
+from robustbench_lm.signs import ADVICE, TEXTBOOK_ONLY, UNPROVED
 from robustbench_lm.stats import share_interval
 from robustbench_lm.threat import LINF, format_eps
 
@@ -40,7 +40,7 @@ class AuditWarning:
     @property
     def doubts_worst_case(self) -> bool:
         """Whether the worst case itself may be too high, and not only what the textbook attacks leave."""
-        return self.sign not in TEXTBOOK_ONLY | UNPROVED
+        return self.sign not in TEXTBOOK_ONLY | UNPROVED | ADVICE
 
     def __str__(self) -> str:
         return f"{self.sign}: {self.message}"
@@ -77,7 +77,7 @@ def audit_suite(norm: str, counts: Counter[str], *, wrapped: bool) -> Iterator[A
     """Yield a warning for a suite of textbook attacks alone, if the model is of a kind that fools them."""
     if wrapped or _clearly_above(counts["dead_textbook"], counts["gradients"], DEAD):
         message = (
-            f"The suite has only textbook attacks in {norm}, which this model's preprocessing or outputs can fool. "
+            f"The suite has only textbook attacks in {norm}, which this model or its columns can fool. "
             "Add the suite `standard` or `fast`."
         )
         yield AuditWarning("weak-suite", message, norm)

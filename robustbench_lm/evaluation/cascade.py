@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robustbench_lm.attacks import SuiteEntry, Target
 from robustbench_lm.attacks.race import SMALLEST_CHUNK
-from robustbench_lm.attacks.suite import Role
+from robustbench_lm.attacks.suite import Role, make_entry
 from robustbench_lm.attacks.views import gradient_agreement
 from robustbench_lm.errors import BenchError, EvaluationError, describe
 from robustbench_lm.evaluation.audit import Evidence, check_gradients, distrusts_gradients
@@ -22,6 +22,7 @@ from robustbench_lm.threat import Threat
 _GRADIENT_SAMPLE = 64
 _AGREEMENT_SAMPLE = 12
 _UNLIMITED_SAMPLE = 8
+ROW_SEARCHES = make_entry("row-search", {"role": "cascade"}), make_entry("closest-row", {"role": "margin"})
 
 
 class Cascade:
@@ -43,7 +44,7 @@ class Cascade:
             seed,
             transfer,
         )
-        self.referee = Referee(self.model, x, y, protocol.norms, protocol.bounds)
+        self.referee = Referee(self.model, x, y, protocol.norms)
         self.alone: dict[tuple[str, str], Tensor] = {}
         self.evidence: Evidence = defaultdict(Counter)
         self.attacks_run: set[str] = set()
@@ -60,10 +61,12 @@ class Cascade:
             self.evidence[None, None].update(check_gradients(self.model, x, y))
         for norm in protocol.margins:
             for entry, view in self._runs(norm, "margin"):
-                self._attack(entry, correct, Threat(norm, bounds=protocol.bounds), view)
-            self._test_gradients(correct, self.referee.adversarial[norm], self.evidence[norm, None])
+                self._attack(entry, correct, protocol.threat(norm), view)
+            typical = self.referee.distance[norm][correct].nanmedian().nan_to_num(math.inf, math.inf).item()
+            adversarial, counts = self.referee.adversarial[norm], self.evidence[norm, None]
+            self._test_gradients(correct, adversarial, protocol.threat(norm, typical), counts)
         for norm, grid in protocol.threats.items():
-            threats = [Threat(norm, eps, protocol.bounds) for eps in sorted(set(grid)) if eps > 0]
+            threats = [protocol.threat(norm, eps) for eps in sorted(set(grid)) if eps > 0]
             for entry in suite.select(norm, "compare"):
                 self._compare(entry, norm, threats)
             if self.transfer:
@@ -86,18 +89,19 @@ class Cascade:
     def _runs(self, norm: str, *roles: Role) -> list[tuple[SuiteEntry, Target]]:
         """Pair the entries of those roles with the views to run them on: all, for an attack that uses gradients."""
         entries = self.protocol.suite.select(norm, *roles)
+        # A suite's own attacks know nothing of whole numbers and categories, nor of trees.
+        if self.protocol.threat(norm).discrete or (self.referee.x.ndim == 2 and not self.model.has_gradients):
+            entries = [entry for entry in ROW_SEARCHES if entry.role in roles and entries] + entries
         return [
             (entry, view) for entry in entries for view in self.views[: 1 if entry.gradient_free else None]
         ]
 
-    def _test_gradients(self, rows: Tensor, points: Tensor, counts: Counter[str]) -> None:
+    def _test_gradients(self, rows: Tensor, points: Tensor, threat: Threat, counts: Counter[str]) -> None:
         """Count how true the gradients are at the points that the attacks reached, for a few of `rows`."""
         rows = rows[:: max(1, len(rows) // _AGREEMENT_SAMPLE)][:_AGREEMENT_SAMPLE]
         if len(rows):
             with seeded(self.seed, "gradient test", device=rows.device):
-                cosine = gradient_agreement(
-                    self.views, points[rows], self.referee.y[rows], self.protocol.bounds
-                )
+                cosine = gradient_agreement(self.views, points[rows], self.referee.y[rows], threat)
             counts.update(tested=len(rows), agreement=round(1000 * cosine * len(rows)))
 
     def _attack(
@@ -126,7 +130,10 @@ class Cascade:
         if referee is self.referee:
             self._margin_left[threat][rows] = self._margin_left[threat][rows].minimum(verdicts.margin_left)
             self._reached[rows] = verdicts.points
-            self.evidence[threat.norm, None].update(claims=len(rows), invalid=int((~verdicts.finite).sum()))
+            # NaN gradients fault a compared attack, and `zero-gradients` says so.
+            relied_on = entry.role != "compare" or not self.protocol.suite.select(threat.norm, "cascade")
+            invalid = int((~verdicts.finite).sum()) * relied_on
+            self.evidence[threat.norm, None].update(claims=len(rows), invalid=invalid)
         return verdicts.distance
 
     def _compare(self, entry: SuiteEntry, norm: str, threats: list[Threat]) -> None:
@@ -145,7 +152,7 @@ class Cascade:
         if self.transfer:
             counts["black_box"] += self._transfer(self.transfer, threat)
         rows = self.referee.survivors(threat)
-        self._test_gradients(rows[~skipped[rows]], self._reached, counts)
+        self._test_gradients(rows[~skipped[rows]], self._reached, threat, counts)
         if distrusts_gradients(counts, len(skipped)):
             for entry, view in self._runs(threat.norm, "escalation"):
                 broke = self._in_chunks(entry, view, threat, skipped)
@@ -186,11 +193,11 @@ class Cascade:
     def _try_unlimited(self, threat: Threat) -> None:
         """Attack a few unbroken examples with an unlimited budget, for the audit. The points are not kept."""
         rows = self.referee.survivors(threat)[:_UNLIMITED_SAMPLE]
-        if not len(rows):
+        if not len(rows) or threat.constraints:  # under which an example may well be unbreakable
             return
         x = self.referee.x[rows]
         whole = replace(threat, eps=threat.norm.diameter(threat.bounds, x[0].numel()))
-        referee = Referee(self.model, x, self.referee.y[rows], (threat.norm,), threat.bounds)
+        referee = Referee(self.model, x, self.referee.y[rows], (threat.norm,))
         # The cascade goes first because it stops as soon as it succeeds.
         for entry, view in self._runs(threat.norm, "cascade") + self._runs(threat.norm, "compare"):
             self._attack(

@@ -14,7 +14,7 @@ from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.referee import Referee
 from robustbench_lm.seeds import seeded
-from robustbench_lm.threat import LINF, Threat, get_norm
+from robustbench_lm.threat import LINF, get_norm
 
 NOT_CERTIFIED, NO_EXACT_STEP = "not-certified", "no-exact-step"
 #: How far the graph's outputs may be from the model's, as a share of the largest logit.
@@ -37,9 +37,8 @@ class Certifier:
                 self._give_up(str(error))
                 return
             self.prover = Prover(graph, x[0])
-            low, high = protocol.bounds
             for share in (0.01, 0.1, 1):
-                self.check(Threat(LINF, share * (high - low), protocol.bounds).random_point(x))
+                self.check(protocol.threat(LINF).jitter(x, share))
         if self.prover and protocol.exact_seconds:
             try:
                 check_solvable(graph)
@@ -83,7 +82,7 @@ class Certifier:
             if norm in self.protocol.margins or not self.prover.graph.activations:
                 rows = referee.correct.nonzero()[:, 0]
                 if len(rows):
-                    region = Region(referee.x[rows].double(), radii[rows], get_norm(norm), referee.bounds)
+                    region = self._region(referee.x[rows], radii[rows], norm)
                     radii[rows] = largest_radius(self.prover, region, referee.y[rows])
             if get_norm(norm).is_box and self.exact_seconds:
                 self._solve(self.prover, referee, radii, self.exact_seconds)
@@ -91,12 +90,14 @@ class Certifier:
             _check_bracket(radii, referee.distance[norm], norm)
         return {norm: _rounded_down(radii) for norm, radii in lower.items()}
 
+    def _region(self, x: Tensor, radius: Tensor, norm: str) -> Region:
+        return Region(x.double(), radius, get_norm(norm), self.protocol.bounds, self.protocol.constraints)
+
     def _budgets(self, referee: Referee, norm: str) -> Iterator[tuple[float, Region]]:
         """Yield each eps, smallest first, with a region just larger, since the margin must exceed eps in float32."""
-        x = referee.x.double()
         for eps in sorted(set(self.protocol.threats.get(norm, ()))):
             radius = torch.tensor(eps * (1 + 2**-22) + 1e-30, dtype=torch.float32).item()
-            yield eps, Region(x, x.new_full((len(x),), radius), get_norm(norm), referee.bounds)
+            yield eps, self._region(referee.x, torch.full_like(referee.distance[norm], radius), norm)
 
     def _climb(self, prover: Prover, referee: Referee, norm: str, radii: Tensor, effort: Effort) -> None:
         hopeful = referee.correct
@@ -117,7 +118,7 @@ class Certifier:
                 if decision.safe:
                     radii[row] = region.radius[row]
                 elif decision.point is not None:
-                    referee.judge(row, decision.point, Threat(LINF, eps, referee.bounds))
+                    referee.judge(row, decision.point, self.protocol.threat(LINF, eps))
 
 
 def _disagreement(graph: Graph, logits: Tensor, scores: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.transfer import Transfer
 from robustbench_lm.models.backends import direct_convolutions
 from robustbench_lm.seeds import derive, seeded
+from robustbench_lm.threat import LINF
 
 #: Examples race each other within a block of at most this many batches.
 BATCHES_PER_BLOCK = 4
@@ -111,7 +112,7 @@ def _attack(
         probe = data.inputs(slice(min(_PROBE, batch_size))).to(device, copy=True)
         target = Target(model, probe, batch_size)
         _check_labels(data.y, target.classes)
-        views = find_views(target, probe, protocol.bounds)
+        views = find_views(target, probe, protocol.threat(LINF))
         certifier = Certifier(target, probe, protocol) if protocol.certify else None
         while done < len(data):
             rows = _next_block(done, len(data), BATCHES_PER_BLOCK * target.batch_size)
@@ -197,7 +198,12 @@ def _audit(
         yield from audit_norm(norm, evidence[norm, None])
         sees_through = any(not entry.gradient_free for entry in protocol.suite.select(norm, "cascade"))
         if norm in protocol.threats and not sees_through:
-            yield from audit_suite(norm, evidence[None, None], wrapped=len(views) > 1 or squashed)
+            wrapped = len(views) > 1 or squashed or protocol.threat(norm).discrete
+            yield from audit_suite(
+                norm,
+                evidence[None, None],
+                wrapped=wrapped,
+            )
         for eps in sorted(set(protocol.threats.get(norm, ()))):
             alone = {name: distance > eps for (name, of), distance in found.alone.items() if of == norm}
             yield from audit_threat(norm, eps, found.distance[norm] > eps, alone, evidence[norm, eps])

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from robustbench_lm.attacks import Suite
 from robustbench_lm.errors import InputError
-from robustbench_lm.threat import NORMS, Bounds, check_eps
+from robustbench_lm.store import KEYED_IF_SET
+from robustbench_lm.threat import NORMS, Bounds, Constraints, Threat, check_eps
 
 #: Raise this when a change to the referee, the cascade, the bounds or the audit can change a result.
 VERSION = 2
@@ -23,12 +24,17 @@ class Protocol:
     certify: bool = False
     exact_seconds: float | None = None
     version: int = VERSION
+    constraints: Constraints | None = field(default=None, metadata=KEYED_IF_SET)
 
     def __post_init__(self) -> None:
+        if "l1" not in self.norms:  # so keys and fingerprints are those of the releases that had no such norm
+            object.__setattr__(self, "suite", self.suite.without("l1"))
         for norm, grid in self.threats.items():
             self.suite.require(norm)
             for eps in grid:
-                check_eps(eps, norm, self.bounds)
+                # A change of category spans the range, so there such a budget may be meant.
+                spanning = self.constraints and self.constraints.categorical
+                check_eps(eps, norm, (-math.inf, math.inf) if spanning else self.bounds)
         if self.batch_size is not None and self.batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {self.batch_size}")
         if self.exact_seconds is not None:
@@ -40,6 +46,9 @@ class Protocol:
             raise InputError(f"the exact step needs a time limit in seconds above 0, not {seconds!r}")
         if "linf" not in self.threats:
             raise InputError("the exact step decides linf budgets only, and no linf eps was given")
+
+    def threat(self, norm: str, eps: float = math.inf) -> Threat:
+        return Threat(norm, eps, self.bounds, self.constraints)
 
     @property
     def norms(self) -> tuple[str, ...]:

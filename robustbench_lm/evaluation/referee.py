@@ -10,7 +10,7 @@ from robustbench_lm.attacks import Target
 from robustbench_lm.attacks.geometry import logit_margin
 from robustbench_lm.errors import InputError
 from robustbench_lm.models.probe import unrepeatable
-from robustbench_lm.threat import LINF, TINY, Bounds, Threat, get_norm, per_example
+from robustbench_lm.threat import LINF, TINY, Threat, get_norm, per_example
 
 #: A share of the distance from the input that moves the logits by far more than rounding does.
 _STEP = 3e-4
@@ -39,8 +39,8 @@ class Referee:
     found. An example is robust at eps exactly if its distance exceeds eps.
     """
 
-    def __init__(self, model: Target, x: Tensor, y: Tensor, norms: tuple[str, ...], bounds: Bounds) -> None:
-        self.model, self.x, self.y, self.bounds = model, x, y, bounds
+    def __init__(self, model: Target, x: Tensor, y: Tensor, norms: tuple[str, ...]) -> None:
+        self.model, self.x, self.y = model, x, y
         scores = model.scores(x)
         self.prediction = scores.argmax(1)
         self.correct = self.prediction == y
@@ -57,15 +57,14 @@ class Referee:
         return (self.distance[threat.norm] > threat.eps).nonzero()[:, 0]
 
     def judge(self, rows: Tensor, points: object, threat: Threat) -> Verdicts:
-        """Classify one point for each of `rows`, after bringing it inside the box and the budget."""
+        """Classify one point for each of `rows`, after making it a valid input within the budget."""
         x, y = self.x[rows], self.y[rows]
         if not isinstance(points, Tensor) or points.shape != x.shape:
             raise InputError("an attack must return one point per example, in a tensor shaped like x")
         points = points.detach().to(x)
         finite = points.flatten(1).sum(1).isfinite()
         points = points.index_copy(0, (~finite).nonzero()[:, 0], x[~finite])
-        threat = _with_room_for_rounding(threat, x)
-        points = threat.project(points, x)
+        points = threat.confine(points, x)
         scores = self.model.scores(points)
         wrong = self.model.misclassified(scores, y)
         close = ((scores.argmax(1) != y) & ~wrong).nonzero()[:, 0]
@@ -74,10 +73,9 @@ class Referee:
                 points[close], x[close], y[close], threat
             )
         won = wrong.nonzero()[:, 0]
-        change = points[won].double() - x[won].double()
         distance = torch.full_like(y, math.inf, dtype=torch.float64)
         for norm, closest in self.distance.items():
-            measured = get_norm(norm).length(change)
+            measured = replace(threat, norm=get_norm(norm)).distance(points[won], x[won])
             closer = measured < closest[rows[won]]
             claims = won[closer]
             closest[rows[claims]] = measured[closer]
@@ -95,7 +93,7 @@ class Referee:
         a point a little farther is tried in the same way. Returns the points, their scores and which of them count.
         """
         nearer = x.lerp(points, 1 - _STEP)
-        farther = threat.project(x.lerp(points, 1 + 2 * _STEP), x)
+        farther = threat.confine(x.lerp(points, 1 + 2 * _STEP), x)
         around = self.model.scores(torch.cat([nearer, points, farther])).unflatten(0, (3, -1))
         wrong = around.argmax(2) != y
         stays = wrong[0] & (nearer != points).flatten(1).any(1)
@@ -123,9 +121,3 @@ class Referee:
                 distance[rows], self.adversarial[norm][rows] = math.inf, self.x[rows]
                 failed += len(rows)
         return failed
-
-
-def _with_room_for_rounding(threat: Threat, x: Tensor) -> Threat:
-    """Shrink the budget so that a float32 point within it is within `threat` when measured in float64."""
-    rounding = max(map(abs, threat.bounds)) * 2**-23
-    return replace(threat, eps=max(0.0, threat.norm.inner_radius(threat.eps, rounding, x.shape[1:].numel())))

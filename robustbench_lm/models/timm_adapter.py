@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from robustbench_lm.data.class_map import Outputs, imagenet_outputs
 from robustbench_lm.data.images import ImageFormat
-from robustbench_lm.errors import InputError, describe
+from robustbench_lm.errors import InputError, describe, missing_extra
 from robustbench_lm.models.classifier import Builder, Classifier, InputSpec, Shape, image_shape
 from robustbench_lm.registry import Component, add_family
 
@@ -20,10 +20,7 @@ def _library(name: str) -> Any:
     try:
         import timm
     except ImportError:
-        raise InputError(
-            f'timm:{name} needs the timm extra. In a clone of robustbench-lm, run: pip install ".[timm]" '
-            "(or anywhere: pip install timm)"
-        ) from None
+        raise missing_extra(f"timm:{name}", "timm", "timm") from None
     if ":" not in name and not timm.is_model(name):
         nearest = get_close_matches(name, timm.list_models(), n=1)
         raise InputError(f"timm has no model {name!r}." + "".join(f" Did you mean {n!r}?" for n in nearest))

@@ -12,7 +12,7 @@ FAILED = "‡"
 MINUS = "\N{MINUS SIGN}"
 SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
 
-_NORMS = {"linf": "L∞", "l2": "L2"}
+_NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
 _ATTACKS = {"fgsm": "FGSM", "pgd": "PGD", "cw": "CW", WORST_CASE: "Worst case"}
 _METRICS = {
     "last_accuracy": "Last checkpoint",

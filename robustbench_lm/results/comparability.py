@@ -58,6 +58,10 @@ def _compare_data(name: str, a: DatasetMetadata, b: DatasetMetadata, kind: str, 
         by_sample.append(
             f"The sample of {name} differs: both have {a.examples:,} examples, but not the same ones."
         )
+    roles = [(t.fixed, t.integer, t.categorical) if t else ([], [], []) for t in (a.table, b.table)]
+    if roles[0] != roles[1]:
+        first, second = (side.table.roles() if side.table else "none" for side in (a, b))
+        found.attacks.append(f"The constraints on the columns of {name} differ: {first} against {second}.")
     if a.batch_size and b.batch_size and a.batch_size != b.batch_size:
         found.attacks.append(
             f"The attacks' batch size on {name} differs: {a.batch_size} against {b.batch_size}."
@@ -104,12 +108,18 @@ def _changed_attacks(
     for name in first | second:
         old, new = first.get(name), second.get(name)
         ran = [entry is not None and _ran(entry, side) for entry, side in ((old, a), (new, b))]
+        old, new = (entry and _in_norms(entry, a) for entry in (old, new))
         if old and new and (old.role, old.norms) == (new.role, new.norms):
             # The side on which it was not needed would have got the same results with the other's version.
             if all(ran) and old.keyed() != new.keyed():
                 yield name, old, new
-        elif any(ran):
+        elif any(ran) and (old or (new and new.norms)):
             yield name, old, new
+
+
+def _in_norms(entry: AttackMetadata, protocol: ProtocolMetadata) -> AttackMetadata:
+    used = [*protocol.threats, *protocol.margins]
+    return entry.model_copy(update={"norms": [norm for norm in entry.norms if norm in used]})
 
 
 def _ran(entry: AttackMetadata, protocol: ProtocolMetadata) -> bool:

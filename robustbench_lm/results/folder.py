@@ -16,7 +16,16 @@ import pandas as pd
 from robustbench_lm.errors import InputError, describe
 from robustbench_lm.results.files import MANIFEST, NAMES, SAMPLES, TABLES, UNFINISHED, is_ours, our_files
 from robustbench_lm.results.replacing import replacing
-from robustbench_lm.results.schema import COLUMNS, FORMAT, TEXT_COLUMNS, WHOLE_COLUMNS, Manifest, Row, table
+from robustbench_lm.results.schema import (
+    COLUMNS,
+    FORMAT,
+    OPTIONAL_COLUMNS,
+    TEXT_COLUMNS,
+    WHOLE_COLUMNS,
+    Manifest,
+    Row,
+    table,
+)
 from robustbench_lm.results.summary import compare, summarise
 from robustbench_lm.store import Record, check_format, read_record, write_atomically, write_record
 
@@ -120,6 +129,7 @@ def _write_tables(run: Run, folder: Path, only: Iterable[str]) -> None:
         write_record(folder / SAMPLES, Record({"trials": [found.trial for found in run.samples]}, arrays))
     for name in only:
         frame = getattr(run, name)
+        frame = frame.drop(columns=[c for c in OPTIONAL_COLUMNS if c in frame and frame[c].isna().all()])
         if len(frame) or name not in ("history", "tuning"):
             text = _map_text(frame, _escape).to_csv(index=False, lineterminator="\n").encode()
             write_atomically(
@@ -166,7 +176,7 @@ def _read_table(folder: Path, name: str) -> pd.DataFrame:
     try:
         # Read as text, because not every pandas parses a float back to the very number that was written.
         frame = pd.read_csv(path, dtype=object, keep_default_na=False, na_values=[""])
-        if missing := [column for column in COLUMNS[name] if column not in frame]:
+        if missing := [column for column in COLUMNS[name] if column not in (*frame, *OPTIONAL_COLUMNS)]:
             raise InputError(f"it has no column {missing[0]!r}; was it saved again by a spreadsheet?")
         numbers = {c: pd.to_numeric(frame[c]) for c in WHOLE_COLUMNS & set(frame)}
         return table(name, _map_text(frame, _unescape).assign(**numbers))

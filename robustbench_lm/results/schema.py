@@ -29,7 +29,7 @@ COLUMNS = {
     ],
     "examples": [
         *(*_WHO, "seed", "norm", "index", "label", "prediction"),
-        *("margin_lower", "margin_estimate", "margin_upper", "noise_type"),
+        *("margin_lower", "margin_estimate", "margin_upper", "noise_type", "name", "content"),
     ],
     "history": [*_WHO, "seed", "step", "loss", "train_accuracy", "validation_score", "noise_type"],
     "tuning": [*_WHO, "settings", "score", "trainings", "chosen", "noise_type"],
@@ -53,7 +53,9 @@ DIRECTION = {
 }
 
 TEXT_COLUMNS = {"dataset", "model", "method", "metric", "attack", "norm", "status", "noise_type", "layer"}
-TEXT_COLUMNS |= {"warnings", "baseline", "verdict", "note", "settings"}
+TEXT_COLUMNS |= {"warnings", "baseline", "verdict", "note", "settings", "name", "content"}
+#: Written only where they hold something, and absent from the folders of release 0.1.0.
+OPTIONAL_COLUMNS = ("name", "content")
 WHOLE_COLUMNS = {
     "train_size",
     "seed",
@@ -69,6 +71,31 @@ WHOLE_COLUMNS = {
 WHOLE_COLUMNS |= {"chosen"}
 
 
+class TableMetadata(BaseModel):
+    """A table's features. One that is `x` in the run is `low + span * x` in the table's own units."""
+
+    columns: list[str]
+    low: list[float]
+    span: list[float]
+    fixed: list[int] = []
+    integer: list[int] = []
+    categorical: list[list[int]] = []
+
+    def roles(self) -> str:
+        """Say which columns are constrained, and how."""
+        kinds = [
+            ("fixed", self.fixed),
+            ("integer", self.integer),
+            *(("categorical", g) for g in self.categorical),
+        ]
+        said = (
+            f"{kind} {', '.join(self.columns[p] for p in positions)}"
+            for kind, positions in kinds
+            if positions
+        )
+        return "; ".join(said) or "none"
+
+
 class DatasetMetadata(BaseModel):
     """One data set of a run. `test` and `sample` are fingerprints of the test split and the attacked rows."""
 
@@ -81,6 +108,7 @@ class DatasetMetadata(BaseModel):
     classes: list[str]
     eps_unit: str
     batch_size: int | None = None  # of the attacks
+    table: TableMetadata | None = None
 
 
 class AttackMetadata(BaseModel):

@@ -1,5 +1,6 @@
 """The options of `eval`, and the model and test examples that they name, fitted to each other."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,18 +12,20 @@ from torch import Tensor, nn
 from robustbench_lm.attacks import Target
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.data.class_map import read_class_map
+from robustbench_lm.data.columns import Declared, Roles, suggestions
 from robustbench_lm.data.dataset import Dataset, Split, as_split, load_dataset
 from robustbench_lm.data.examples import Examples, Layout, is_number
 from robustbench_lm.data.files import ReadOptions, check_options, is_table, read_either
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.scaling import Scale, clipped, range_unit
+from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.evaluation.context import eval_mode
 from robustbench_lm.models.classifier import Origin
 from robustbench_lm.models.user import UserModel, load_model
 from robustbench_lm.registry import component, components
 from robustbench_lm.seeds import seeded
-from robustbench_lm.threat import Bounds, NormName
+from robustbench_lm.threat import Bounds, Constraints, NormName
 
 _NAMES_SHOWN = 12
 _LAYOUT_SAMPLE = 256
@@ -56,6 +59,13 @@ class EvalOptions:
     bounds: tuple[float, ...] = ()
     batch_size: int | None = None
     seed: int = 0
+    fixed: tuple[str, ...] = ()
+    integer: tuple[str, ...] = ()
+    categorical: tuple[tuple[str, ...], ...] = ()
+
+    @property
+    def declared(self) -> Declared:
+        return Declared(self.fixed, self.integer, self.categorical)
 
     @property
     def name(self) -> str:
@@ -79,6 +89,7 @@ class EvalData:
     scale: Scale | None = None
     unit: str | None = None
     dataset: Dataset | None = None
+    constraints: Constraints | None = None
 
     @property
     def split(self) -> Split:
@@ -132,7 +143,7 @@ def _fitted(wanted: EvalOptions, given: UserModel, test_data: EvalData, device: 
     model = given.fitted(shape, test_data.scale, wanted.mean, wanted.std).to(device)
     # Memory follows the size that the network sees, not that of the small images before it.
     batch_size = default_batch_size(given.input_spec.shape or shape) if given.resizes(shape) else None
-    folder = Path(wanted.data).is_dir() and not test_data.dataset
+    folder = isinstance(examples.x, Stream) and not test_data.dataset
     count = _output_count(model, test_data, device, folder=folder)
 
     class_map = read_class_map(wanted.classes, given.input_spec.outputs, examples.names)
@@ -151,7 +162,13 @@ def _fitted(wanted: EvalOptions, given: UserModel, test_data: EvalData, device: 
         notes.append(
             f"The model is given {len(examples.columns)} columns, in this order: {_some(examples.columns)}."
         )
-    if folder and not class_map.outputs and not class_map.pairs and sorted(assigned) != list(assigned):
+    if (
+        folder
+        and Path(wanted.data).is_dir()
+        and not class_map.outputs
+        and not class_map.pairs
+        and sorted(assigned) != list(assigned)
+    ):
         notes.append(
             "Folder names are taken as output numbers. ImageFolder sorts 10 before 2: for a model that was "
             "trained so, list the names in that order with --classes."
@@ -177,7 +194,7 @@ def _test_data(wanted: EvalOptions, model: UserModel, bounds: Bounds | None) -> 
             raise InputError(
                 f"{wanted.data} lies in [0, 1], so --bounds does not apply; use --mean and --std"
             )
-        if table or images or wanted.train_data:
+        if table or images or wanted.train_data or wanted.declared != Declared():
             raise InputError(
                 f"{wanted.data} names a data set, so the options for tables and folders do not apply"
             )
@@ -190,9 +207,9 @@ def _test_data(wanted: EvalOptions, model: UserModel, bounds: Bounds | None) -> 
         raise InputError(f"the model takes inputs of shape {model.input_spec.shape}; leave out --image-size")
     image_format = ImageFormat(wanted.channels or own.channels, wanted.image_size or own.size, own.fit)
     options = ReadOptions(
-        wanted.label, wanted.ignore, image_format=image_format, shape=model.input_spec.shape
+        wanted.label, wanted.ignore, (), image_format, model.input_spec.shape, wanted.declared.text_columns
     )
-    return _read_test_data(path, options, model.input_spec.origin, bounds, wanted.train_data)
+    return _read_test_data(path, options, model.input_spec.origin, bounds, wanted.train_data, wanted.declared)
 
 
 def _output_count(model: nn.Module, test_data: EvalData, device: torch.device, *, folder: bool) -> int:
@@ -236,7 +253,12 @@ def _named_test_data(name: str, root: Path | None) -> EvalData:
 
 
 def _read_test_data(
-    path: Path, options: ReadOptions, origin: Origin | None, bounds: Bounds | None, train: Path | None
+    path: Path,
+    options: ReadOptions,
+    origin: Origin | None,
+    bounds: Bounds | None,
+    train: Path | None,
+    declared: Declared,
 ) -> EvalData:
     """Read the test examples. `origin` is the data that `run` trained the model on, and `train` a user's table."""
     scale = origin.scale if origin else None
@@ -244,47 +266,64 @@ def _read_test_data(
         options = replace(options, label=options.label or scale.label, columns=scale.columns)
     if train and (scale or bounds or not (is_table(path) and is_table(train))):
         raise InputError("--train-data sets the unit of eps for a table, unless --bounds or the model does")
-    if bounds and (scale or path.is_dir()):
-        raise InputError(f"{path} is scaled to [0, 1], so --bounds does not apply")
     training = read_either(train, "whole", options)[0] if train else None
     examples, whole = read_either(path, "test", options.like(training) if training else options)
+    if bounds and (scale or isinstance(examples.x, Stream)):
+        raise InputError(f"{path} is scaled to [0, 1], so --bounds does not apply")
+    if training:
+        with located(train):
+            declared.roles(training)
     with located(path):
+        roles = declared.roles(examples)
+        examples = replace(examples, notes=examples.notes + suggestions(examples, roles, _as_flags))
         if scale and examples.x.shape[1:] != (len(scale.low),):
             raise InputError(f"the model takes {len(scale.low)} features, not {tuple(examples.x.shape[1:])}")
         if origin and whole:
             examples = _unseen(examples, origin)
         if scale:
-            x, notes = clipped(scale.apply(_tensor(examples)))
+            x, notes = clipped(scale.apply(examples.read()))
             examples = replace(examples, x=x, notes=examples.notes + notes)
-            return EvalData(examples, scale=scale, unit=range_unit("the training split"))
+            return _constrained(EvalData(examples, scale=scale, unit=range_unit("the training split")), roles)
         if examples.columns and not bounds:
-            return _scaled(examples, training)
+            return _scaled(examples, training, roles)
         box = bounds or (0.0, 1.0)
         advice = (
             "If they are normalised, give the raw inputs with --mean and --std; or their range with --bounds."
         )
-        return EvalData(replace(examples, x=as_split(examples.x, examples.y, box, advice=advice).x), box)
+        checked = replace(examples, x=as_split(examples.x, examples.y, box, advice=advice).x)
+        return _constrained(EvalData(checked, box), roles)
 
 
-def _tensor(examples: Examples) -> Tensor:
-    return examples.x if isinstance(examples.x, Tensor) else examples.x.read()
+def _constrained(data: EvalData, roles: Roles) -> EvalData:
+    """Add the constraints. A scaled feature's range is the training table's, or the tested one's if that is wider."""
+    if not roles:
+        return data
+    least, most = data.examples.read().float().aminmax(dim=0)
+    low, high = (0, 1) if data.scale else data.bounds
+    span = data.scale.span if data.scale else ()
+    return replace(data, constraints=roles.constraints(least.clamp_max(low), most.clamp_min(high), span))
+
+
+def _as_flags(declared: Declared) -> str:
+    lists = [("--integer", declared.integer), *(("--categorical", group) for group in declared.categorical)]
+    return shlex.join(word for flag, names in lists if names for word in (flag, ",".join(names)))
 
 
 def _unseen(examples: Examples, origin: Origin) -> Examples:
     """The part that `run` held out, if this is the very data that it trained on; else all of it."""
     train, test = examples.four_to_one()
-    x = origin.scale.apply(_tensor(train)) if origin.scale else train.x
+    x = origin.scale.apply(train.read()) if origin.scale else train.x
     if isinstance(x, Tensor) and x.dtype != torch.uint8:
         x = x.float().clamp(0, 1)
     return test if Split(x, train.y).fingerprint == origin.train else examples
 
 
-def _scaled(examples: Examples, training: Examples | None) -> EvalData:
+def _scaled(examples: Examples, training: Examples | None, roles: Roles) -> EvalData:
     """Scale a table for a model that takes its own values. No value is clipped: the box grows instead."""
-    scale = Scale.fit(_tensor(training or examples), examples.columns)
-    x = scale.apply(_tensor(examples))
+    scale = Scale.fit((training or examples).read(), examples.columns, one_hot=roles.categorical)
+    x = scale.apply(examples.read())
     unit = range_unit(
         "the training table" if training else "the tested table, as no training table was given"
     )
     bounds = (min(0.0, x.min().item()), max(1.0, x.max().item()))
-    return EvalData(replace(examples, x=x), bounds, scale, unit)
+    return _constrained(EvalData(replace(examples, x=x), bounds, scale, unit), roles)

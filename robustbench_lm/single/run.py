@@ -1,5 +1,6 @@
 """Measure one model that the user brings, and write a run folder."""
 
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,9 +21,9 @@ from robustbench_lm.single.identity import model_fingerprint, model_identity
 from robustbench_lm.single.inputs import EvalOptions, load_inputs
 from robustbench_lm.stats import near_chance
 from robustbench_lm.store import DEFAULT_STORE, Record, Store, content_key
+from robustbench_lm.study.data_description import dataset_metadata, identities, table_metadata
 from robustbench_lm.study.manifest import protocol_metadata, versions
 from robustbench_lm.study.measure import measure
-from robustbench_lm.study.plan import dataset_metadata
 from robustbench_lm.study.progress import progress_bar
 from robustbench_lm.study.publish import Collector, attempting, destination, publish
 from robustbench_lm.study.specs import Measurement
@@ -55,14 +56,20 @@ def _measured(
         load_suite(wanted.suite),
         {wanted.norm: tuple(sorted(set(wanted.eps)))} if wanted.eps else {},
         (wanted.norm,) if wanted.margins else (),
-        bounds or (0.0, 1.0),
+        (-math.inf, math.inf) if wanted.categorical else bounds or (0.0, 1.0),  # until the data is read
         certify=wanted.certify,
         exact_seconds=wanted.exact_seconds,
     )
     inputs = load_inputs(wanted, bounds, place)
     model, test, test_data = inputs.model, inputs.test, inputs.test_data
     suite = keyed_suite(protocol.suite, test.input_shape)
-    protocol = replace(protocol, suite=suite, bounds=test_data.bounds, batch_size=inputs.batch_size)
+    protocol = replace(
+        protocol,
+        suite=suite,
+        bounds=test_data.bounds,
+        batch_size=inputs.batch_size,
+        constraints=test_data.constraints,
+    )
     index, records = test.sample(wanted.examples), Store.open(store or DEFAULT_STORE)
     identity = model_identity(model, test, place)
     behaviour = model_fingerprint(model, test.take(index), protocol.bounds, place)
@@ -86,13 +93,13 @@ def _measured(
             error.add_note(outcome.traceback)
         raise error
 
-    data_name, collector = Path(wanted.data).resolve().stem, Collector()
+    data_name = Path(wanted.data).resolve().stem
+    collector = Collector(identities={data_name: identities(test, index, test_data.examples)})
     labels = {"dataset": data_name, "model": wanted.name, "method": wanted.name, "seed": wanted.seed}
     collector.add(labels | dict.fromkeys(("noise_type", "label_noise", "train_size")), record, pictures=True)
     metadata = dataset_metadata(test, wanted.examples, test_data.dataset, protocol)
-    metadata = metadata.model_copy(
-        update={"classes": inputs.classes, "eps_unit": test_data.unit or metadata.eps_unit}
-    )
+    metadata.classes, metadata.eps_unit = inputs.classes, test_data.unit or metadata.eps_unit
+    metadata.table = table_metadata(test_data.examples, test_data.scale, test_data.constraints)
     manifest = Manifest(
         kind="eval",
         name=wanted.name,

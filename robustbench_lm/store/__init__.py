@@ -4,6 +4,7 @@ from robustbench_lm.store.directory import DEFAULT_STORE, RecordKind, Store
 from robustbench_lm.store.locks import holding, waiting_for
 from robustbench_lm.store.records import (
     FORMAT,
+    KEYED_IF_SET,
     PARTIAL,
     Record,
     as_keyed,

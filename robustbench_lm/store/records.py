@@ -24,6 +24,8 @@ FORMAT = 1
 #: The names of files that are being written, or whose writer was killed.
 PARTIAL = f".{'[0-9a-f]' * 32}.partial"
 _HEADER = "robustbench_lm"
+#: The metadata of a dataclass field that stays out of keys while it has its default, as it did not always exist.
+KEYED_IF_SET = {"keyed": "if set"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if is_dataclass(value) and not isinstance(value, type):
-        return {part.name: getattr(value, part.name) for part in fields(value) if part.compare}
+        parts = ((part, getattr(value, part.name)) for part in fields(value) if part.compare)
+        return {part.name: held for part, held in parts if not (part.metadata and held == part.default)}
     if isinstance(value, np.ndarray):
         return [value.dtype.str, value.shape, hashlib.sha256(np.ascontiguousarray(value).data).hexdigest()]
     if isinstance(value, set | frozenset):

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import pandas as pd
+
 from robustbench_lm.attacks import Suite, load_suite
 from robustbench_lm.attacks.suite import keyed_suite, make_entry
 from robustbench_lm.config import (
@@ -13,18 +15,16 @@ from robustbench_lm.config import (
     LoadedConfig,
     TrainSettings,
     ValidationSettings,
-    default_batch_size,
 )
-from robustbench_lm.data import Dataset, Split, load_dataset
-from robustbench_lm.data.scaling import range_unit
+from robustbench_lm.data import load_dataset
 from robustbench_lm.errors import located
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.models.classifier import Origin
 from robustbench_lm.plugins import load_plugins
 from robustbench_lm.registry import Kind, Spec, component
 from robustbench_lm.results.schema import DatasetMetadata
-from robustbench_lm.store import content_key
 from robustbench_lm.study.cells import Cells, Group
+from robustbench_lm.study.data_description import dataset_metadata, identities, table_metadata
 from robustbench_lm.study.methods import (
     ExpandedMethod,
     check_size,
@@ -52,6 +52,8 @@ class Plan:
     #: By data set, what its checkpoints must remember; and what was done to the data, for the report.
     origins: dict[str, Origin] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    #: By data set, where that is a user's file, the names and digests of the attacked examples.
+    identities: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @property
     def config(self) -> Config:
@@ -94,9 +96,15 @@ def make_plan(loaded: LoadedConfig) -> Plan:
             if not plan.datasets:
                 protocol = replace(protocol, suite=keyed_suite(suite, dataset.test.input_shape))
                 plan = replace(plan, protocol=protocol)
-            cells = Cells(config, folder, spec, dataset, plan.selection)
+            protocol = replace(protocol, constraints=dataset.constraints)
+            cells = Cells(config, folder, spec, dataset, _selection(config, protocol))
             check_size(per_cell * len(cells.regimes) * len(sources), "trainings")
             plan.datasets[name] = dataset_metadata(dataset.test, wanted.examples, dataset, protocol)
+            if dataset.source:
+                plan.datasets[name].table = table_metadata(dataset.source, dataset.scale, dataset.constraints)
+                plan.identities[name] = identities(
+                    dataset.test, dataset.test.sample(wanted.examples), dataset.source
+                )
             plan.origins[name] = Origin(dataset.train.fingerprint, dataset.scale)
             plan.notes.extend(f"{name}: {note}" for note in (*dataset.notes, *cells.notes))
             for title, model in models.items():
@@ -149,32 +157,19 @@ def _selection(config: Config, protocol: Protocol) -> Selection | None:
                 Suite((make_entry("race"),)),
                 {norm: (config.tuning.eps or max(grid),)},
                 version=_SCORE_VERSION,
+                constraints=protocol.constraints,
             )
         return Selection(split, metric, race)
     if metric == "median_margin":
         walk = Suite((make_entry("boundary-walk", {"role": "margin"}),))
         return Selection(
-            split, metric, Protocol(walk, margins=protocol.margins[:1] or ("l2",), version=_SCORE_VERSION)
+            split,
+            metric,
+            Protocol(
+                walk,
+                margins=protocol.margins[:1] or ("l2",),
+                version=_SCORE_VERSION,
+                constraints=protocol.constraints,
+            ),
         )
     return Selection(split, metric, None)
-
-
-def dataset_metadata(
-    test: Split, examples: int | None, dataset: Dataset | None, protocol: Protocol
-) -> DatasetMetadata:
-    """Describe a data set for run.json. `dataset` is None where there is only a test split."""
-    index, bounds = test.sample(examples), protocol.bounds
-    values = "pixel values" if len(test.input_shape) == 3 else "input values"
-    return DatasetMetadata(
-        train=dataset.train.fingerprint if dataset else None,
-        test=test.fingerprint,
-        sample=content_key(test.fingerprint, index.numpy()),
-        examples=len(index),
-        train_size=len(dataset.train) if dataset else None,
-        input_shape=list(test.input_shape),
-        classes=list(dataset.classes) if dataset else [str(label) for label in range(int(test.y.max()) + 1)],
-        batch_size=protocol.batch_size or default_batch_size(test.input_shape),
-        eps_unit=range_unit("the training split")
-        if dataset and dataset.scale
-        else f"{values} in [{bounds[0]:g}, {bounds[1]:g}]",
-    )

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,6 +32,8 @@ class Collector:
     samples: list[Samples] = field(default_factory=list)
     warnings: list[Row] = field(default_factory=list)
     failures: list[Row] = field(default_factory=list)
+    #: By data set, columns that say who each example is, by its index.
+    identities: Mapping[str, pd.DataFrame] = field(default_factory=dict)
 
     def add(self, labels: Row, record: Record, *, pictures: bool = False) -> None:
         """Take in one record, of an evaluation or a training, of the trial with these `labels`."""
@@ -43,7 +45,9 @@ class Collector:
             if f"margin_upper/{norm}" in arrays:
                 columns = record.under("examples/")
                 columns |= {name.split("/")[0]: a for name, a in arrays.items() if name.endswith(f"/{norm}")}
-                self.examples.append(pd.DataFrame(labels | columns | {"norm": norm}).sort_values("index"))
+                frame = pd.DataFrame(labels | columns | {"norm": norm}).sort_values("index")
+                known = self.identities.get(labels["dataset"])
+                self.examples.append(frame if known is None else frame.join(known, on="index"))
         if pictures and (shown := record.under("samples/")):
             self.samples.append(Samples(labels, shown))
 

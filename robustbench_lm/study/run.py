@@ -151,7 +151,7 @@ class _Invocation:
         return publish(collected, self.folder, checkpoints=models, tracebacks=tracebacks)
 
     def _collect(self, trials: list[Trial]) -> Collector:
-        plan, collector = self.plan, Collector()
+        plan, collector = self.plan, Collector(identities=self.plan.identities)
         for trial in trials:
             labels = trial.labels
             measured = self.store.get("evaluations", trial.key)

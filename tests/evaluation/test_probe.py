@@ -11,6 +11,7 @@ from torch import nn
 from robustbench_lm import EvaluationError, InputError, evaluate, measure_margins
 
 Output = namedtuple("Output", "logits features")
+OWN = np.random.default_rng(0)
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +77,10 @@ def test_state_between_calls_gets_no_score(net, few, around):
 
 def test_batch_statistics_get_no_score(fit, few):
     norm = nn.BatchNorm1d(32, track_running_stats=False)
-    model = fit(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 32), norm, nn.ReLU(), nn.Linear(32, 10)), 50)
-    with pytest.raises(EvaluationError, match="depends on the rest of its batch.*track_running_stats"):
+    model = fit(
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 32), norm, nn.ReLU(), nn.Linear(32, 10)), 50
+    )
+    with pytest.raises(EvaluationError, match=r"depends on the rest of its batch.*track_running_stats"):
         evaluate(model, *few, eps=1e-6)
 
 
@@ -92,7 +95,7 @@ def reseeding(x):
     [
         lambda x: x.roll(1, 3) if torch.rand(()) < 0.5 else x,
         lambda x: x.roll(1, 3) if np.random.rand() < 0.1 else x,
-        lambda x, own=np.random.default_rng(0): x.roll(1, 3) if own.random() < 0.5 else x,
+        lambda x: x.roll(1, 3) if OWN.random() < 0.5 else x,
         reseeding,
     ],
 )

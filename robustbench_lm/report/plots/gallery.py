@@ -64,7 +64,7 @@ def _triples(canvas: Canvas, cell: Cell, method: str, norm: str) -> list[_Triple
         distance = np.linalg.norm(change.ravel(), get_norm(norm).p)
         names = [label(classes[i] if i < len(classes) else str(i)) for i in (truth, prediction)]
         triples.append(_Triple(images, " → ".join(names), f"{wording.norm_name(norm)} {distance:.3g}"))
-        cost = sum(len(image.tobytes()) for image in images) * len(view.run.samples) * len(NORMS)
+        cost = sum(len(image.tobytes()) for image in images) * len(view.run.samples) * _norms_shown(arrays)
         if len(triples) >= min(_MOST_EXAMPLES, _BUDGET // cost):
             break
     return triples
@@ -117,3 +117,7 @@ def _sheet(rows: dict[str, list[_Triple]]) -> bytes:
             ax.text(x + 1.5 * side, top - side - 0.04, caption, ha="center", va="top", fontsize=6.5)
     ax.set(xlim=(0, width), ylim=(0, height))
     return as_pdf(figure)
+
+
+def _norms_shown(arrays: dict[str, np.ndarray]) -> int:
+    return max(2, sum(f"{norm}/clean" in arrays for norm in NORMS))
