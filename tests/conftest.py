@@ -12,7 +12,7 @@ from PIL import Image
 from ruamel.yaml import YAML
 from torch import nn
 
-from robustbench_lm.single.inputs import EvalOptions
+from robustbench_lm.single.options import EvalOptions
 from robustbench_lm.single.run import run_eval
 from robustbench_lm.study import publish
 

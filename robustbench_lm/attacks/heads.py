@@ -1,7 +1,7 @@
 """Find a model's logits beneath whatever it does with them: a clamp, a vote, a mean of softmaxes."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -67,16 +67,15 @@ class _ScriptedHeads(TorchDispatchMode):
         return result
 
 
+def is_scripted(model: nn.Module) -> bool:
+    return any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
+
+
 @contextmanager
 def recording_heads(model: nn.Module, shape: tuple[int, int]) -> Iterator[list[Tensor]]:
     """Yield a list that receives, in order, the outputs of `shape` of the layers that may be the model's heads."""
     found: list[Tensor] = []
-    with ExitStack() as stack:
-        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-            stack.enter_context(torch.jit.optimized_execution(False))  # which would fuse them away
-            stack.enter_context(_ScriptedHeads(found, shape))
-        else:
-            stack.enter_context(_Heads(found, shape))
+    with (_ScriptedHeads if is_scripted(model) else _Heads)(found, shape):
         yield found
 
 

@@ -28,7 +28,7 @@ class _Search:
     def __init__(self, model: Target, x: Tensor, y: Tensor, threat: Threat, proposals: int) -> None:
         self.model, self.shape, self.x, self.y = model, x.shape[1:], x.flatten(1), y
         self.threat, self.proposals, size = threat, proposals, x[0].numel()
-        self.valid = threat.constraints or Constraints(*((end,) * size for end in threat.bounds))
+        self.valid = threat.constraints or Constraints(threat.bounds[:1] * size, threat.bounds[1:] * size)
         self.layout = self.valid.layout(x)
         # A random number to this power gives a whole group the chance of one feature to have the largest.
         self.group_size = torch.ones_like(self.layout.low)

@@ -66,8 +66,7 @@ class _Substitute(_Estimated):
     def __init__(self, model: Target, x: Tensor, threat: Threat) -> None:
         super().__init__(model)
         self.logits, (low, high) = self._logits, threat.box(x)
-        ends = (low.amin(0), high.amax(0)) if threat.constraints else map(x.new_tensor, threat.bounds)
-        self.low, self.high = ends
+        self.low, self.high = (low + 0 * x).amin(0), (high + 0 * x).amax(0)
         self.points: list[Tensor] = []
         self.answers: list[Tensor] = []
         self.size = self._features(x[:1]).shape[1]

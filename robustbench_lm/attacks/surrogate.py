@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from robustbench_lm.models.parts import can_fold, folded_conv2d
 
@@ -23,13 +24,37 @@ _TO_NUMPY = {Tensor.numpy, Tensor.__array__}
 SHARP = -1.0
 
 
+def _ramp(z: Tensor, smoothing: float) -> Tensor:
+    if smoothing == SHARP:
+        return (z > 0).to(z)
+    width = z.norm().clamp_min(1e-30) * (2 * smoothing / z.numel() ** 0.5)
+    return (z / width).add_(0.5).clamp_(0, 1)
+
+
+class ScriptedRamps(TorchDispatchMode):
+    """The same derivative for ReLUs in TorchScript, which calls no Python function. It must span both passes."""
+
+    def __init__(self, smoothing: float) -> None:
+        super().__init__()
+        self.smoothing, self.ramps = smoothing, dict[int, Tensor]()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        aten = torch.ops.aten
+        if func is aten.threshold_backward.default and args[1].data_ptr() in self.ramps:
+            return args[0] * self.ramps[args[1].data_ptr()]
+        ramp = _ramp(args[0], self.smoothing) if func in (aten.relu.default, aten.relu_.default) else None
+        result = func(*args, **(kwargs or {}))
+        if ramp is not None:  # autograd keeps the result, so its address stays its own
+            self.ramps[result.data_ptr()] = ramp
+        return result
+
+
 class _RampedReLU(torch.autograd.Function):
     """ReLU whose derivative rises from 0 to 1 along a ramp, so that units about to switch are felt."""
 
     @staticmethod
     def forward(ctx: Any, z: Tensor, smoothing: float) -> Tensor:
-        width = z.norm().clamp_min(1e-30) * (2 * smoothing / z.numel() ** 0.5)
-        ctx.save_for_backward((z > 0).to(z) if smoothing == SHARP else (z / width).add_(0.5).clamp_(0, 1))
+        ctx.save_for_backward(_ramp(z, smoothing))
         return z.relu()
 
     @staticmethod

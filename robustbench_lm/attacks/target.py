@@ -3,20 +3,27 @@
 import copy
 import math
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from robustbench_lm.attacks.geometry import logit_margin
-from robustbench_lm.attacks.heads import mixture, recording_heads, with_decisions
-from robustbench_lm.attacks.surrogate import SHARP, Surrogate
+from robustbench_lm.attacks.heads import is_scripted, mixture, recording_heads, with_decisions
+from robustbench_lm.attacks.surrogate import SHARP, ScriptedRamps, Surrogate
 from robustbench_lm.errors import is_device_fault
-from robustbench_lm.models.probe import ROUNDING, Behaviour, probe_model, require_finite, scores_of, tolerance
+from robustbench_lm.models.probe import (
+    ROUNDING,
+    Behaviour,
+    placement,
+    probe_model,
+    require_finite,
+    scores_of,
+    tolerance,
+)
 from robustbench_lm.seeds import seeded
 from robustbench_lm.threat import L2, Threat
 
@@ -26,12 +33,30 @@ class View:
     """One way to take logits and gradients from a model.
 
     `heads` are the positions of the layers whose outputs, mixed at `temperature`, stand in for the model's. With
-    `bridged`, the gradient skips the preprocessing.
+    `bridged`, the gradient skips the preprocessing. With `borrowed`, all of this applies to a surrogate model.
     """
 
     heads: tuple[int, ...] = ()
     temperature: float = 1.0
     bridged: bool = False
+    borrowed: bool = False
+
+
+@dataclass
+class Passes:
+    """Counts the examples that go through a model, and tells `watch` of each forward batch."""
+
+    forward: int = 0
+    backward: int = 0
+    watch: Callable[[int], None] | None = None
+
+    def count_forward(self, examples: int) -> None:
+        self.forward += examples
+        if self.watch:
+            self.watch(examples)
+
+    def count_backward(self, gradient: Tensor) -> None:
+        self.backward += len(gradient)
 
 
 class Target(nn.Module):
@@ -42,18 +67,18 @@ class Target(nn.Module):
     rounding and a cut graph, and are for attacks that must not be fooled by those.
     """
 
-    def __init__(self, model: nn.Module, probe: Tensor, batch_size: int) -> None:
+    def __init__(
+        self, model: nn.Module, probe: Tensor, batch_size: int, passes: Passes | None = None
+    ) -> None:
         super().__init__()
         self.model, self.batch_size, self.training = model, batch_size, False
-        self.passes: Counter[str] = Counter()
-        floats = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
-        self.dtype = next(floats, torch.float32)
-        self.device = next(
-            (tensor.device for tensor in (*model.parameters(), *model.buffers())), probe.device
-        )
+        self.passes = passes or Passes()
+        self.device, self.dtype = placement(model, probe.device)
+        self.scripted = is_scripted(model)
+        self.lender: Target | None = None
         self.view, self.behaviour, self.is_view = View(), Behaviour(), False
         self.squashed = self.probabilities = False
-        self.differentiable = self.alterable = True
+        self.differentiable = self.alterable = self.has_gradients = True
         self.behaviour = probe_model(self._call, probe, batch_size)
         self._inspect_outputs(probe)
         self._inspect_gradients(probe)
@@ -65,8 +90,14 @@ class Target(nn.Module):
     def through(self, view: View) -> Self:
         """The same model with the logits and gradients of `view`, for other people's attacks too."""
         other = copy.copy(self)
-        other.view, other.is_view = view, True
+        other.view, other.is_view, other.has_gradients = view, True, True
         other._logit_rounding = ROUNDING if view.heads else self._logit_rounding
+        return other
+
+    def borrowing(self, lender: "Target") -> Self:
+        """The same model with the logits and gradients of another, and still with its own decisions."""
+        other = self.through(replace(lender.view, borrowed=True))
+        vars(other).update(lender=lender, _logit_rounding=lender._logit_rounding)
         return other
 
     def forward(self, x: Tensor) -> Tensor:
@@ -84,7 +115,7 @@ class Target(nn.Module):
         )
 
     def _call(self, x: Tensor) -> Tensor:
-        self.passes["forward"] += len(x)
+        self.passes.count_forward(len(x))
         # A model that seeds the global generators would give every restart of an attack the same numbers.
         with seeded(0, "model", device=x.device) if self.behaviour.draws_numbers else nullcontext():
             out = self.model(x.to(self.device, self.dtype, copy=True))  # a copy, as it may normalise in place
@@ -93,7 +124,7 @@ class Target(nn.Module):
 
     def _counting(self, out: Tensor) -> Tensor:
         if out.requires_grad:
-            out.register_hook(lambda gradient: self.passes.update(backward=len(gradient)))
+            out.register_hook(self.passes.count_backward)
         return out
 
     def _inspect_outputs(self, probe: Tensor) -> None:
@@ -129,8 +160,10 @@ class Target(nn.Module):
         self.alterable &= smoothed is not None
         if not any(found is not None and found.any() for found in (plain, smoothed)):
             self.view, self.alterable = View(bridged=True), True
-            if self.try_gradient(probe, y, 1.0) is None:
-                self.view, self.differentiable = View(), False
+            bridged = self.try_gradient(probe, y, 1.0)
+            if bridged is None or not bridged.any():
+                self.view, self.has_gradients = View(), False
+                self.differentiable &= smoothed is not None
 
     def try_gradient(self, x: Tensor, y: Tensor, smoothing: float | None = 0.0) -> Tensor | None:
         """The gradient of the logit margin, or None if the model cannot be run that way."""
@@ -147,10 +180,6 @@ class Target(nn.Module):
     def crossed(self, logits: Tensor, y: Tensor) -> Tensor:
         """Whether an attack has reached its goal at each of these `logits` [N, K]."""
         return logit_margin(logits, y) < -self.clearance(logits)
-
-    @property
-    def has_gradients(self) -> bool:
-        return self.differentiable or self.view.bridged
 
     def in_batches(self, work: Callable[..., Tensor], *columns: Tensor) -> Tensor:
         """Call `work` on one batch of each of `columns` at a time, and join what it returns."""
@@ -171,6 +200,10 @@ class Target(nn.Module):
         """The logits [N, K] of this view, in the graph that `Surrogate` builds."""
         if len(x) == 1 and self.behaviour.needs_two:
             return self.surrogate_logits(torch.cat([x, x]), smoothing)[:1]
+        if self.lender:
+            with torch.no_grad():
+                scores = self._two_columns(self._call(x.detach()))
+            return with_decisions(self.lender.surrogate_logits(x, smoothing), scores)
         view = self.view
         bridge = x if view.bridged and x.requires_grad and torch.is_grad_enabled() else None
         recording: AbstractContextManager[list[Tensor]] = (
@@ -196,7 +229,10 @@ class Target(nn.Module):
         for start in range(0, len(x), self.batch_size):
             rows = slice(start, start + self.batch_size)
             batch = x[rows].detach().requires_grad_()
-            with torch.enable_grad():
+            ramps = (
+                ScriptedRamps(smoothing) if smoothing and (self.lender or self).scripted else nullcontext()
+            )
+            with torch.enable_grad(), ramps:
                 out = self.surrogate_logits(batch, smoothing)
                 margin = logit_margin(out, y[rows], None if target_class is None else target_class[rows])
                 gradients.append(input_gradient(margin, batch))

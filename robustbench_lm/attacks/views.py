@@ -13,17 +13,17 @@ from robustbench_lm.threat import L2, LINF, Threat
 _TEMPERATURES = (2.0, 10.0)
 _MOST_LEFT_OUT = 5
 _DIRECTIONS = 6
-#: Steps for finite differences, as shares of the input range. The larger is for models that round.
-_STEPS = (3e-4, 3e-2)
+#: Steps for finite differences, as shares of the input range. The larger are for models that round.
+_STEPS = (3e-4, 1e-2, 5e-2)
 #: A gradient is trusted if its cosine with the finite differences is at least this, on average.
 TRUSTED = 0.85
 
 
 def find_views(model: Target, x: Tensor, threat: Threat) -> list[Target]:
-    """List `model`, and every view of it whose gradients differ around the few inputs `x` [N, ...].
+    """List the views of `model` whose gradients differ around the few inputs `x` [N, ...]. A black box has none.
 
-    A plain network has no other. Preprocessing gives one that skips it, a tail one on the head beneath it, and an
-    ensemble several on mixtures of its members.
+    A plain network has only itself. Preprocessing gives a view that skips it, a tail one on the head beneath it, and
+    an ensemble several on mixtures of its members.
     """
     points = torch.cat([x, threat.jitter(x, 0.15), x.lerp(x.roll(1, 0), 0.45)])
     heads = attempt(lambda: _heads(model, points)) or ()
@@ -31,7 +31,9 @@ def find_views(model: Target, x: Tensor, threat: Threat) -> list[Target]:
     if 2 < len(heads) <= _MOST_LEFT_OUT:
         outputs += [(tuple(h for h in heads if h != left_out), _TEMPERATURES[0]) for left_out in heads]
     y = model.scores(points).argmax(1)
-    found, gradients = [model], [model.margin_gradient(points, y)[1]]
+    own = model.margin_gradient(points, y)[1]
+    found, gradients = ([model], [own]) if model.has_gradients or own.any() else ([], [])
+    model.has_gradients = bool(found)
     for (mixed, temperature), bridged in product(outputs, (False, True)):
         view = model.through(View(mixed, temperature, bridged))
         gradient = None if view.view == model.view else view.try_gradient(points, y)
@@ -60,7 +62,7 @@ def _heads(model: Target, points: Tensor) -> tuple[int, ...]:
     return () if plain else tuple((shares > 0.3 + 0.6 / model.classes).nonzero()[:, 0].tolist())
 
 
-def gradient_agreement(views: list[Target], x: Tensor, y: Tensor, threat: Threat) -> float:
+def gradient_agreement(model: Target, views: list[Target], x: Tensor, y: Tensor, threat: Threat) -> float:
     """Compare gradients near the points `x` [N, ...] with finite differences in random directions.
 
     Returns the mean cosine between the two, for the best of the views. A flat logit counts as 0.
@@ -75,15 +77,25 @@ def gradient_agreement(views: list[Target], x: Tensor, y: Tensor, threat: Threat
         gradient = view.margin_gradient(centre, y, target_class)[1]
         moves = step * span * torch.randn(_DIRECTIONS, *x.shape, device=x.device).sign()
         up, down = ((centre + sign * moves).clamp(low, high) for sign in (1, -1))
-        change = view.logits(up.flatten(0, 1)) - view.logits(down.flatten(0, 1))
-        measured = logit_margin(change, y.repeat(_DIRECTIONS), target_class.repeat(_DIRECTIONS)).view(
-            _DIRECTIONS, -1
-        )
-        predicted = (gradient * (up - down)).flatten(2).sum(2)
-        cosine = (L2.normalize(measured.T.double()) * L2.normalize(predicted.T.double())).sum(1).nan_to_num(0)
+        change = _change(view.lender or view, up, down)
+        classes = y.repeat(_DIRECTIONS), target_class.repeat(_DIRECTIONS)
+        measured = logit_margin(change, *classes).view(_DIRECTIONS, -1)
+        cosine = _cosine(measured, (gradient * (up - down)).flatten(2).sum(2))
+        if view.lender:  # whose logits must also move as the model's do
+            own = logit_margin(_change(model, up, down), *classes).view(_DIRECTIONS, -1)
+            cosine = cosine.minimum(_cosine(own, measured))
         moving = (change.view(_DIRECTIONS, len(x), -1) != 0).any(0)
         alive = moving.gather(1, torch.stack([y, target_class], 1)).sum(1) >= (2 if view.classes > 2 else 1)
         best = max(best, (cosine * alive).mean().item())
         if best >= TRUSTED:
             break
     return best
+
+
+def _change(model: Target, up: Tensor, down: Tensor) -> Tensor:
+    return model.logits(up.flatten(0, 1)) - model.logits(down.flatten(0, 1))
+
+
+def _cosine(a: Tensor, b: Tensor) -> Tensor:
+    """For each example, the cosine between two sets of changes [directions, N]."""
+    return (L2.normalize(a.T.double()) * L2.normalize(b.T.double())).sum(1).nan_to_num(0)

@@ -60,6 +60,17 @@ def _columns(context: click.Context, option: click.Parameter, texts: tuple[str, 
     return sum(_groups(context, option, texts), ())
 
 
+def _duration(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    number = r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*"
+    units = rf"(?:{number}h\s*)?(?:{number}m(?:in)?\s*)?(?:{number}s?)?"
+    parts = found.groups() if (found := re.fullmatch(units, text.strip().lower())) else ("0",) * 3
+    if not (seconds := sum(float(part or 0) * unit for part, unit in zip(parts, (3600, 60, 1), strict=True))):
+        raise InputError(f"--time-limit: expected a time above 0, such as 90s, 10m or 1h30m, not {text!r}")
+    return seconds
+
+
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -109,6 +120,8 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--eps", callback=_numbers, metavar="LIST", help="Budgets, as in 0.05,8/255.")
 @click.option("--weights", type=_FILE, help="A safetensors file, or a torch state dict or checkpoint.")
 @click.option("--weights-key", metavar="KEY", help="Which weights, where the file holds several sets.")
+@click.option("--surrogate", metavar="MODEL", help="A similar network that lends its gradients.")
+@click.option("--surrogate-weights", type=_FILE, help="As --weights, for the surrogate.")
 @click.option(
     "--suite",
     multiple=True,
@@ -123,6 +136,14 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     metavar="N",
     help="A fixed sample of the test set.  [default: all]",
 )
+@click.option("--like", type=FOLDER, metavar="DIR", help="Take the examples that this baseline or run has.")
+@click.option(
+    "--time-limit",
+    callback=_duration,
+    metavar="TIME",
+    help="Evaluate only as many of the examples as fit in this time, such as 10m.",
+)
+@click.option("--dry-run", is_flag=True, help="Estimate the time from a few examples, and write nothing.")
 @click.option("--margins", is_flag=True, help="Also find each example's distance to the boundary.")
 @click.option(
     "--certify",
@@ -166,15 +187,27 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @out_option
 @store_option
 @device_option
-def eval_command(out: Path | None, store: Path | None, device: str, **options: Any) -> None:
+def eval_command(out: Path | None, store: Path | None, device: str, dry_run: bool, **options: Any) -> None:
     """Attack and audit one model.
 
-    MODEL is file.py:function or package.module:function, which returns a torch.nn.Module; a .pt2 export;
-    timm:NAME; or a checkpoint that `run` wrote. Python files and .pt2 files are code: use only those you trust.
+    MODEL is an .onnx, TorchScript, .pt2 or .joblib file; a checkpoint that `run` wrote; timm:NAME or hf:NAME; or
+    file.py:NAME or package.module:NAME, which is or returns a torch.nn.Module, a function of arrays or an estimator.
+    Python, TorchScript, .pt2 and .joblib files are code: use only those you trust.
     """
-    from robustbench_lm.single.inputs import EvalOptions
-    from robustbench_lm.single.run import run_eval
+    from robustbench_lm.single.options import EvalOptions
+    from robustbench_lm.single.run import estimate_eval, run_eval
+    from robustbench_lm.study.progress import clock
 
+    if dry_run:  # which leaves the run folder alone, even if it fails
+        click.get_current_context().meta.pop("out", None)
+        examples, seconds = estimate_eval(EvalOptions(**options), store=store, device=device)
+        if seconds is None:
+            click.echo(f"{examples:,} examples. The result is in the store, so there is nothing to attack.")
+            return
+        click.echo(f"{examples:,} examples. Estimated time: {clock(seconds)} ({seconds:,.0f} s).")
+        if (limit := options["time_limit"]) and limit < seconds:
+            click.echo(f"About {max(1, int(examples * limit / seconds)):,} of them fit in the time limit.")
+        return
     command = shlex.join(["run-bench", *sys.argv[1:]])
     run = run_eval(
         EvalOptions(**options), command=command, out=out, store=store, device=device, progress=True

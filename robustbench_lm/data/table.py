@@ -3,7 +3,7 @@
 import math
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -95,9 +95,7 @@ def read_table(
     for position, known in features.items():
         name = table.columns[position]
         if position in words:
-            known, parts[position] = _one_hot(
-                words[position], known, lambda row, p=position: table.cell(lines[row], p)
-            )  # type: ignore[misc]
+            known, parts[position] = _one_hot(words[position], known, table, position, lines)
             groups[name] = tuple(range(len(names), len(names) + len(known)))
         names += [f"{name}={category}" for category in known] or [name]
     x, ids = torch.cat([parts[position] for position in features], 1), ids or table.row_names()
@@ -132,8 +130,14 @@ def _features(
     return features, tuple(f"The column {name!r} names the rows, so it is no feature." for name in row_names)
 
 
-def _one_hot(cells: list[str], known: list[str], place: Callable[[int], str]) -> tuple[list[str], Tensor]:
+def _one_hot(
+    cells: list[str], known: list[str], table: Table, position: int, lines: list[int]
+) -> tuple[list[str], Tensor]:
     """The categories, which are `known` or else those found, and the cells as [N, categories]."""
+
+    def place(row: int) -> str:
+        return table.cell(lines[row], position)
+
     if "" in cells:
         raise InputError(f"{place(cells.index(''))}: the category is missing; fill it in or remove the row")
     categories = known or list(in_order(cells))

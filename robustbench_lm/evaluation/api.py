@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from robustbench_lm.attacks import load_suite
 from robustbench_lm.errors import InputError
-from robustbench_lm.evaluation.arguments import checked_inputs
+from robustbench_lm.evaluation.arguments import checked_inputs, checked_model
 from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.evaluator import measure_model
+from robustbench_lm.evaluation.outputs import with_class_scores
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.threat import Box, NormName, check_norm, parse_number
 
@@ -76,7 +77,7 @@ class Margins:
 
 
 def evaluate(
-    model: nn.Module,
+    model: Any,
     x: Any,
     y: Any = None,
     *,
@@ -91,11 +92,15 @@ def evaluate(
     fixed: Positions = (),
     integer: Positions = (),
     categorical: Iterable[Positions] = (),
+    surrogate: nn.Module | None = None,
 ) -> Evaluation:
     """Attack `model` on the inputs `x` [N, ...], which lie within `bounds`, with labels `y` [N].
 
     `x` may instead be a torch Dataset of (input, label) pairs, with `y` left out. `certify` also proves what it
     can. `exact_seconds` implies it, and gives a solver that long for each example and linf eps left open.
+
+    `model` may also be a function of NumPy arrays, or an estimator in the style of scikit-learn. `surrogate` is a
+    similar network that lends gradients to a model without any.
 
     `bounds` are two numbers, or two tensors shaped like one input. `fixed` and `integer` list the positions of the
     features that cannot change and of those that are whole numbers, and `categorical` those of each one-hot group.
@@ -103,11 +108,12 @@ def evaluate(
     It runs on the model's device. The model, its gradients and the global random state are left as they were.
     """
     known, grid = check_norm(norm), _budgets(eps)
+    model, y = checked_model(model, surrogate, x, y)
     data, box, constraints, advice = checked_inputs(x, y, bounds, fixed, integer, categorical)
     protocol = Protocol(
         load_suite(suite), {known: grid}, (), box, batch_size, certify, exact_seconds, constraints=constraints
     )
-    model = _checked(model)
+    model = with_class_scores(model, surrogate, data, batch_size)[0]
     found = measure_model(model, data, protocol, seed=seed)
     device, budgets = data.x.device, torch.tensor(grid, dtype=torch.float64)[:, None]
     beyond = (found.distance[known] > max(grid)).to(device)
@@ -128,7 +134,7 @@ def evaluate(
 
 
 def measure_margins(
-    model: nn.Module,
+    model: Any,
     x: Any,
     y: Any = None,
     *,
@@ -141,12 +147,14 @@ def measure_margins(
     fixed: Positions = (),
     integer: Positions = (),
     categorical: Iterable[Positions] = (),
+    surrogate: nn.Module | None = None,
 ) -> Margins:
     """Find each example's closest misclassified point. The arguments are those of `evaluate`."""
     known = check_norm(norm)
+    model, y = checked_model(model, surrogate, x, y)
     data, box, constraints, advice = checked_inputs(x, y, bounds, fixed, integer, categorical)
     protocol = Protocol(load_suite(suite), {}, (known,), box, batch_size, certify, constraints=constraints)
-    model = _checked(model)
+    model = with_class_scores(model, surrogate, data, batch_size)[0]
     found, device = measure_model(model, data, protocol, seed=seed), data.x.device
     upper = found.distance[known].float().to(device)
     return Margins(
@@ -168,9 +176,3 @@ def _budgets(eps: Any) -> tuple[float, ...]:
     if not values:
         raise InputError("eps needs at least one value")
     return tuple(float(value) if isinstance(value, Tensor) else parse_number(str(value)) for value in values)
-
-
-def _checked(model: Any) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    return model

@@ -1,19 +1,41 @@
-"""Check the examples, bounds and constraints that a caller gives `evaluate`."""
+"""Check the model, examples, bounds and constraints that a caller gives `evaluate`."""
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustbench_lm.data.columns import Roles, apparent_roles, suggestion
 from robustbench_lm.data.dataset import Split, as_split, as_tensor
-from robustbench_lm.errors import InputError
+from robustbench_lm.data.examples import class_key, in_order, is_number
+from robustbench_lm.errors import InputError, unknown
 from robustbench_lm.evaluation.audit import AuditWarning
+from robustbench_lm.models.adapters import Predictor
 from robustbench_lm.threat import Bounds, Constraints, check_bounds
 
 _ADVICE = "State their true range with bounds=(low, high), or move their normalisation into the model."
 _ROWS_AT_ONCE = 1024
+
+
+def checked_model(model: Any, surrogate: Any, x: Any, y: Any) -> tuple[nn.Module, Any]:
+    """The model as a module, and the labels as its outputs' numbers where it has its own names for the classes."""
+    if not isinstance(surrogate, nn.Module | None):
+        raise InputError(f"the surrogate must be a torch.nn.Module, not {type(surrogate).__name__}")
+    if isinstance(model, nn.Module):
+        return model, y
+    predictor = Predictor(model)
+    if y is None:
+        return predictor, y
+    labels = [class_key(str(label)) for label in np.asarray(y.cpu() if isinstance(y, Tensor) else y).ravel()]
+    predictor.adopt(in_order(labels), as_tensor(x, "the inputs")[:2].float())
+    known = {class_key(name): number for number, name in enumerate(predictor.classes)}
+    if known and set(labels) <= known.keys():
+        return predictor, [known[label] for label in labels]
+    if known and (any(map(is_number, known)) or not all(map(is_number, labels))):
+        raise unknown("class", min(set(labels) - known.keys()), predictor.classes)
+    return predictor, y
 
 
 def checked_inputs(

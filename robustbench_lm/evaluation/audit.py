@@ -73,6 +73,16 @@ def _audit_gradients(at: str, norm: str, eps: float | None, counts: Counter[str]
         yield AuditWarning("unreliable-gradients", message, norm, eps)
 
 
+def black_box(warnings: list[AuditWarning]) -> list[AuditWarning]:
+    """Say that a model has no gradients at all, in place of the signs that only follow from that."""
+    message = (
+        "The model gives no gradients, so this is a black-box figure: it rests on attacks that only query the model, "
+        "and may be too high. Lend it the gradients of a similar network with --surrogate (surrogate=)."
+    )
+    implied = {"unreliable-gradients", "black-box-beats-white-box", "probability-output"}
+    return [AuditWarning("black-box", message), *(found for found in warnings if found.sign not in implied)]
+
+
 def audit_suite(norm: str, counts: Counter[str], *, wrapped: bool) -> Iterator[AuditWarning]:
     """Yield a warning for a suite of textbook attacks alone, if the model is of a kind that fools them."""
     if wrapped or _clearly_above(counts["dead_textbook"], counts["gradients"], DEAD):

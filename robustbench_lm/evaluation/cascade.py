@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -30,20 +31,21 @@ class Cascade:
 
     def __init__(
         self,
+        model: Target,
         views: list[Target],
         x: Tensor,
         y: Tensor,
         protocol: Protocol,
+        *,
         seed: int,
         transfer: Transfer | None,
+        remembered: Callable[[Callable[[], Tensor]], Tensor],
     ) -> None:
-        self.views, self.model, self.protocol, self.seed, self.transfer = (
-            views,
-            views[0],
-            protocol,
-            seed,
-            transfer,
-        )
+        """`remembered` runs an attack, unless an interrupted evaluation has left its points."""
+        self.model, self.views, self.protocol, self.seed = model, views, protocol, seed
+        self.transfer, self.remembered = transfer, remembered
+        #: What textbook attacks get: the model as it is, unless only a surrogate has gradients.
+        self.plain = model if model.has_gradients else next((view for view in views if view.lender), model)
         self.referee = Referee(self.model, x, y, protocol.norms)
         self.alone: dict[tuple[str, str], Tensor] = {}
         self.evidence: Evidence = defaultdict(Counter)
@@ -58,7 +60,7 @@ class Cascade:
         correct = self.referee.correct.nonzero()[:, 0]
         for rows in correct[:_GRADIENT_SAMPLE].split(self.model.batch_size) if len(correct) else ():
             x, y = self.referee.x[rows], self.referee.y[rows]
-            self.evidence[None, None].update(check_gradients(self.model, x, y))
+            self.evidence[None, None].update(check_gradients(self.plain, x, y))
         for norm in protocol.margins:
             for entry, view in self._runs(norm, "margin"):
                 self._attack(entry, correct, protocol.threat(norm), view)
@@ -90,18 +92,21 @@ class Cascade:
         """Pair the entries of those roles with the views to run them on: all, for an attack that uses gradients."""
         entries = self.protocol.suite.select(norm, *roles)
         # A suite's own attacks know nothing of whole numbers and categories, nor of trees.
-        if self.protocol.threat(norm).discrete or (self.referee.x.ndim == 2 and not self.model.has_gradients):
+        if self.protocol.threat(norm).discrete or (self.referee.x.ndim == 2 and not self.views):
             entries = [entry for entry in ROW_SEARCHES if entry.role in roles and entries] + entries
-        return [
-            (entry, view) for entry in entries for view in self.views[: 1 if entry.gradient_free else None]
-        ]
+        return [(entry, view) for entry in entries for view in self._views_for(entry)]
+
+    def _views_for(self, entry: SuiteEntry) -> list[Target]:
+        return self.views if self.views and not entry.gradient_free else [self.model]
 
     def _test_gradients(self, rows: Tensor, points: Tensor, threat: Threat, counts: Counter[str]) -> None:
         """Count how true the gradients are at the points that the attacks reached, for a few of `rows`."""
         rows = rows[:: max(1, len(rows) // _AGREEMENT_SAMPLE)][:_AGREEMENT_SAMPLE]
         if len(rows):
             with seeded(self.seed, "gradient test", device=rows.device):
-                cosine = gradient_agreement(self.views, points[rows], self.referee.y[rows], threat)
+                cosine = gradient_agreement(
+                    self.model, self.views, points[rows], self.referee.y[rows], threat
+                )
             counts.update(tested=len(rows), agreement=round(1000 * cosine * len(rows)))
 
     def _attack(
@@ -113,7 +118,7 @@ class Cascade:
         referee: Referee | None = None,
     ) -> Tensor:
         """Attack those rows. Returns each one's distance [N] if the referee accepts its point, and else infinity."""
-        referee, view = referee or self.referee, view or self.model
+        referee, view = referee or self.referee, view or self.plain
         if not len(rows):
             return torch.zeros(0, dtype=torch.float64, device=rows.device)
         self.attacks_run.add(entry.name)
@@ -121,7 +126,10 @@ class Cascade:
         name = f"{entry.name} {view.view}" if view.is_view else entry.name
         with seeded(self.seed, name, threat.norm, threat.eps, int(rows[0]), device=rows.device):
             try:
-                points = entry.spec.build()(view, referee.x[rows], referee.y[rows], threat=threat)
+                attack = entry.spec.build()
+                points = self.remembered(
+                    lambda: attack(view, referee.x[rows], referee.y[rows], threat=threat)
+                )
             except BenchError:
                 raise
             except (Exception, SystemExit) as error:
@@ -163,9 +171,9 @@ class Cascade:
         for norm in (norm for norm in self.protocol.threats if norm in entry.norms):
             settled = torch.zeros_like(self.referee.correct)
             for eps in sorted(set(self.protocol.threats[norm]) - {0}, reverse=True):
-                threat = Threat(norm, eps, self.protocol.bounds)
+                threat = self.protocol.threat(norm, eps)
                 skipped = settled | (safe[norm] >= eps if norm in safe else False)
-                for view in self.views[: 1 if entry.gradient_free else None]:
+                for view in self._views_for(entry):
                     broke = self._in_chunks(entry, view, threat, skipped)
                     self.evidence[norm, eps]["black_box"] += broke if entry.gradient_free else 0
                 settled = self.referee.distance[norm] > eps
@@ -204,7 +212,7 @@ class Cascade:
                 entry,
                 referee.survivors(whole),
                 whole,
-                self.model if entry.role == "compare" else view,
+                self.plain if entry.role == "compare" else view,
                 referee,
             )
         self.evidence[threat.norm, None].update(

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -12,12 +11,13 @@ from torch import nn
 from robustbench_lm.errors import is_out_of_memory
 from robustbench_lm.models import mode
 from robustbench_lm.models.backends import true_float32
+from robustbench_lm.models.probe import placement
 
 T = TypeVar("T")
 
 
 def device_of(model: nn.Module, default: torch.device) -> torch.device:
-    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), default)
+    return placement(model, default)[0]
 
 
 def work_device(model: nn.Module, default: torch.device) -> torch.device:
@@ -38,9 +38,9 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
                 stack.enter_context(torch.autocast(kind, enabled=False))
         # TF32 keeps ten bits of each product, and an adversarial example found with it need not hold anywhere else.
         stack.enter_context(true_float32())
-        if (
-            "torch._dynamo" in sys.modules
-        ):  # a compiled graph allows one backward pass, and hides its operations
+        # A compiled or optimised graph hides its operations, and may allow only one backward pass.
+        stack.enter_context(torch.jit.optimized_execution(False))
+        if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         _replace_inference_tensors(model, stack)
         for parameter in model.parameters():

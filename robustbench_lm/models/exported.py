@@ -17,6 +17,7 @@ from robustbench_lm.data.scaling import Scale
 from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.models.checkpoint import input_spec_from, open_checkpoint
 from robustbench_lm.models.classifier import InputSpec
+from robustbench_lm.models.probe import scores_of
 from robustbench_lm.store import check_format, write_atomically
 
 FORMAT = 1
@@ -39,29 +40,27 @@ _PUBLIC = {
 }
 
 
-class Exported(nn.Module):
-    """An exported graph that takes batches of any size, and lets `train` and `eval` be called."""
+class AnyBatch(nn.Module):
+    """A graph that was exported for batches like `example`, on batches of any size. It stays in eval mode."""
 
-    def __init__(self, graph: fx.GraphModule, example: Tensor) -> None:
+    def __init__(self, graph: nn.Module, example: Tensor) -> None:
         super().__init__()
         self.graph, self.batch, self.training = graph, len(example), False
-        # Applied to the whole batch, so that attacks find the logits of every example beneath it.
-        self.ending = _cut_ending(graph)
         self.any_batch = self._takes_any_batch(example)
-        for node in graph.graph.nodes:
-            node.target = (_PUBLIC | _SQUASHING).get(node.target, node.target)
-        graph.recompile()
 
     def train(self, mode: bool = True) -> Self:
         return self
 
     def forward(self, x: Tensor) -> Any:
-        return self.ending(self.graph(x) if self.any_batch else self._in_exported_batches(x))
+        return self.graph(x) if self.any_batch else self._in_exported_batches(x)
 
     def _in_exported_batches(self, x: Tensor) -> Tensor:
         padded = torch.cat([x, x[:1].detach().expand(-len(x) % self.batch, *x.shape[1:])])
-        outputs = [self.graph(batch) for batch in padded.split(self.batch)]
-        return torch.cat([getattr(out, "logits", out).reshape(self.batch, -1) for out in outputs])[: len(x)]
+        return torch.cat([self._scores(batch) for batch in padded.split(self.batch)])[: len(x)]
+
+    def _scores(self, x: Tensor) -> Tensor:
+        out = self.graph(x)
+        return out.reshape(len(x), -1) if isinstance(out, Tensor) else scores_of(out, len(x))
 
     @torch.no_grad()
     def _takes_any_batch(self, example: Tensor) -> bool:
@@ -71,12 +70,25 @@ class Exported(nn.Module):
         try:
             expected = self._in_exported_batches(x)
             tolerance = 1e-4 * expected.abs().max().item()
-            return all(
-                self.graph(x[:count]).reshape(count, -1).sub(expected[:count]).abs().max() <= tolerance
-                for count in (1, len(x))
-            )
-        except (RuntimeError, AttributeError):
+            return all(self._scores(x[:n]).sub(expected[:n]).abs().max() <= tolerance for n in (1, len(x)))
+        except Exception:
             return False
+
+
+class Exported(AnyBatch):
+    """A program of `torch.export`, with torch's public functions in place of the operators beneath them."""
+
+    def __init__(self, graph: fx.GraphModule, example: Tensor) -> None:
+        # Applied to the whole batch, so that attacks find the logits of every example beneath it.
+        ending = _cut_ending(graph)
+        super().__init__(graph, example)
+        self.ending = ending
+        for node in graph.graph.nodes:
+            node.target = (_PUBLIC | _SQUASHING).get(node.target, node.target)
+        graph.recompile()
+
+    def forward(self, x: Tensor) -> Any:
+        return self.ending(super().forward(x))
 
 
 def _cut_ending(graph: fx.GraphModule) -> Callable[[Any], Any]:

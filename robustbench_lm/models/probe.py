@@ -4,11 +4,12 @@ import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustbench_lm.errors import EvaluationError, InputError, describe, is_device_fault
 
@@ -54,11 +55,24 @@ def scores_of(output: Any, count: int) -> Tensor:
     if not (isinstance(output, Tensor) and output.ndim in (1, 2) and len(output) == count):
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(f"the model must return logits of shape [examples, classes], not {found}")
-    if output.numel() == count and not output.is_floating_point():
-        raise InputError(
-            "the model returns class numbers. Make it return a score for each class; one-hot rows will do."
-        )
     return output.reshape(count, -1)
+
+
+def placement(model: nn.Module, default: torch.device) -> tuple[torch.device, torch.dtype]:
+    """The device and the type of float that a model takes its inputs in."""
+    floats = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+    devices = (tensor.device for tensor in chain(model.parameters(), model.buffers()))
+    return next(devices, default), next(floats, torch.float32)
+
+
+@torch.no_grad()
+def first_scores(model: nn.Module, x: Tensor, batch_size: int) -> Tensor:
+    """The model's outputs [N, K] for a few inputs, or an error that says why it has none."""
+
+    def call(x: Tensor) -> Tensor:
+        return scores_of(model(x.to(*placement(model, x.device), copy=True)), len(x))
+
+    return _first_call(call, x, batch_size)
 
 
 def tolerance(logits: Tensor) -> Tensor:
@@ -82,11 +96,7 @@ def probe_model(call: Callable[[Tensor], Tensor], x: Tensor, batch_size: int) ->
     first = require_finite(_first_call(call, x, batch_size))
     draws = _random_state(x.device) != before
     try:
-        others = [
-            call(x.roll(1, 0)).roll(-1, 0),
-            call(x[: max(2, len(x) // 2)]),
-            call(x[:-1] if len(x) > 2 else x),
-        ]
+        others = [call(x[:2]), call(x.roll(1, 0)).roll(-1, 0), *([call(x[:-1])] if len(x) > 3 else [])]
     except Exception as error:
         if is_device_fault(error):
             raise
@@ -95,7 +105,8 @@ def probe_model(call: Callable[[Tensor], Tensor], x: Tensor, batch_size: int) ->
     with suppress(Exception):
         others.append(call(x[:1]))
         needs_two = False
-    if any(_moved(first, call(x)) for _ in range(_MORE_REPEATS if draws else _REPEATS)):
+    repeated = (_moved(others[0], call(x[:2])) for _ in range(_MORE_REPEATS if draws else _REPEATS))
+    if _moved(first, call(x)) or any(repeated):
         raise unrepeatable(draws)
     noise = max(_moved(first[: len(other)], other) for other in others)
     if noise and draws:

@@ -1,10 +1,15 @@
 """The model that a user names for `eval`."""
 
+import inspect
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import torch
 from torch import nn
@@ -12,10 +17,13 @@ from torch import nn
 from robustbench_lm.data.files import image_format_for
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.scaling import Scale
-from robustbench_lm.errors import InputError, located, unknown, user_code
+from robustbench_lm.errors import InputError, describe, located, unknown, user_code
+from robustbench_lm.models import hf_adapter
+from robustbench_lm.models.adapters import Predictor, is_model
 from robustbench_lm.models.checkpoint import input_spec_from, open_checkpoint
 from robustbench_lm.models.classifier import Classifier, InputSpec
 from robustbench_lm.models.exported import load_exported
+from robustbench_lm.models.onnx_adapter import load_onnx
 from robustbench_lm.models.timm_adapter import PREFIX, Resized, load_timm
 from robustbench_lm.models.weights import load_weights, read_weights, under_key
 from robustbench_lm.plugins import import_file
@@ -30,6 +38,8 @@ class UserModel:
     input_spec: InputSpec
     takes_scaled: bool = False
     notes: tuple[str, ...] = ()
+    #: A conversion of `module` that has gradients, if it has none of its own.
+    converted: nn.Module | None = None
 
     @property
     def image_format(self) -> ImageFormat:
@@ -75,19 +85,18 @@ def load_model(
     weights_key: str | None = None,
     device: torch.device | None = None,
 ) -> UserModel:
-    """`file.py:function`, `package.module:function`, `timm:NAME`, a .pt2 export, or a checkpoint of `run`."""
-    suffix = Path(reference).suffix.lower()
+    """Load `file.py:NAME`, `package.module:NAME`, `timm:NAME`, `hf:NAME`, or a file that holds a whole model."""
+    path, device = Path(reference), device or torch.device("cpu")
     if weights_key and not weights:
         raise InputError("--weights-key goes with --weights")
-    if suffix in (".safetensors", ".pt2"):
-        if not Path(reference).is_file():
-            raise InputError(f"{reference}: no such file")
+    if (read := _reader(path)) or reference.startswith(hf_adapter.PREFIX):
         if weights:
             raise InputError(f"{reference} holds its own weights, so --weights does not apply")
-        if suffix == ".pt2":
-            return UserModel(*load_exported(Path(reference), device or torch.device("cpu")))
-        classifier, metadata = open_checkpoint(Path(reference))
-        return UserModel(classifier, input_spec_from(metadata), takes_scaled=True)
+        if reference.startswith(hf_adapter.PREFIX) or not read:
+            return UserModel(*hf_adapter.load_hf(reference.removeprefix(hf_adapter.PREFIX)))
+        if not path.is_file():
+            raise InputError(f"{reference}: no such file")
+        return read(path, device)
     with located(weights):
         tensors = under_key(read_weights(weights), weights_key) if weights else None
     if reference.startswith(PREFIX):
@@ -95,15 +104,73 @@ def load_model(
             classifier, input_spec = load_timm(reference.removeprefix(PREFIX), tensors)
         model, net = UserModel(classifier, input_spec), classifier.net
     else:
-        net = _call(reference)
-        model = UserModel(net, InputSpec())
+        model = _from_object(_call(reference))
+        net = model.module
     with located(weights):
         return replace(model, notes=load_weights(net, tensors)) if tensors else model
 
 
-def _call(reference: str) -> nn.Module:
+def _reader(path: Path) -> Callable[[Path, torch.device], UserModel] | None:
+    """The function that reads that kind of file, if it is one that holds a whole model."""
+    if path.is_file() and is_zipfile(path):
+        with suppress(BadZipFile, OSError), ZipFile(path) as archive:
+            if any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist()):
+                return _torchscript
+    return _READERS.get(path.suffix.lower())
+
+
+def _checkpoint(path: Path, _device: torch.device) -> UserModel:
+    classifier, metadata = open_checkpoint(path)
+    return UserModel(classifier, input_spec_from(metadata), takes_scaled=True)
+
+
+def _torchscript(path: Path, device: torch.device) -> UserModel:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that the format is deprecated
+            return UserModel(torch.jit.load(path, map_location=device), InputSpec())
+    except RuntimeError as error:
+        raise InputError(f"{path}: cannot load this TorchScript file: {describe(error)}") from None
+
+
+def _onnx(path: Path, _device: torch.device) -> UserModel:
+    with located(path):
+        runtime, converted, input_spec = load_onnx(path)
+    if isinstance(converted, str):
+        return UserModel(
+            runtime, input_spec, notes=(f"{path.name} cannot be converted to torch: {converted}",)
+        )
+    return UserModel(runtime, input_spec, converted=converted)
+
+
+def _pickled(path: Path, _device: torch.device) -> UserModel:
+    import joblib
+
+    sys.path.append(str(Path.cwd()))  # where the classes that it names may be
+    with user_code(f"cannot load {path}"):
+        return _from_object(joblib.load(path))
+
+
+_READERS: dict[str, Callable[[Path, torch.device], UserModel]] = {
+    ".safetensors": _checkpoint,
+    ".pt2": lambda path, device: UserModel(*load_exported(path, device)),
+    ".onnx": _onnx,
+    **dict.fromkeys((".joblib", ".pkl", ".pickle"), _pickled),
+}
+
+
+def _from_object(model: Any) -> UserModel:
+    if isinstance(model, nn.Module):
+        return UserModel(model, InputSpec())
+    predictor = Predictor(model)
+    return UserModel(predictor, InputSpec(tuple((name,) for name in predictor.classes)))
+
+
+def _call(reference: str) -> Any:
+    """The object that `reference` names, or what it returns if it is a function that needs no argument."""
     source, colon, name = reference.rpartition(":")
     if not colon and Path(reference).suffix.lower() in (".pt", ".pth", ".ckpt", ".bin"):
+        if not Path(reference).is_file():
+            raise InputError(f"{reference}: no such file")
         raise InputError(
             f"{reference} can only give weights. Name the architecture too: "
             f"model.py:build --weights {reference}, or timm:NAME --weights {reference}"
@@ -124,10 +191,22 @@ def _call(reference: str) -> nn.Module:
                 [key for key, value in vars(module).items() if callable(value) and key[0] != "_"],
             )
     with user_code(reference), seeded(0, "user's model"):
-        model = getattr(module, name)()
-        if not isinstance(model, nn.Module):
-            raise InputError(f"the function must return a torch.nn.Module, not {type(model).__name__}")
+        model = getattr(module, name)
+        if inspect.isclass(model) or (not isinstance(model, nn.Module) and _needs_no_argument(model)):
+            model = model()
+        if not is_model(model):
+            raise InputError(
+                f"expected a torch.nn.Module, a function of arrays or an estimator, not {type(model).__name__}"
+            )
     return model
+
+
+def _needs_no_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def normalised(model: nn.Module, mean: Sequence[float], std: Sequence[float], channels: int) -> nn.Module:

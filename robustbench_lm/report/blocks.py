@@ -84,11 +84,12 @@ class Charts:
 
 @dataclass(frozen=True)
 class Exhibit:
-    """A clean input, its adversarial example and their difference, as PNG files."""
+    """A clean input, its adversarial example and their difference, as PNG files; or a table's changed columns."""
 
     images: tuple[bytes, ...]
     change: str
     distance: str
+    columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

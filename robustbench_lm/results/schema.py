@@ -1,6 +1,7 @@
 """The columns of a run's tables, and the fields of its run.json."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsFloat
 
 import pandas as pd
@@ -81,6 +82,21 @@ class TableMetadata(BaseModel):
     integer: list[int] = []
     categorical: list[list[int]] = []
 
+    def changes(self, clean: Sequence[float], changed: Sequence[float]) -> list[tuple[str, str, str]]:
+        """The columns in which two rows differ, each with both of its values in the table's own units."""
+        found = {}
+        for position, (name, before, after) in enumerate(zip(self.columns, clean, changed, strict=True)):
+            values = [self.low[position] + self.span[position] * float(x) for x in (before, after)]
+            if before != after:
+                found[position] = name, *_apart(values, self.span[position], whole=position in self.integer)
+        for group in (group for group in self.categorical if found.keys() & set(group)):
+            old, new = (
+                self.columns[max(group, key=row.__getitem__)].rpartition("=") for row in (clean, changed)
+            )
+            found = {position: change for position, change in found.items() if position not in group}
+            found[group[0]] = old[0] or "category", old[2], new[2]
+        return [found[position] for position in sorted(found)]
+
     def roles(self) -> str:
         """Say which columns are constrained, and how."""
         kinds = [
@@ -94,6 +110,14 @@ class TableMetadata(BaseModel):
             if positions
         )
         return "; ".join(said) or "none"
+
+
+def _apart(values: list[float], span: float, *, whole: bool) -> tuple[str, str]:
+    """Write two values with two digits of their difference, and none that scaling to float32 has made up."""
+    smallest = 1 if whole else max(abs(values[1] - values[0]) / 10, span * 1e-6, 1e-12)
+    decimals = max(0, -math.floor(math.log10(smallest)))
+    first, second = (f"{round(value, decimals) + 0.0:,.{decimals}f}" for value in values)
+    return first, second
 
 
 class DatasetMetadata(BaseModel):

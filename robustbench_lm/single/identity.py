@@ -13,26 +13,31 @@ from robustbench_lm.attacks import Target
 from robustbench_lm.data import Split
 from robustbench_lm.dependencies import Dependencies
 from robustbench_lm.evaluation.context import eval_mode
+from robustbench_lm.models.adapters import WithSurrogate
+from robustbench_lm.models.probe import first_scores
 from robustbench_lm.plugins import warn_of_unknown
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import content_key
 from robustbench_lm.threat import LINF, Bounds, Threat
 
 
-def model_identity(model: nn.Module, sample: Split, device: torch.device) -> str:
+def model_identity(model: nn.Module, sample: Split, batch_size: int, device: torch.device) -> str:
     """Fingerprint a model by its weights, attributes and code, and by the files that it reads as it runs.
 
     No arithmetic has a part in it, so the gate can recognise the model on another machine and in another release.
     """
     uses = Dependencies().add(model)
     with eval_mode(model), seeded(0, "identity", device=device), uses.watch():
-        Target(model, sample.inputs(slice(2)).to(device, copy=True), 2)
+        for part in (part for part in WithSurrogate.split(model) if part is not None):
+            first_scores(part, sample.inputs(slice(min(2, batch_size))).to(device), batch_size)
     if uses.unknown:
         warn_of_unknown("the model", uses.unknown)
     return uses.digest
 
 
-def model_fingerprint(model: nn.Module, sample: Split, bounds: Bounds, device: torch.device) -> str:
+def model_fingerprint(
+    model: nn.Module, sample: Split, bounds: Bounds, batch_size: int, device: torch.device
+) -> str:
     """Fingerprint a model by its weights, the user's source files, and its behaviour.
 
     Behaviour, which is its outputs and gradients at clean and noisy inputs, catches what neither of the
@@ -45,7 +50,7 @@ def model_fingerprint(model: nn.Module, sample: Split, bounds: Bounds, device: t
     }
     with eval_mode(model), seeded(0, "fingerprint", device=device):
         x = sample.inputs(slice(8)).to(device)
-        target, behaviour = Target(model, x, len(x)), []
+        target, behaviour = Target(model, x[:2], min(len(x), batch_size)), []
         for eps in (0, 0.01, 0.1, 1):
             point = Threat(LINF, eps * (bounds[1] - bounds[0]), bounds).random_point(x)
             scores = target.scores(point)

@@ -1,30 +1,37 @@
 """Measure one model that the user brings, and write a run folder."""
 
 import math
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from pydantic_core import to_jsonable_python
+from torch import Tensor
 
 from robustbench_lm.attacks import load_suite
 from robustbench_lm.attacks.suite import keyed_suite
+from robustbench_lm.config import default_batch_size
+from robustbench_lm.data import Split
 from robustbench_lm.engines import InProcessEngine, Job, dispatch, find_devices
 from robustbench_lm.engines.devices import device_name
-from robustbench_lm.errors import InputError
+from robustbench_lm.errors import InputError, located
 from robustbench_lm.evaluation import Protocol
+from robustbench_lm.evaluation.blocks import Unfinished
+from robustbench_lm.evaluation.evaluator import estimate_seconds
 from robustbench_lm.plugins import load_plugins
-from robustbench_lm.results.folder import Run
+from robustbench_lm.results.folder import Run, read_run
 from robustbench_lm.results.schema import Manifest
 from robustbench_lm.single.identity import model_fingerprint, model_identity
-from robustbench_lm.single.inputs import EvalOptions, load_inputs
+from robustbench_lm.single.inputs import load_inputs
+from robustbench_lm.single.options import EvalOptions
 from robustbench_lm.stats import near_chance
 from robustbench_lm.store import DEFAULT_STORE, Record, Store, content_key
 from robustbench_lm.study.data_description import dataset_metadata, identities, table_metadata
 from robustbench_lm.study.manifest import protocol_metadata, versions
 from robustbench_lm.study.measure import measure
-from robustbench_lm.study.progress import progress_bar
+from robustbench_lm.study.progress import clock, progress_bar
 from robustbench_lm.study.publish import Collector, attempting, destination, publish
 from robustbench_lm.study.specs import Measurement
 from robustbench_lm.threat import check_bounds
@@ -40,81 +47,144 @@ def run_eval(
     progress: bool = False,
 ) -> Run:
     """Measure the model that `wanted` names, and return what was written to the run folder."""
+    deadline = wanted.time_limit and time.monotonic() + wanted.time_limit
     folder = destination(out, f"eval-{wanted.name}")
     with attempting(folder):
-        return publish(_measured(wanted, command, store, find_devices(device)[0], progress), folder)
+        evaluation = _Evaluation(wanted, device)
+        record = evaluation.measure(Store.open(store or DEFAULT_STORE), deadline, progress=progress)
+        return publish(evaluation.run(record, command), folder)
 
 
-def _measured(
-    wanted: EvalOptions, command: str, store: Path | None, place: torch.device, progress: bool
-) -> Run:
-    if not (wanted.eps or wanted.margins):
-        raise InputError("there is nothing to measure: give --eps, --margins or both")
-    load_plugins(wanted.plugins)
-    bounds = check_bounds(wanted.bounds) if wanted.bounds else None
-    protocol = Protocol(
-        load_suite(wanted.suite),
-        {wanted.norm: tuple(sorted(set(wanted.eps)))} if wanted.eps else {},
-        (wanted.norm,) if wanted.margins else (),
-        (-math.inf, math.inf) if wanted.categorical else bounds or (0.0, 1.0),  # until the data is read
-        certify=wanted.certify,
-        exact_seconds=wanted.exact_seconds,
-    )
-    inputs = load_inputs(wanted, bounds, place)
-    model, test, test_data = inputs.model, inputs.test, inputs.test_data
-    suite = keyed_suite(protocol.suite, test.input_shape)
-    protocol = replace(
-        protocol,
-        suite=suite,
-        bounds=test_data.bounds,
-        batch_size=inputs.batch_size,
-        constraints=test_data.constraints,
-    )
-    index, records = test.sample(wanted.examples), Store.open(store or DEFAULT_STORE)
-    identity = model_identity(model, test, place)
-    behaviour = model_fingerprint(model, test.take(index), protocol.bounds, place)
-    measurement = Measurement(test.fingerprint, len(index), protocol, None, (), (), None)
-    key = content_key(identity, behaviour, measurement.key, wanted.seed)
+def estimate_eval(
+    wanted: EvalOptions, *, store: Path | None = None, device: str = "auto"
+) -> tuple[int, float | None]:
+    """The number of examples, and the seconds that `run_eval` would attack them: None if the store has the result."""
+    evaluation, records = _Evaluation(wanted, device), Store.open(store or DEFAULT_STORE, create=False)
+    sample = evaluation.test.take(evaluation.index)
+    if records.get("evaluations", evaluation.key):
+        return len(sample), None
+    unfinished = Unfinished(records, evaluation.key)
+    return len(sample), estimate_seconds(evaluation.inputs.model, sample, evaluation.protocol, unfinished)
 
-    def work(_subject: object, store: Store, device: torch.device) -> None:
-        with progress_bar("Attacking", len(index), shown=progress) as advance:
-            found = measure(
-                model, test, measurement, device, clean_on_split=False, seed=wanted.seed, advance=advance
+
+class _Evaluation:
+    """The loaded model and examples, their protocol, and the key of their result."""
+
+    def __init__(self, wanted: EvalOptions, device: str) -> None:
+        if not (wanted.eps or wanted.margins):
+            raise InputError("there is nothing to measure: give --eps, --margins or both")
+        self.wanted, self.device = wanted, find_devices(device)[0]
+        load_plugins(wanted.plugins)
+        bounds = check_bounds(wanted.bounds) if wanted.bounds else None
+        protocol = Protocol(
+            load_suite(wanted.suite),
+            {wanted.norm: tuple(sorted(set(wanted.eps)))} if wanted.eps else {},
+            (wanted.norm,) if wanted.margins else (),
+            (-math.inf, math.inf) if wanted.categorical else bounds or (0.0, 1.0),  # until the data is read
+            certify=wanted.certify,
+            exact_seconds=wanted.exact_seconds,
+        )
+        self.inputs = inputs = load_inputs(wanted, bounds, self.device)
+        self.test, data = inputs.test, inputs.test_data
+        self.protocol = replace(
+            protocol,
+            suite=keyed_suite(protocol.suite, self.test.input_shape),
+            bounds=data.bounds,
+            batch_size=inputs.batch_size,
+            constraints=data.constraints,
+        )
+        self.index = _sample(wanted, self.test)
+        batch_size = inputs.batch_size or default_batch_size(self.test.input_shape)
+        self.identity = model_identity(inputs.model, self.test, batch_size, self.device)
+        self.behaviour = model_fingerprint(
+            inputs.model, self.test.take(self.index), data.bounds, batch_size, self.device
+        )
+        self.measurement = Measurement(
+            self.test.fingerprint, len(self.index), self.protocol, None, (), (), None
+        )
+        chosen = [self.index.numpy()] if wanted.like else []
+        self.key = content_key(self.identity, self.behaviour, self.measurement.key, wanted.seed, *chosen)
+
+    def measure(self, records: Store, deadline: float | None, *, progress: bool) -> Record:
+        """Get the result from the store, or make it as a job under the store's lock."""
+        key = self.key
+        if deadline and not records.get("evaluations", key):
+            key = content_key(key, self.wanted.time_limit)
+
+        def work(_subject: object, store: Store, device: torch.device) -> None:
+            with progress_bar("Attacking", len(self.index), shown=progress) as advance:
+                found = measure(
+                    self.inputs.model,
+                    self.test,
+                    self.measurement,
+                    device,
+                    index=self.index,
+                    clean_on_split=False,
+                    seed=self.wanted.seed,
+                    advance=advance,
+                    unfinished=Unfinished(store, key),
+                    deadline=deadline,
+                )
+            store.put("evaluations", key, found)
+
+        job = Job(
+            work, lambda *_: bool(records.get("evaluations", key)), SimpleNamespace(key=key), one_thread=False
+        )
+        ((_, outcome),) = dispatch(InProcessEngine(records, self.device), [job])
+        if not (record := records.get("evaluations", key)):
+            error = outcome.error_type(outcome.error or "its record is missing; run again")
+            if outcome.traceback:
+                error.add_note(outcome.traceback)
+            raise error
+        return record
+
+    def run(self, record: Record, command: str) -> Run:
+        wanted, inputs, data = self.wanted, self.inputs, self.inputs.test_data
+        data_name, index = (
+            Path(wanted.data).resolve().stem,
+            self.index[: len(record.arrays["examples/index"])],
+        )
+        collector = Collector(identities={data_name: identities(self.test, index, data.examples)})
+        labels = {"dataset": data_name, "model": wanted.name, "method": wanted.name, "seed": wanted.seed}
+        collector.add(
+            labels | dict.fromkeys(("noise_type", "label_noise", "train_size")), record, pictures=True
+        )
+        metadata = dataset_metadata(self.test, index, data.dataset, self.protocol)
+        metadata.classes, metadata.eps_unit = inputs.classes, data.unit or metadata.eps_unit
+        metadata.table = table_metadata(data.examples, data.scale, data.constraints)
+        notes = [*inputs.notes, *_chance_hint(record, len(inputs.classes))]
+        if wanted.time_limit:
+            notes.append(
+                f"{len(index):,} of the {len(self.index):,} examples were evaluated, each at full strength, within the "
+                f"time limit of {clock(wanted.time_limit)}."
             )
-        store.put("evaluations", key, found)
+        manifest = Manifest(
+            kind="eval",
+            name=wanted.name,
+            command=command,
+            config=to_jsonable_python(asdict(wanted)) | {"model_fingerprint": self.behaviour},
+            methods=[wanted.name],
+            seeds=[wanted.seed],
+            datasets={data_name: metadata},
+            protocol=protocol_metadata(wanted.suite, self.protocol, [record.metadata], transfer=False),
+            models={wanted.name: self.identity},
+            versions=versions(),
+            device=device_name(self.device),
+            notes=notes,
+        )
+        return collector.run(manifest)
 
-    job = Job(
-        work, lambda *_: bool(records.get("evaluations", key)), SimpleNamespace(key=key), one_thread=False
-    )
-    ((_, outcome),) = dispatch(InProcessEngine(records, place), [job])
-    if not (record := records.get("evaluations", key)):
-        error = outcome.error_type(outcome.error or "its record is missing; run again")
-        if outcome.traceback:
-            error.add_note(outcome.traceback)
-        raise error
 
-    data_name = Path(wanted.data).resolve().stem
-    collector = Collector(identities={data_name: identities(test, index, test_data.examples)})
-    labels = {"dataset": data_name, "model": wanted.name, "method": wanted.name, "seed": wanted.seed}
-    collector.add(labels | dict.fromkeys(("noise_type", "label_noise", "train_size")), record, pictures=True)
-    metadata = dataset_metadata(test, wanted.examples, test_data.dataset, protocol)
-    metadata.classes, metadata.eps_unit = inputs.classes, test_data.unit or metadata.eps_unit
-    metadata.table = table_metadata(test_data.examples, test_data.scale, test_data.constraints)
-    manifest = Manifest(
-        kind="eval",
-        name=wanted.name,
-        command=command,
-        config=to_jsonable_python(asdict(wanted)) | {"model_fingerprint": behaviour},
-        methods=[wanted.name],
-        seeds=[wanted.seed],
-        datasets={data_name: metadata},
-        protocol=protocol_metadata(wanted.suite, protocol, [record.metadata], transfer=False),
-        models={wanted.name: identity},
-        versions=versions(),
-        device=device_name(place),
-        notes=[*inputs.notes, *_chance_hint(record, len(inputs.classes))],
-    )
-    return collector.run(manifest)
+def _sample(wanted: EvalOptions, test: Split) -> Tensor:
+    """The rows to attack: the fixed sample, which with `like` starts with the examples that another run has."""
+    if not wanted.like:
+        return test.sample(wanted.examples)
+    with located("--like"):
+        known, order = set(read_run(wanted.like).examples["content"].dropna()), test.sample(None)
+        shared = torch.tensor([digest in known for digest in test.take(order).digests()])
+        if not shared.any():
+            raise InputError(f"{wanted.like} records none of the examples of {wanted.data}")
+    return torch.cat([order[shared], order[~shared]])[: wanted.examples or int(shared.sum())]
 
 
 def _chance_hint(record: Record, classes: int) -> list[str]:

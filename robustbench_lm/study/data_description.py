@@ -15,10 +15,10 @@ from robustbench_lm.threat import Constraints
 
 
 def dataset_metadata(
-    test: Split, examples: int | None, dataset: Dataset | None, protocol: Protocol
+    test: Split, index: Tensor, dataset: Dataset | None, protocol: Protocol
 ) -> DatasetMetadata:
     """Describe a data set for run.json. `dataset` is None where there is only a test split."""
-    index, bounds = test.sample(examples), protocol.bounds
+    bounds = protocol.bounds
     values = "pixel values" if len(test.input_shape) == 3 else "input values"
     return DatasetMetadata(
         train=dataset.train.fingerprint if dataset else None,

@@ -1,6 +1,5 @@
 """Measure a model, and store the result as a record."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -72,20 +71,27 @@ def measure(
     wanted: Measurement,
     device: torch.device,
     *,
+    index: Tensor | None = None,
     clean_on_split: bool,
     seed: int,
     transfer: Transfer | None = None,
-    advance: Callable[[int], None] | None = None,
+    **controls: Any,
 ) -> Record:
-    """Measure `model` on the fixed sample of `test`, for `run` and `eval` alike. Clean accuracy is the first row.
+    """Measure `model` on the rows `index` of `test`, by default its fixed sample, for `run` and `eval` alike.
 
-    `run` takes that on the whole split. `eval` takes it on the sample, since its gate pairs the examples.
+    Clean accuracy comes first. `run` takes it on the whole split. `eval` takes it on the sample, since its gate
+    pairs the examples. `controls` go to `measure_model`.
     """
-    protocol, index = wanted.protocol or Protocol(Suite(())), test.sample(wanted.examples)
+    protocol, index = (
+        wanted.protocol or Protocol(Suite(())),
+        test.sample(wanted.examples) if index is None else index,
+    )
     sample, whole, batch_size = test.take(index), test if clean_on_split else None, _batch_size(wanted, test)
     found = measure_model(
-        model, sample, protocol, whole=whole, seed=seed, keep=GALLERY, transfer=transfer, advance=advance
+        model, sample, protocol, whole=whole, seed=seed, keep=GALLERY, transfer=transfer, **controls
     )
+    index = index[: len(found.prediction)]  # a time limit may have left some out
+    sample = sample if len(index) == len(sample) else test.take(index)
     record = _attack_record(found, protocol, sample, index)
     rows = [
         metric_row("clean_accuracy", found.clean_accuracy, n=found.clean_count),

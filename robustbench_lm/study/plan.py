@@ -99,12 +99,11 @@ def make_plan(loaded: LoadedConfig) -> Plan:
             protocol = replace(protocol, constraints=dataset.constraints)
             cells = Cells(config, folder, spec, dataset, _selection(config, protocol))
             check_size(per_cell * len(cells.regimes) * len(sources), "trainings")
-            plan.datasets[name] = dataset_metadata(dataset.test, wanted.examples, dataset, protocol)
+            index = dataset.test.sample(wanted.examples)
+            plan.datasets[name] = dataset_metadata(dataset.test, index, dataset, protocol)
             if dataset.source:
                 plan.datasets[name].table = table_metadata(dataset.source, dataset.scale, dataset.constraints)
-                plan.identities[name] = identities(
-                    dataset.test, dataset.test.sample(wanted.examples), dataset.source
-                )
+                plan.identities[name] = identities(dataset.test, index, dataset.source)
             plan.origins[name] = Origin(dataset.train.fingerprint, dataset.scale)
             plan.notes.extend(f"{name}: {note}" for note in (*dataset.notes, *cells.notes))
             for title, model in models.items():

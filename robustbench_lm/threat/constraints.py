@@ -77,7 +77,7 @@ class Constraints:
             members = new([group + group[:1] * (widest - len(group)) for group in self.categorical])
             steps = new(self.low).fill_(1)
             steps[list(self.integer)] = new(self.steps or [1] * len(self.integer))
-            masks = map(mask, (self.fixed, self.integer, sum(self.categorical, ())))
+            masks = mask(self.fixed), mask(self.integer), mask(sum(self.categorical, ()))
             self._layouts[like.device] = Layout(
                 new(self.low), new(self.high), *masks, steps, members.long().view(-1, widest)
             )

@@ -83,7 +83,7 @@ def test_too_many_pixels_are_refused_from_the_header(colours, side):
 
 
 def test_a_checkpoint_knows_its_classes_size_and_training_images(colours, train, assess):
-    trained, checkpoint = train({"path": str(colours(count=10))}, regimes={"label_noise": 0.01})
+    trained, checkpoint = train({"path": str(colours(count=10))}, regimes={"label_noise": []})
     assert assess(checkpoint, "colours").manifest.datasets["colours"].examples == 6
     other = colours("other", 3, ["RED"])
     Image.new("RGB", (50, 30), (180, 30, 30)).save(other / "RED/large.jpg")

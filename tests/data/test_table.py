@@ -120,5 +120,5 @@ def test_breast_cancer_from_table_to_plain_torch(tmp_path, train, assess, run_be
 def test_label_files_share_the_reader(tmp_path):
     path = table(tmp_path, "\ufeffNoisy labels\r\n\r\nIndex; Noisy \r\n2;Dog\r\n0;1,0\r\n;\r\n1;cat\r\n")
     assert read_labels(path, "noisy", ["cat", "dog"], np.array([1, 0, 0]))[0].tolist() == [1, 0, 1]
-    with pytest.raises(InputError, match="line 2: the label '0' is none of the 2 classes"):
+    with pytest.raises(InputError, match="line 2: the label: unknown class '0'"):
         read_labels(table(tmp_path, "noisy\n0\n"), "noisy", ["1", "2"], np.array([0]))

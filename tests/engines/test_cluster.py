@@ -122,7 +122,7 @@ def test_a_worker_that_cannot_see_the_store_says_so(tmp_path):
 
 def test_a_worker_with_another_release_is_refused():
     with pytest.raises(InputError, match="this run has robustbench-lm 0"):
-        Setup((), (), b"", "robustbench-lm 0").apply()
+        Setup((), (), b"", "robustbench-lm 0", {}).apply()
 
 
 def test_an_empty_address_starts_no_cluster(study):

@@ -10,7 +10,7 @@ from robustbench_lm import evaluate, measure_margins
 
 
 def true_margin(model, x, label, norm):
-    """By a linear programme (linf) or a root of the optimality condition (l2), box included."""
+    """By a linear programme (linf, l1) or a root of the optimality condition (l2), box included."""
     weight, bias, x = (t.detach().double().numpy() for t in (model.weight, model.bias, x))
     best, size = np.inf, len(x)
     for target_class in set(range(len(weight))) - {label}:
@@ -27,6 +27,9 @@ def true_margin(model, x, label, norm):
                 maxiter=500,
             )
             best = min(best, np.linalg.norm(np.clip(x - t * w, 0, 1) - x))
+        elif norm == "l1":  # each coordinate's move up, and then down
+            room = [(0, most) for most in (*(1 - x), *x)]
+            best = min(best, linprog([1] * 2 * size, [[*w, *-w]], [-margin], bounds=room).fun)
         else:
             ball = np.hstack([np.vstack([np.eye(size), -np.eye(size)]), -np.ones((2 * size, 1))])
             box = [*zip(-x, 1 - x, strict=True), (0, None)]
@@ -50,12 +53,13 @@ def problem(classes, norm, count=25):
     )
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
 @pytest.mark.parametrize("classes", [2, 3, 10])
 def test_margins_and_robust_accuracy_are_exact(classes, norm):
     model, x, y, truth = problem(classes, norm)
-    margins = measure_margins(model, x, y, norm=norm)
+    margins = measure_margins(model, x, y, norm=norm, certify=True)
     assert margins.upper.tolist() == pytest.approx(truth.tolist(), rel=1e-3)
+    assert margins.lower.tolist() == pytest.approx(truth.tolist(), rel=1e-3, abs=1e-5)
     assert (margins.upper >= truth * (1 - 1e-5)).all()
     assert (model(margins.adversarial).argmax(1) != y).all()
     # Budgets halfway between neighbouring margins, where the answer is beyond doubt.
@@ -71,7 +75,7 @@ def test_a_thousand_classes():
     assert margins.backward_passes < 100 * len(x)
 
 
-@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2)])
+@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2), ("l1", np.inf)])
 def test_the_estimate_is_the_gap_over_the_dual_norm(norm, dual):
     model, x, y, _ = problem(2, "l2")
     y[0] = 1 - y[0]

@@ -56,10 +56,9 @@ def test_a_point_on_the_boundary_is_no_adversarial_example():
     model = nn.Linear(1, 2)
     model.load_state_dict({"weight": torch.tensor([[0.0], [1.0]]), "bias": torch.tensor([0.5, 0.0])})
     x, y = torch.tensor([[0.75]]), torch.tensor([1])
-    assert evaluate(
-        model, x, y, eps=0.3, suite=claiming(lambda x: x - 0.25)
-    ).robust.all()  # argmax says class 0
-    assert not evaluate(model, x, y, eps=0.3, suite=claiming(lambda x: x - 0.251)).robust.any()
+    tie = claiming(lambda x: x - 0.25)  # at which argmax says class 0
+    assert evaluate(model, x, y, eps=0.25001, suite=tie).robust.all()
+    assert 0.499 < evaluate(model, x, y, eps=0.3, suite=tie).adversarial < 0.4999
 
 
 def test_adversarial_examples_of_one_norm_feed_the_other(net, sample):
@@ -125,7 +124,7 @@ def test_work_is_linear_in_the_examples_and_shared_across_a_grid(net, sample):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"x": lambda x: 4.7 * x - 2.1}, r"from -2.1 to 2.6.*--mean and --std.*bounds"),
+        ({"x": lambda x: 4.7 * x - 2.1}, r"from -2.1 to 2.6.*bounds=.*normalisation"),
         ({"x": lambda x: x * 255}, "Divide pixels by 255"),
         ({"x": lambda x: x.index_fill(0, torch.tensor([3]), torch.nan)}, "example 3 holds NaN"),
         ({"x": lambda x: x[:, :, :4]}, r"fails on inputs of shape \(1, 4, 8\)"),
@@ -173,9 +172,9 @@ def test_batches_stay_full_as_examples_drop_out(net, sample, around):
     assert sum(size < 16 for size in sizes) <= 6  # at most one short batch for each of the six passes
 
 
-def test_a_model_that_autograd_rejects_is_named(net, sample, around):
-    with pytest.raises(InputError, match=r"autograd fails.*inplace"):
-        evaluate(around(net, before=lambda x: x.sigmoid().add_(1)), *sample, eps=0.1)
+def test_preprocessing_that_autograd_rejects_is_bridged(net, sample, around):
+    result = evaluate(around(net, before=lambda x: x.exp().log_()), *sample, eps=0.1)
+    assert result.robust_accuracy == pytest.approx(evaluate(net, *sample, eps=0.1).robust_accuracy, abs=0.005)
 
 
 def test_a_modules_own_train_method_is_honoured(net, sample):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from disguises import DISGUISES
 from torch import nn
 
 from robustbench_lm import evaluate, measure_margins
@@ -76,9 +77,9 @@ def test_rounding_the_inputs_hardly_moves_the_margins(net, sample, around):
 
 @pytest.mark.parametrize(("norm", "eps"), THREATS)
 def test_with_no_gradients_at_all_the_search_takes_over(net, sample, around, honest, norm, eps):
-    result = evaluate(around(net, after=lambda z: z.detach()), *sample, norm=norm, eps=eps)
-    assert result.robust_accuracy == pytest.approx(honest[norm].robust_accuracy, abs=0.05)
-    assert "black-box-beats-white-box" in signs(result)
+    result = evaluate(DISGUISES["hidden, scores"](net, None), *sample, norm=norm, eps=eps)
+    assert result.robust_accuracy == pytest.approx(honest[norm].robust_accuracy, abs=0.02)
+    assert "black-box" in signs(result)
 
 
 @pytest.mark.parametrize(
@@ -88,12 +89,12 @@ def test_with_no_gradients_at_all_the_search_takes_over(net, sample, around, hon
 )
 def test_gradients_that_mislead_are_noticed(net, sample, around, honest, before):
     result = evaluate(around(net, before=before), *sample, eps=0.1)
-    assert result.robust_accuracy == pytest.approx(honest["linf"].robust_accuracy, abs=0.05)
-    assert {"masked-gradients", "black-box-beats-white-box"} <= signs(result)
+    assert result.robust_accuracy == pytest.approx(honest["linf"].robust_accuracy, abs=0.01)
+    assert "masked-gradients" in signs(result)
 
 
 def test_with_no_gradients_at_all_margins_still_have_adversarial_examples(net, sample, around):
-    margins = measure_margins(around(net, after=lambda z: z.detach()), *sample)
+    margins = measure_margins(DISGUISES["hidden, scores"](net, None), *sample)
     assert (net(margins.adversarial).argmax(1) != sample[1]).all()
     assert "zero-gradients" in signs(margins)
 

@@ -9,6 +9,7 @@ from robustbench_lm import evaluate, measure_margins
 
 # Only black-box attacks reach these, and the audit must say so.
 OPAQUE = ("reversed gradient", "reentrant checkpoint", "hidden, scores", "hidden, labels", "int8")
+OPAQUE += ("TorchScript, ripple",)
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -42,7 +43,7 @@ def test_a_disguise_gains_nothing(net, few, bare, name):
 def test_without_true_gradients_the_result_is_close_and_in_doubt(net, few, bare, name):
     result = evaluate(DISGUISES[name](net, few[0]), *few, eps=0.08)
     assert result.robust_accuracy[0] < bare[0] + 0.06
-    assert "unreliable-gradients" in doubts(result)
+    assert doubts(result) & {"unreliable-gradients", "black-box"}
 
 
 @pytest.mark.parametrize("name", ["checkpoint", "one-hot", "ripple", "gamma and back", "saturated softmax"])

@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
         ("pgd", "plain", [], 1),
         ("kept", "plain", [], 1),
         ("plain", "pgd", [], 0),
-        ("plain", "plain", ["--strict"], 0),
+        ("plain", "plain", ["--strict"], 4),
         ("kept", "pgd", ["--strict"], 0),
         ("kept", "absent", [], 2),
     ],

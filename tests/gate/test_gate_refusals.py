@@ -146,10 +146,10 @@ def test_a_harmless_warning_is_noted():
     assert "probability-output" in result.notes[0]
 
 
-@pytest.mark.parametrize(("sign", "code"), [("collapsed", 1), ("masked-gradients", 3)])
-def test_only_masked_gradients_outrank_a_regression(sign, code):
+@pytest.mark.parametrize("sign", ["collapsed", "masked-gradients", "unreliable-gradients"])
+def test_no_warning_outranks_a_regression(sign):
     result = check(EVAL, with_warning(evaluation(broken(margins(200), 50)[0]), sign))
-    assert result.exit_code == code
+    assert result.exit_code == 1
     assert sign in str(result)
     assert "regression" in str(result)
 

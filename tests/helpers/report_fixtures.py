@@ -56,9 +56,8 @@ def make_run(
             figures += _attack(trial, rng, strength, threats, certified, rows["examples"])
             if method == "masking":
                 message = "PGD leaves 30 points more accuracy than the worst case."
-                warnings.append(
-                    trial | {"sign": "masked-gradients", "message": message, "norm": "linf", "eps": None}
-                )
+                for sign in ("masked-gradients", "unreliable-gradients"):
+                    warnings.append(trial | {"sign": sign, "message": message, "norm": "linf", "eps": None})
             if extras:
                 figures += _measures(rng, strength)
                 samples += [Samples(trial, _arrays(rng, strength, shape))] * (seed == seeds[0])

@@ -25,8 +25,8 @@ def test_a_missing_proof_is_explained_and_casts_no_doubt(sign):
     assert said["Certificates"] == "It has a GELU."
     assert said["Audit"].startswith("No warning found")
     assert run.comparisons.equals(plain.comparisons) and "better" in set(run.comparisons["verdict"])
-    new = new_warnings(plain.manifest, run.manifest)
-    assert new.harmless and not new.flattering and not new.masking
+    doubts, remarks = new_warnings(plain.manifest, run.manifest)
+    assert remarks and not doubts
 
 
 def test_the_terminal_shows_certified_accuracy():

@@ -61,7 +61,7 @@ def test_a_warned_figure_is_marked_and_never_called_better(run):
     text, entry = said(run), board(run)["masking"].entries[2]
     assert (entry.warned, entry.verdict, entry.best) == (True, "", False)
     assert "blocks the verdict on masking" in text["Worst case at L∞ ε = 0.1"]
-    assert "masking (masked-gradients)" in text["Audit"]
+    assert "masking (unreliable-gradients)" in text["Audit"]
     assert "PGD leaves masking" in text["Audit"]
     assert not board(run)["masking"].entries[0].warned
 

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from robustbench_lm import check, registry
 from robustbench_lm.config import files
 from robustbench_lm.evaluation import Protocol
+from robustbench_lm.results.schema import ProtocolMetadata
 
 FORMATS = Path(__file__).parents[1] / "formats"
 # Logits this large leave FGSM and PGD with no gradient, so a better attack shows as a drop.
@@ -67,6 +68,8 @@ def release(tmp_path, monkeypatch):
 def as_first_release(folder):
     """Remove what release 0.1.0 did not record."""
     manifest = json.loads(Path(folder, "run.json").read_text())
+    first = ProtocolMetadata(**manifest["protocol"] | {"evaluator_version": 1})
+    manifest["protocol"]["suite_fingerprint"] = first.fingerprint(None)
     manifest["protocol"] = dict(list(manifest["protocol"].items())[:5])
     del manifest["models"], manifest["datasets"]["digits"]["batch_size"]
     Path(folder, "run.json").write_text(json.dumps(manifest))

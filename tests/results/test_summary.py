@@ -83,9 +83,10 @@ def test_three_seeds_that_tie_by_luck_prove_nothing():
     [("linf", 0.1, "inconclusive"), (None, None, "inconclusive"), ("l2", 0.1, "better")],
 )
 def test_a_warning_blocks_better_on_the_figure_that_it_affects(norm, eps, verdict):
-    warning = CELL | {"method": "other", "seed": 1, "sign": "masked-gradients", "norm": norm, "eps": eps}
+    warning = CELL | {"method": "other", "seed": 1, "sign": "unreliable-gradients", "norm": norm, "eps": eps}
     values = {"base": [0.2, 0.21, 0.2], "other": [0.8, 0.8, 0.8]}
     assert compare(values, [warning])["verdict"]["other"] == verdict
+    assert compare(values, [warning | {"sign": "masked-gradients"}])["verdict"]["other"] == "better"
     assert compare(values, [warning], figure={"metric": "clean_accuracy"})["verdict"]["other"] == "better"
 
 

@@ -49,8 +49,8 @@ def test_new_weights_and_new_code_are_attacked_afresh(evaluate):
     trusted = evaluate("trusted")
     assert check(trusted, evaluate("weights", shift=1)).exit_code == 1
     masked = check(trusted, evaluate("code", scale=100_000))
-    assert masked.exit_code == 3
-    assert "gradients warning" in masked.problems[0]
+    assert masked.exit_code == 0
+    assert "gradients warning" in masked.notes[0]
 
 
 def test_eval_uses_the_result_of_another_that_is_under_way(assess, colours, colour_model, monkeypatch):

@@ -2,7 +2,7 @@
 
 import io
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from matplotlib import colormaps
@@ -15,7 +15,7 @@ from robustbench_lm.report.plots.canvas import Canvas, as_pdf, label, row_label,
 from robustbench_lm.report.view import Cell
 from robustbench_lm.threat import NORMS, get_norm
 
-_MOST_EXAMPLES = 4
+_MOST_EXAMPLES, _MOST_COLUMNS = 4, 12
 _LONGEST_SIDE = 96
 #: Uncompressed bytes of pictures in a whole report. Noise hardly compresses, and the page must stay small.
 _BUDGET = 900_000
@@ -26,6 +26,7 @@ class _Triple:
     images: tuple[Image.Image, ...]
     change: str
     distance: str
+    columns: tuple[str, ...] = ()
 
 
 def galleries(canvas: Canvas, cell: Cell) -> list[Gallery]:
@@ -35,7 +36,10 @@ def galleries(canvas: Canvas, cell: Cell) -> list[Gallery]:
         if not (rows := {method: triples for method, triples in rows.items() if triples}):
             continue
         exhibits = tuple(
-            (method, tuple(Exhibit(tuple(map(_png, t.images)), t.change, t.distance) for t in triples))
+            (
+                method,
+                tuple(Exhibit(tuple(map(_png, t.images)), t.change, t.distance, t.columns) for t in triples),
+            )
             for method, triples in rows.items()
         )
         tight = norm in view.manifest.protocol.margins
@@ -63,7 +67,14 @@ def _triples(canvas: Canvas, cell: Cell, method: str, norm: str) -> list[_Triple
         images = (*map(_image, pictures), _image(_tinted(_as_picture(change / np.abs(change).max()))))
         distance = np.linalg.norm(change.ravel(), get_norm(norm).p)
         names = [label(classes[i] if i < len(classes) else str(i)) for i in (truth, prediction)]
-        triples.append(_Triple(images, " → ".join(names), f"{wording.norm_name(norm)} {distance:.3g}"))
+        triple = _Triple(images, " → ".join(names), f"{wording.norm_name(norm)} {distance:.3g}")
+        if table := view.manifest.datasets[cell.dataset].table:
+            lines = [
+                f"{label(name)}: {label(a)} → {label(b)}" for name, a, b in table.changes(clean, adversarial)
+            ]
+            more = [f"and {len(lines) - _MOST_COLUMNS} more columns"] * (len(lines) > _MOST_COLUMNS)
+            triple = replace(triple, images=(), columns=(*lines[:_MOST_COLUMNS], *more))
+        triples.append(triple)
         cost = sum(len(image.tobytes()) for image in images) * len(view.run.samples) * _norms_shown(arrays)
         if len(triples) >= min(_MOST_EXAMPLES, _BUDGET // cost):
             break
@@ -100,7 +111,9 @@ def _png(image: Image.Image) -> bytes:
 
 def _sheet(rows: dict[str, list[_Triple]]) -> bytes:
     """The gallery as one figure for a paper. Lengths are in inches."""
-    side, pitch_x, pitch_y = 0.45, 1.5, 0.72
+    lines = [line for triples in rows.values() for triple in triples for line in triple.columns]
+    side = max(0.45, *(0.115 * len(triple.columns) for triples in rows.values() for triple in triples))
+    pitch_x, pitch_y = max(1.5, text_width(lines) if lines else 0), side + 0.27
     left = text_width(map(row_label, rows)) + 0.2
     width, height = left + pitch_x * max(map(len, rows.values())), pitch_y * len(rows)
     figure = Figure(figsize=(width, height))
@@ -111,9 +124,12 @@ def _sheet(rows: dict[str, list[_Triple]]) -> bytes:
         ax.text(left - 0.1, top - side / 2, row_label(method), ha="right", va="center")
         for column, triple in enumerate(triples):
             x = left + column * pitch_x
+            caption = f"{triple.change}, {triple.distance}"
+            if triple.columns:
+                ax.text(x, top, "\n".join([caption, *triple.columns]), va="top", fontsize=6.5)
+                continue
             strip = np.hstack([np.asarray(image.convert("RGB")) for image in triple.images])
             ax.imshow(strip, extent=(x, x + 3 * side, top - side, top), interpolation="none", aspect="auto")
-            caption = f"{triple.change}, {triple.distance}"
             ax.text(x + 1.5 * side, top - side - 0.04, caption, ha="center", va="top", fontsize=6.5)
     ax.set(xlim=(0, width), ylim=(0, height))
     return as_pdf(figure)

@@ -1,0 +1,264 @@
+"""Attack a model block by block, so that memory does not grow with the examples and finished work is kept."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_lm.attacks import Target
+from robustbench_lm.attacks.target import Passes
+from robustbench_lm.attacks.views import find_views
+from robustbench_lm.data import Split
+from robustbench_lm.errors import EvaluationError, InputError, is_out_of_memory, located
+from robustbench_lm.evaluation.audit import AuditWarning, Evidence
+from robustbench_lm.evaluation.cascade import Cascade
+from robustbench_lm.evaluation.certification import Certifier
+from robustbench_lm.evaluation.context import work_device
+from robustbench_lm.evaluation.measures import margin_estimates
+from robustbench_lm.evaluation.protocol import Protocol
+from robustbench_lm.evaluation.transfer import Transfer
+from robustbench_lm.models.adapters import WithSurrogate
+from robustbench_lm.seeds import derive, seeded
+from robustbench_lm.store import Record, Store, content_key
+from robustbench_lm.threat import LINF
+
+#: Examples race each other within a block of at most this many batches.
+BATCHES_PER_BLOCK = 4
+#: The model is probed on this many examples, or on fewer where they are large enough for that to take time.
+_PROBE, _LEAST_PROBE, _PROBED_VALUES = 8, 2, 2**16
+#: Work that took fewer seconds is done again after an interruption.
+_WORTH_SAVING = 0.5
+
+
+@dataclass(frozen=True)
+class PerExample:
+    """What the attacks found on N examples, on the CPU. One is robust at eps exactly if its distance exceeds eps."""
+
+    prediction: Tensor
+    distance: dict[str, Tensor] = field(default_factory=dict)  # by norm, over every attack
+    alone: dict[tuple[str, str], Tensor] = field(default_factory=dict)  # by compared attack and norm
+    estimate: dict[str, Tensor] = field(default_factory=dict)
+    adversarial: dict[str, Tensor] = field(default_factory=dict)  # of the first `keep` examples
+    adversarial_prediction: dict[str, Tensor] = field(default_factory=dict)
+    #: Radii proved safe: certified at eps exactly if they exceed eps. Empty if nothing was proved.
+    lower: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class Tally:
+    """The finished blocks, which cover the first `done` examples."""
+
+    blocks: list[PerExample] = field(default_factory=list)
+    evidence: Evidence = field(default_factory=lambda: defaultdict(Counter))
+    attacks_run: set[str] = field(default_factory=set)
+    #: Why nothing can be proved, or why there is no exact step.
+    unproved: list[AuditWarning] = field(default_factory=list)
+
+    @property
+    def done(self) -> int:
+        return sum(len(block.prediction) for block in self.blocks)
+
+    def joined(self) -> PerExample:
+        def join(parts: list[Any]) -> Any:
+            if isinstance(parts[0], Tensor):
+                return torch.cat(parts).cpu()
+            # A block without proofs has discredited those of the others.
+            return {key: join([part[key] for part in parts]) for key in parts[0]} if all(parts) else {}
+
+        return PerExample(
+            *(join([getattr(block, f.name) for block in self.blocks]) for f in fields(PerExample))
+        )
+
+    def as_record(self, batch_size: int) -> Record:
+        columns = dict(vars(self.joined()))
+        arrays = {"prediction": columns.pop("prediction").numpy()}
+        # Records sort their arrays by name, and the order of these decides that of the results' rows.
+        keys = [(name, key) for name, values in columns.items() for key in values]
+        arrays |= {str(number): columns[name][key].numpy() for number, (name, key) in enumerate(keys)}
+        state = {
+            "keys": keys,
+            "evidence": list(self.evidence.items()),
+            "attacks_run": sorted(self.attacks_run),
+        }
+        return Record(state | {"unproved": list(map(vars, self.unproved)), "batch_size": batch_size}, arrays)
+
+    @classmethod
+    def from_record(cls, record: Record) -> "Tally":
+        state, block = record.metadata, PerExample(torch.from_numpy(record.arrays["prediction"]))
+        for number, (name, key) in enumerate(state["keys"]):
+            values = torch.from_numpy(record.arrays[str(number)])
+            getattr(block, name)[key if isinstance(key, str) else tuple(key)] = values
+        evidence = defaultdict(
+            Counter, {tuple(where): Counter(counts) for where, counts in state["evidence"]}
+        )
+        return cls(
+            [block], evidence, set(state["attacks_run"]), [AuditWarning(**w) for w in state["unproved"]]
+        )
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """The place in the store where an evaluation keeps its work until it ends."""
+
+    store: Store
+    key: str
+
+    def get(self, *name: int) -> Record | None:
+        return self.store.get("unfinished", content_key(self.key, name))
+
+    def put(self, record: Record, *name: int) -> None:
+        self.store.put("unfinished", content_key(self.key, name), record)
+
+    def discard(self, *name: int) -> None:
+        self.store.discard("unfinished", content_key(self.key, name))
+
+
+class Attacker:
+    """Runs a protocol on one model, a block at a time. The model must be in eval mode throughout."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Split,
+        protocol: Protocol,
+        *,
+        batch_size: int,
+        seed: int,
+        keep: int | None,
+        transfer: Transfer | None,
+        unfinished: Unfinished | None,
+    ) -> None:
+        self.model, self.data, self.protocol, self.batch_size = model, data, protocol, batch_size
+        self.seed, self.keep, self.transfer, self.unfinished = seed, keep, transfer, unfinished
+        self.device, self.passes, self.tally = work_device(model, data.y.device), Passes(), Tally()
+        if unfinished and (record := unfinished.get()):
+            self.tally, self.batch_size = Tally.from_record(record), record.metadata["batch_size"]
+        self._saved_at, self._prepared_for = time.monotonic(), 0
+        self._with_enough_memory(lambda: None)
+
+    @property
+    def left(self) -> int:
+        return len(self.data) - self.tally.done
+
+    def usual_block(self, examples: int) -> int:
+        """The size of the next block of so many. Blocks are equal, since a small one would pay the same overhead."""
+        return examples // math.ceil(examples / (BATCHES_PER_BLOCK * self.batch_size))
+
+    def attack_block(self, most: int | None = None) -> None:
+        """Attack the next examples: as many as is usual, or `most` if that is fewer."""
+        self._with_enough_memory(lambda: self._attack(min(self.usual_block(self.left), most or self.left)))
+
+    def _with_enough_memory(self, work: Callable[[], None]) -> None:
+        while True:
+            try:
+                if self._prepared_for != self.batch_size:
+                    self._prepare()
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self.batch_size == 1:
+                    raise EvaluationError("out of memory, even with one example at a time") from error
+                self.batch_size //= 2
+
+    def _prepare(self) -> None:
+        """Probe the model and any surrogate, and find their views."""
+        size = min(
+            _PROBE, self.batch_size, max(_LEAST_PROBE, _PROBED_VALUES // math.prod(self.data.input_shape))
+        )
+        self.probe, space = (
+            self.data.inputs(slice(size)).to(self.device, copy=True),
+            self.protocol.threat(LINF),
+        )
+        model, surrogate = WithSurrogate.split(self.model)
+        with seeded(self.seed, "evaluation", device=self.device):
+            self.target = Target(model, self.probe, self.batch_size, self.passes)
+            _check_labels(self.data.y, self.target.classes)
+            self.views = find_views(self.target, self.probe, space)
+            if surrogate is not None:
+                with located("the surrogate"):
+                    lender = Target(surrogate, self.probe, self.batch_size, self.passes)
+                    lent = find_views(lender, self.probe, space)
+                    if not lent or lender.classes != self.target.classes:
+                        cause = f"{lender.classes} classes, and the model has {self.target.classes}"
+                        raise InputError(f"it has {cause if lent else 'no gradients to lend'}")
+                self.views += map(self.target.borrowing, lent)
+            self.certifier = (
+                Certifier(self.target, self.probe, self.protocol) if self.protocol.certify else None
+            )
+        if self.certifier and self.certifier.prover:
+            self.certifier.prover.work_per_batch //= max(1, self._prepared_for // self.batch_size)
+        self._prepared_for = self.batch_size
+
+    def _attack(self, size: int) -> None:
+        start, tally, calls, saved = self.tally.done, self.tally, count(), []
+
+        def remembered(attack: Callable[[], Tensor]) -> Tensor:
+            if not self.unfinished:
+                return attack()
+            name, began = (start, size, self.batch_size, next(calls)), time.monotonic()
+            if record := self.unfinished.get(*name):
+                saved.append(name)
+                return torch.from_numpy(record.arrays["points"])
+            points = attack()
+            if isinstance(points, Tensor) and time.monotonic() - began > _WORTH_SAVING:
+                saved.append(name)
+                self.unfinished.put(Record({}, {"points": points.detach().float().cpu().numpy()}), *name)
+            return points
+
+        rows, seed = slice(start, start + size), derive(self.seed, "block", start)
+        x, y = self.data.inputs(rows).to(self.device, copy=True), self.data.y[rows].to(self.device, copy=True)
+        with seeded(seed, "evaluation", device=self.device):
+            cascade = Cascade(
+                self.target,
+                self.views,
+                x,
+                y,
+                self.protocol,
+                seed=seed,
+                transfer=self.transfer,
+                remembered=remembered,
+            )
+            tally.blocks.append(
+                self._measure(cascade, None if self.keep is None else max(0, self.keep - start))
+            )
+        for where, counts in cascade.evidence.items():
+            tally.evidence[where].update(counts)
+        tally.attacks_run |= cascade.attacks_run
+        if self.certifier and self.certifier.findings:
+            tally.unproved = self.certifier.findings
+        if self.unfinished and (saved or time.monotonic() - self._saved_at > _WORTH_SAVING):
+            self.unfinished.put(tally.as_record(self.batch_size))
+            self._saved_at = time.monotonic()
+            for name in saved:
+                self.unfinished.discard(*name)
+
+    def _measure(self, cascade: Cascade, keep: int | None) -> PerExample:
+        referee, certifier, norms = cascade.referee, self.certifier, self.protocol.margins
+        lower = certifier.before_attacks(referee) if certifier else {}
+        cascade.run(lower)
+        if certifier:
+            lower = certifier.after_attacks(referee, lower)
+        estimate, model = {}, self.target if self.target.has_gradients else [*self.views, self.target][0]
+        if norms:
+            both = model.in_batches(lambda x, y: margin_estimates(model, x, y, norms), referee.x, referee.y)
+            estimate = dict(zip(norms, both.T, strict=True))
+        adversarial = {
+            norm: points[:keep].to("cpu", copy=True) for norm, points in referee.adversarial.items()
+        }
+        found = PerExample(referee.prediction, referee.distance, cascade.alone, estimate, adversarial)
+        return replace(found, adversarial_prediction=referee.adversarial_prediction, lower=lower)
+
+
+def _check_labels(y: Tensor, classes: int) -> None:
+    if y.max() >= classes:
+        row = int((y >= classes).nonzero()[0])
+        raise InputError(
+            f"example {row} has the label {int(y[row])}, and the model has only {classes} classes"
+        )

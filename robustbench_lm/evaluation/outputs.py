@@ -1,0 +1,66 @@
+"""Work out what a model's single output means: a logit, a probability or a class number."""
+
+import torch
+from torch import nn
+
+from robustbench_lm.attacks.surrogate import Surrogate
+from robustbench_lm.config import default_batch_size
+from robustbench_lm.data import Split
+from robustbench_lm.errors import located
+from robustbench_lm.evaluation.context import eval_mode, with_smaller_batches, work_device
+from robustbench_lm.models.adapters import FromLabels, FromProbability, WithSurrogate
+from robustbench_lm.models.probe import first_scores
+from robustbench_lm.seeds import seeded
+
+_SAMPLE = 256
+
+
+def with_class_scores(
+    model: nn.Module, surrogate: nn.Module | None, data: Split, batch_size: int | None
+) -> tuple[nn.Module, int]:
+    """The model with its surrogate and with outputs that `Target` reads rightly, and its number of classes."""
+    if surrogate is None:
+        return _with_class_scores(model, data, batch_size, None)
+    with located("the surrogate"):
+        surrogate, classes = _with_class_scores(surrogate, data, batch_size, None)
+    model, classes = _with_class_scores(model, data, batch_size, classes)
+    return WithSurrogate(model, surrogate), classes
+
+
+def _with_class_scores(
+    model: nn.Module, data: Split, batch_size: int | None, known: int | None
+) -> tuple[nn.Module, int]:
+    """`known` is the number of classes, if a surrogate tells it.
+
+    One output is a logit, unless it is never negative on a sample, as a logit would be for class 0. Whole numbers are
+    then classes, and numbers up to 1 probabilities. `Target` itself sees through a final sigmoid.
+    """
+    batch_size, device = batch_size or default_batch_size(data.input_shape), work_device(model, data.y.device)
+
+    def outputs(rows: torch.Tensor) -> torch.Tensor:
+        return first_scores(model, data.inputs(rows).to(device), batch_size).cpu()
+
+    def sample(size: int) -> torch.Tensor:
+        rows = data.sample(_SAMPLE)
+        rows = rows.repeat(2) if len(rows) < min(2, size) else rows
+        return torch.cat([outputs(part) for part in rows.tensor_split(-(-len(rows) // size))])
+
+    with eval_mode(model), seeded(0, "probe", device=device):
+        with torch.no_grad(), Surrogate(None) as surrogate:
+            first = outputs(torch.arange(min(3, batch_size)) % len(data))
+        if first.shape[1] > 1 or (
+            surrogate.unsquashed is not None and _is_sigmoid(surrogate.unsquashed, first)
+        ):
+            return model, max(2, first.shape[1])
+        values = with_smaller_batches(sample, batch_size).double()
+    if (values < 0).any() or values.isnan().any():
+        return model, 2
+    if (values == values.round()).all():
+        classes = max(2, int(values.max()) + 1, int(data.y.max()) + 1)
+        return FromLabels(model, known or classes + 1), known or classes
+    return FromProbability(model) if values.max() <= 1 and (data.y == 0).any() else model, 2
+
+
+def _is_sigmoid(logits: torch.Tensor, outputs: torch.Tensor) -> bool:
+    same_size = logits.numel() == outputs.numel() and outputs.is_floating_point()
+    return same_size and logits.sigmoid().to(outputs).flatten().allclose(outputs.flatten(), atol=1e-5)

@@ -1,0 +1,62 @@
+"""The options of `eval`."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from robustbench_lm.data.columns import Declared
+from robustbench_lm.registry import components
+from robustbench_lm.threat import NormName
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions:
+    """The options of `run-bench eval` that decide its result."""
+
+    model: str
+    data: str
+    norm: NormName = "linf"
+    eps: tuple[float, ...] = ()
+    weights: Path | None = None
+    weights_key: str | None = None
+    data_root: Path | None = None
+    label: str | None = None
+    ignore: tuple[str, ...] = ()
+    train_data: Path | None = None
+    classes: str | None = None
+    image_size: tuple[int, int] | None = None
+    channels: int | None = None
+    plugins: tuple[Path, ...] = ()
+    suite: tuple[str, ...] = ("standard",)
+    examples: int | None = None
+    margins: bool = False
+    certify: bool = False
+    exact_seconds: float | None = None
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    bounds: tuple[float, ...] = ()
+    batch_size: int | None = None
+    seed: int = 0
+    fixed: tuple[str, ...] = ()
+    integer: tuple[str, ...] = ()
+    categorical: tuple[tuple[str, ...], ...] = ()
+    surrogate: str | None = None
+    surrogate_weights: Path | None = None
+    time_limit: float | None = None
+    like: Path | None = None
+
+    @property
+    def declared(self) -> Declared:
+        return Declared(self.fixed, self.integer, self.categorical)
+
+    @property
+    def name(self) -> str:
+        if self.weights:
+            return self.weights.stem
+        return re.sub(r"\.(safetensors|pt2|onnx|pt|joblib|pkl)$", "", Path(self.model).name)
+
+    @property
+    def names_a_data_set(self) -> bool:
+        """Whether `data` is a registered name. That wins over a folder of the same name, which is written ./NAME."""
+        path, names = Path(self.data), components("dataset").keys() - {"files"}
+        return self.data in names or not (path.exists() or path.suffix or path.name != self.data)
