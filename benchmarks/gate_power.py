@@ -31,8 +31,8 @@ def judge(
     manifest: Manifest, old: dict[Key, TrialResults], new: dict[Key, TrialResults], tolerance: float
 ) -> CheckResult:
     """The gate's own measurement and decision, less the reading of folders."""
-    other = manifest.model_copy(update={"config": {}})
-    return CheckResult(decide(measure(manifest, old, other, new), Limits.parse(tolerance, {}, {})))
+    other, metrics = manifest.model_copy(update={"config": {}}), promised(manifest.protocol)
+    return CheckResult(decide(measure(manifest, old, other, new, metrics), Limits.parse(tolerance, {}, {})))
 
 
 def as_eval(margin: np.ndarray, figures: list[Metric]) -> dict[Key, TrialResults]:

@@ -54,6 +54,8 @@ def descend(
     least = torch.full_like(y, torch.inf, dtype=x.dtype)
     alive = torch.arange(len(x), device=x.device)
     point = threat.random_point(x)
+    # A sparse step already moves its coordinates across the box, and the projection would remove dense noise.
+    noise, stride = (0.0, 1) if threat.norm.is_sparse else (noise, 2)
     fading = math.ceil(_NOISY_SHARE * steps) if noise else steps
     mean = x.new_zeros(x.shape if noise else len(x))
     for step in range(steps + 1):
@@ -78,7 +80,7 @@ def descend(
         if noise:
             mean.lerp_(threat.norm.dual.normalize(gradient), 1 - _MOMENTUM)
         if not noise:  # The first step spans the ball, so that where it starts hardly matters.
-            direction, length = threat.norm.steepest(gradient), 2 * threat.eps * decay
+            direction, length = threat.norm.steepest(gradient), stride * threat.eps * decay
         elif step < fading:
             direction, length = _noisy_step(mean, threat, decay, noise), threat.eps
         else:

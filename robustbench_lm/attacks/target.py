@@ -40,6 +40,7 @@ class View:
     temperature: float = 1.0
     bridged: bool = False
     borrowed: bool = False
+    jittered: bool = False
 
 
 @dataclass
@@ -76,6 +77,7 @@ class Target(nn.Module):
         self.device, self.dtype = placement(model, probe.device)
         self.scripted = is_scripted(model)
         self.lender: Target | None = None
+        self.space: Threat | None = None
         self.view, self.behaviour, self.is_view = View(), Behaviour(), False
         self.squashed = self.probabilities = False
         self.differentiable = self.alterable = self.has_gradients = True
@@ -98,6 +100,16 @@ class Target(nn.Module):
         """The same model with the logits and gradients of another, and still with its own decisions."""
         other = self.through(replace(lender.view, borrowed=True))
         vars(other).update(lender=lender, _logit_rounding=lender._logit_rounding)
+        return other
+
+    def jittered(self, space: Threat) -> Self:
+        """This view with its smoothed gradients taken at a random point, as far off as the smoothing says.
+
+        A sparse attack moves a coordinate across its range, which the gradient at the input knows nothing of. For the
+        same reason ReLUs are smoothed more.
+        """
+        other = self.through(replace(self.view, jittered=True))
+        other.space, other._logit_rounding = space, self._logit_rounding
         return other
 
     def forward(self, x: Tensor) -> Tensor:
@@ -225,6 +237,9 @@ class Target(nn.Module):
         self, x: Tensor, y: Tensor, target_class: Tensor | None = None, *, smoothing: float | None = 0.0
     ) -> tuple[Tensor, Tensor]:
         """The logits [N, K], and the gradient of each example's logit margin to `target_class`, in batches."""
+        own = self.logits(x) if self.space and smoothing else None
+        if self.space and smoothing:
+            x, smoothing = self.space.jitter(x, min(1, smoothing)), min(2, 4 * smoothing)
         logits, gradients = [], []
         for start in range(0, len(x), self.batch_size):
             rows = slice(start, start + self.batch_size)
@@ -237,7 +252,7 @@ class Target(nn.Module):
                 margin = logit_margin(out, y[rows], None if target_class is None else target_class[rows])
                 gradients.append(input_gradient(margin, batch))
             logits.append(out.detach())
-        return torch.cat(logits), torch.cat(gradients)
+        return torch.cat(logits) if own is None else own, torch.cat(gradients)
 
 
 class Attack(Protocol):

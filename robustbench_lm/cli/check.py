@@ -37,6 +37,8 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
     help="Fail if the metric is below this value, whatever the baseline has. Repeatable.",
 )
 @click.option("--strict", is_flag=True, help="Fail when the data cannot tell.")
+@click.option("--per-class", is_flag=True, help="Fail if one class fell clearly. It is named in any case.")
+@click.option("--certified", is_flag=True, help="Check certified accuracy too.")
 @click.option("--junit", type=_FILE, help="Write JUnit XML here.")
 @click.option("--markdown", type=_FILE, help="Write Markdown for a pull request here.")
 def check(
@@ -44,14 +46,14 @@ def check(
     run_dir: Path,
     tolerances: tuple[str, ...],
     floors: tuple[str, ...],
-    strict: bool,
     junit: Path | None,
     markdown: Path | None,
+    **flags: Any,
 ) -> None:
     """Fail if RUN_DIR is worse than BASELINE_DIR in clean accuracy, robust accuracy or median margin.
 
     Two evals are paired by example, two runs by seed. A METRIC is clean_accuracy,
-    robust_accuracy[:NORM[:EPS]] or median_margin[:NORM].
+    robust_accuracy[:NORM[:EPS]], median_margin[:NORM] or certified_accuracy[:NORM[:EPS]].
 
     \b
     Exit codes:
@@ -70,7 +72,7 @@ def check(
     # Whatever stops the check, even a kill, an earlier green report is gone.
     _write_reports(gate.CheckResult(problems=("The check did not finish.",)), junit, markdown)
     try:
-        result = gate.check(baseline_dir, run_dir, strict=strict, **_limits(tolerances, floors))
+        result = gate.check(baseline_dir, run_dir, **flags, **_limits(tolerances, floors))
     except BenchError as error:
         _write_reports(gate.CheckResult(problems=(str(error),)), junit, markdown)
         raise
@@ -88,7 +90,8 @@ def baseline(run_dir: Path, dest: Path, force: bool) -> None:
     """Write the part of RUN_DIR that `check` needs to the folder DEST, small enough to commit."""
     from robustbench_lm.gate.baseline import FILES, write_baseline
 
-    write_baseline(run_dir, dest, force=force)
+    if accepted := write_baseline(run_dir, dest, force=force):
+        click.echo("\n  ".join(["Accepted, as the old baseline -> the new:", *accepted]))
     size = sum((dest / name).stat().st_size for name in FILES)
     click.echo(f"Wrote {dest} ({size / 1000:,.0f} kB). Commit it, then: run-bench check {dest} RUN_DIR")
 

@@ -23,6 +23,9 @@ from robustbench_lm.threat import Threat
 _GRADIENT_SAMPLE = 64
 _AGREEMENT_SAMPLE = 12
 _UNLIMITED_SAMPLE = 8
+_NARROW_TABLE = 20
+#: The attacks that ask for smoothed gradients.
+_SMOOTHING = ("race", "annealed-race", "boundary-walk")
 ROW_SEARCHES = make_entry("row-search", {"role": "cascade"}), make_entry("closest-row", {"role": "margin"})
 
 
@@ -94,10 +97,19 @@ class Cascade:
         # A suite's own attacks know nothing of whole numbers and categories, nor of trees.
         if self.protocol.threat(norm).discrete or (self.referee.x.ndim == 2 and not self.views):
             entries = [entry for entry in ROW_SEARCHES if entry.role in roles and entries] + entries
-        return [(entry, view) for entry in entries for view in self._views_for(entry)]
+        return [(entry, view) for entry in entries for view in self._views_for(entry, norm)]
 
-    def _views_for(self, entry: SuiteEntry) -> list[Target]:
-        return self.views if self.views and not entry.gradient_free else [self.model]
+    def _views_for(self, entry: SuiteEntry, norm: str) -> list[Target]:
+        if self.views:
+            space = self.protocol.threat(norm)
+            smooths = space.norm.is_sparse and entry.spec.name in _SMOOTHING
+            jittered = [view.jittered(space) for view in self.views if smooths]
+            return [self.model] if entry.gradient_free else self.views + jittered
+        if not entry.shipped_in or entry.role in ("compare", "cascade", "margin"):
+            return [self.model]
+        # More steps cannot make up for a missing gradient, and the row search has covered a narrow table.
+        narrow = self.referee.x.ndim == 2 and self.referee.x.shape[1] <= _NARROW_TABLE
+        return [self.model] if entry.gradient_free and not narrow else []
 
     def _test_gradients(self, rows: Tensor, points: Tensor, threat: Threat, counts: Counter[str]) -> None:
         """Count how true the gradients are at the points that the attacks reached, for a few of `rows`."""
@@ -173,7 +185,7 @@ class Cascade:
             for eps in sorted(set(self.protocol.threats[norm]) - {0}, reverse=True):
                 threat = self.protocol.threat(norm, eps)
                 skipped = settled | (safe[norm] >= eps if norm in safe else False)
-                for view in self._views_for(entry):
+                for view in self._views_for(entry, norm):
                     broke = self._in_chunks(entry, view, threat, skipped)
                     self.evidence[norm, eps]["black_box"] += broke if entry.gradient_free else 0
                 settled = self.referee.distance[norm] > eps

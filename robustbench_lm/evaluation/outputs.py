@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from robustbench_lm.attacks.surrogate import Surrogate
+from robustbench_lm.attacks.target import attempt
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.data import Split
 from robustbench_lm.errors import located
@@ -53,6 +54,10 @@ def _with_class_scores(
         ):
             return model, max(2, first.shape[1])
         values = with_smaller_batches(sample, batch_size).double()
+        # A logit may happen to look so on few examples, but not far outside them.
+        x = data.inputs(torch.arange(min(16, batch_size)) % len(data)).to(device)
+        far = attempt(lambda: first_scores(model, x + 10 * (1 + x.abs()) * torch.randn_like(x), batch_size))
+        values = values if far is None else torch.cat([values, far.double().cpu().nan_to_num(0, 0, 0)])
     if (values < 0).any() or values.isnan().any():
         return model, 2
     if (values == values.round()).all():

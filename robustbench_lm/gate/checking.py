@@ -8,10 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from robustbench_lm.errors import InputError
+from robustbench_lm.gate.classes import fallen_classes
 from robustbench_lm.gate.decision import decide
 from robustbench_lm.gate.metrics import CLEAN, Limits, Metric, promised
+from robustbench_lm.gate.overlap import records_content, shared
 from robustbench_lm.gate.pairing import measure, same_models
-from robustbench_lm.gate.result import CheckResult
+from robustbench_lm.gate.result import CheckResult, Finding
 from robustbench_lm.gate.soundness import collapsed, faults
 from robustbench_lm.gate.trials import Group, Key, TrialResults, describe, finished_trials, key_of
 from robustbench_lm.results.comparability import Differences, differences
@@ -28,6 +31,8 @@ def check(
     tolerances: Mapping[str, float] | None = None,
     floors: Mapping[str, float] | None = None,
     strict: bool = False,
+    per_class: bool = False,
+    certified: bool = False,
 ) -> CheckResult:
     """Whether `run` is worse than `baseline` in clean accuracy, robust accuracy or median margin.
 
@@ -36,33 +41,52 @@ def check(
 
     `tolerance` is the drop that is accepted: 0.02 is 2 points of accuracy, and 2% of a median margin.
     `tolerances` overrides it, and `floors` sets least values, by `METRIC[:NORM[:EPS]]`, such as
-    `{"robust_accuracy:linf:8/255": 0.4}`. With `strict`, an inconclusive check does not pass.
+    `{"robust_accuracy:linf:8/255": 0.4}`. With `strict`, an inconclusive check does not pass. A class that
+    fell clearly is noted, and with `per_class` is a regression. Certified accuracy is checked with `certified`, or
+    if a limit names it.
 
     Raises InputError for an unreadable folder or a bad limit. Runs that cannot be compared give a result
     that has not passed.
     """
     limits = Limits.parse(tolerance, tolerances or {}, floors or {})
     old, new = (side if isinstance(side, Run) else read_run(side) for side in (baseline, run))
-    found = _differences(old.manifest, new.manifest)
+    by_content = records_content(old) and records_content(new) and _samples(old) != _samples(new)
+    found = _differences(old.manifest, new.manifest, by_content=by_content)
     if found.data:
         return CheckResult(problems=(*found.data, *found.attacks), strict=strict)
-    limits.check_all_apply(promised(old.manifest.protocol))
-    metrics = [CLEAN] if found.attacks else promised(old.manifest.protocol)
+    certified |= limits.name_certified
+    if certified and not (old.results["metric"] == "certified_accuracy").any():
+        raise InputError("the baseline has no certified accuracy to check: make it with --certify")
+    metrics = promised(old.manifest.protocol, certified=certified)
+    limits.check_all_apply(metrics)
+    metrics = [CLEAN] if found.attacks else metrics
 
-    before, after = finished_trials(old), finished_trials(new)
-    problems = faults(old, before, "baseline") + faults(new, after, "run")
+    before, whole = finished_trials(old, certified=certified), finished_trials(new, certified=certified)
+    problems, after, overlap = faults(old, before, "baseline") + faults(new, whole, "run"), whole, list[str]()
+    if by_content and not problems:
+        before, after, overlap, problems = shared(before, whole)
     if problems := problems or _unpaired(before, after, metrics):
         return CheckResult(problems=(*found.attacks, *problems), strict=strict)
 
-    unchanged = same_models(old.manifest, before, new.manifest, after) if found.stronger else set()
-    findings = decide(measure(old.manifest, before, new.manifest, after, metrics, unchanged), limits)
+    unchanged = (
+        same_models(old.manifest, before, new.manifest, after) if found.stronger or by_content else set()
+    )
+    measured = measure(old.manifest, before, new.manifest, after, metrics, unchanged)
+    if by_content and new.manifest.kind == "eval":
+        measured = [replace(one, whole=whole[(), None].value(one.metric)) for one in measured]
+    findings, fallen = (
+        decide(measured, limits),
+        fallen_classes(new.manifest, before, after, metrics, limits, unchanged),
+    )
+    findings += tuple(fallen) if per_class else ()
+    overlap += [f"{_sentence(one)} --per-class makes that a regression." for one in fallen if not per_class]
     doubts, remarks = new_warnings(old.manifest, new.manifest, unchanged)
     doubts += [
         f"In the run, the {finding.name} is infinite: the attacks failed where they worked on the baseline."
         for finding in findings
         if finding.value == math.inf and finding.baseline < math.inf
     ]
-    problems, notes = found.attacks, remarks + _unchecked(before, after)
+    problems, notes = found.attacks, overlap + remarks + _unchecked(before, after)
     regressed = {finding.figure for finding in findings if finding.verdict == "regression"}
     if regressed:  # which stands: doubts can only flatter the run, and no attack has a part in clean accuracy
         problems, notes = [], problems + doubts + notes
@@ -86,6 +110,14 @@ def check(
     return CheckResult(findings, tuple(problems), tuple(notes), strict)
 
 
+def _samples(run: Run) -> list[str]:
+    return [data.sample for data in run.manifest.datasets.values()]
+
+
+def _sentence(finding: Finding) -> str:
+    return f"{str(finding)[0].upper()}{str(finding)[1:]}."
+
+
 def _is_one_folder(baseline: object, old: Run, run: object, new: Run) -> bool:
     """Whether both sides are one folder. Two `Run` objects may be what it held at two different times."""
     if (isinstance(baseline, Run) and isinstance(run, Run)) or not (old.folder and new.folder):
@@ -105,7 +137,7 @@ def _stronger_note(baseline: Run, run: Run, reasons: list[str], *, dropped: bool
     return f"{lead} {' '.join(reasons)} To accept this run and renew the baseline: {renew}"
 
 
-def _differences(baseline: Manifest, run: Manifest) -> Differences:
+def _differences(baseline: Manifest, run: Manifest, *, by_content: bool) -> Differences:
     if baseline.kind != run.kind:
         return Differences(
             [f"The baseline was written by run-bench {baseline.kind} and the run by run-bench {run.kind}."]
@@ -114,7 +146,7 @@ def _differences(baseline: Manifest, run: Manifest) -> Differences:
         # The name is only a file's stem: the fingerprints say whether the data is the same.
         renamed = dict(zip(baseline.datasets, run.datasets.values(), strict=False))
         run = run.model_copy(update={"datasets": renamed})
-    found = differences(baseline, run)
+    found = differences(baseline, run, by_content=by_content)
     found.data.extend(
         f"The run has no data set {name}." for name in baseline.datasets if name not in run.datasets
     )

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from robustbench_lm import stats
 from robustbench_lm.gate import drops
 from robustbench_lm.gate.metrics import Limits
 from robustbench_lm.gate.pairing import PairedMetric
-from robustbench_lm.gate.result import Finding, MetricVerdict
+from robustbench_lm.gate.result import Finding, MetricVerdict, chance
 
 #: The most that luck with the seed is assumed to move an accuracy, and a margin as a share of itself.
 SEED_NOISE = 0.10
@@ -36,27 +37,36 @@ def decide(measurements: Sequence[PairedMetric], limits: Limits) -> tuple[Findin
         if verdict == "inconclusive" and not math.isnan(drop.estimate):
             needed, advice = _advise(found, tolerance, LEVEL[found.paired_by] * weight / sum(weights))
             reason += f"; {advice}"
+            if (passable := drops.passable_tolerance(drop)) < 1:
+                reason += f", and this sample can settle --tolerance {found.metric.pattern}={passable:g}"
         findings.append(
-            Finding(
-                subject=found.subject,
-                figure=found.metric,
-                verdict=verdict,
-                reason=reason,
-                baseline=found.baseline,
-                value=found.value,
-                drop=drop.estimate,
-                low=drop.low,
-                high=drop.high,
-                p=float(p),
-                tolerance=tolerance,
-                floor=floor,
-                paired_by=found.paired_by,
-                pairs=drop.count,
-                pairs_needed=needed,
-                newly_broken=found.newly_broken,
-            )
+            replace(as_finding(found, verdict, reason, p, tolerance), floor=floor, pairs_needed=needed)
         )
     return tuple(findings)
+
+
+def as_finding(
+    found: PairedMetric, verdict: MetricVerdict, reason: str, p: float, tolerance: float
+) -> Finding:
+    return Finding(
+        subject=found.subject,
+        figure=found.metric,
+        verdict=verdict,
+        reason=reason,
+        baseline=found.baseline,
+        value=found.value,
+        drop=found.drop.estimate,
+        low=found.drop.low,
+        high=found.drop.high,
+        p=float(p),
+        tolerance=tolerance,
+        floor=None,
+        paired_by=found.paired_by,
+        pairs=found.drop.count,
+        pairs_needed=None,
+        newly_broken=found.newly_broken,
+        newly_broken_names=found.names,
+    )
 
 
 def _weights(measurements: Sequence[PairedMetric]) -> list[float]:
@@ -70,7 +80,7 @@ def _weights(measurements: Sequence[PairedMetric]) -> list[float]:
 def _judge(found: PairedMetric, p: float, tolerance: float, floor: float | None) -> tuple[MetricVerdict, str]:
     metric, drop = found.metric, found.drop
     allowed = f"the tolerance of {metric.format_change(tolerance)}"
-    if floor is not None and round(found.value, 12) < floor:
+    if floor is not None and round(found.value if found.whole is None else found.whole, 12) < floor:
         return "regression", f"it is below the floor of {metric.format_value(floor)}"
     if found.certain:
         return "passed", found.certain
@@ -81,8 +91,7 @@ def _judge(found: PairedMetric, p: float, tolerance: float, floor: float | None)
             return "passed", f"any drop is within {allowed}"
         return "inconclusive", f"a drop beyond {allowed} cannot be ruled out"
     if p < LEVEL[found.paired_by]:
-        chance = "p < 0.0001" if p < 1e-4 else f"p = {p:.2g}"
-        return "regression", f"the drop is beyond {allowed} and statistically supported ({chance})"
+        return "regression", f"the drop is beyond {allowed} and statistically supported ({chance(p)})"
     noise = MARGIN_SEED_NOISE if metric.is_margin else SEED_NOISE
     if found.each_seed and drops.is_collapse(
         np.array(found.each_seed), tolerance=tolerance, seed_noise=noise, sampling_error=found.sampling_error

@@ -49,6 +49,19 @@ def share_drop(before: np.ndarray, after: np.ndarray) -> Drop:
     return Drop(estimate, count, max(centre - half, -1), min(centre + half, 1), mcnemar(lost, gained), spread)
 
 
+def independent(before: float, after: float, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Two boolean arrays [count] with these shares of True, which overlap only by chance."""
+    first, second, rows = round(before * count), round(after * count), np.arange(count)
+    start = first - round(first * second / count)
+    return rows < first, (rows >= start) & (rows < start + second)
+
+
+def passable_tolerance(drop: Drop) -> float:
+    """The least tolerance, in whole percent, that passes this drop, and nine in ten as uncertain with none true."""
+    needed = max(drop.high, (drop.high - drop.low) / 2 * (1 + special.ndtri(0.9) / _Z))
+    return math.ceil(100 * needed) / 100 if math.isfinite(needed) else math.nan
+
+
 def median_drop(before: np.ndarray, after: np.ndarray) -> Drop:
     """The drop in the median of paired margins [N], as a share of the median `before`.
 

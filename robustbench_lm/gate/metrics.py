@@ -9,12 +9,12 @@ from robustbench_lm.errors import InputError, located, unknown
 from robustbench_lm.results.schema import ProtocolMetadata
 from robustbench_lm.threat import check_norm, format_eps, parse_number
 
-METRICS = ("clean_accuracy", "robust_accuracy", "median_margin")
+METRICS = ("clean_accuracy", "robust_accuracy", "median_margin", "certified_accuracy")
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Clean accuracy, worst-case robust accuracy at one budget, or the median margin in one norm."""
+    """Clean accuracy, worst-case or certified robust accuracy at one budget, or the median margin in one norm."""
 
     metric: str
     norm: str | None = None
@@ -24,6 +24,15 @@ class Metric:
     def is_margin(self) -> bool:
         """Whether this is a margin, whose drop is a share of the baseline's value and not a difference."""
         return self.metric == "median_margin"
+
+    @property
+    def is_certified(self) -> bool:
+        return self.metric == "certified_accuracy"
+
+    @property
+    def pattern(self) -> str:
+        """As the options spell it."""
+        return ":".join(filter(None, (self.metric, self.norm, self.eps is not None and format_eps(self.eps))))
 
     def __str__(self) -> str:
         name = self.metric.replace("_", " ")
@@ -42,9 +51,12 @@ class Metric:
 CLEAN = Metric("clean_accuracy")
 
 
-def promised(protocol: ProtocolMetadata) -> list[Metric]:
-    """Every metric that an attacked trial has under this protocol."""
-    robust = [Metric("robust_accuracy", norm, eps) for norm, at in protocol.threats.items() for eps in at]
+def promised(protocol: ProtocolMetadata, *, certified: bool = False) -> list[Metric]:
+    """Every metric that an attacked trial has under this protocol. With `certified`, its proofs too."""
+    names = ["robust_accuracy", *["certified_accuracy"] * certified]
+    robust = [
+        Metric(name, norm, eps) for name in names for norm, at in protocol.threats.items() for eps in at
+    ]
     margins = [Metric("median_margin", norm) for norm in protocol.margins]
     return list(dict.fromkeys([CLEAN, *robust, *margins]))
 
@@ -71,6 +83,10 @@ class Limits:
                 pattern = _pattern(key)
                 least[pattern] = _check_floor(value, pattern)
         return parsed
+
+    @property
+    def name_certified(self) -> bool:
+        return any(pattern.is_certified for pattern in (*self.tolerances, *self.floors))
 
     def tolerance(self, metric: Metric) -> float:
         found = _most_specific(self.tolerances, metric)

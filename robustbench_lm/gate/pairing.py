@@ -15,7 +15,7 @@ from robustbench_lm.results.schema import Manifest
 
 Unit = Literal["examples", "seeds"]
 _NOT_TRAINING = ("name", "description", "evaluate")
-_Pairs = list[tuple[TrialResults, TrialResults]]
+Pairs = list[tuple[TrialResults, TrialResults]]
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,12 @@ class PairedMetric:
     drop: drops.Drop
     paired_by: Unit
     newly_broken: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()  # of those, where examples have names
     certain: str = ""
     each_seed: tuple[float, ...] = ()
     sampling_error: float = math.nan
+    #: The run's value on all of its examples, if only some of them are compared.
+    whole: float | None = None
 
 
 def measure(
@@ -48,10 +51,10 @@ def measure(
 ) -> list[PairedMetric]:
     """Measure the drop in each of `metrics`. The runs must pair completely. `unchanged` is from `same_models`."""
     found = []
-    for group, pairs in _by_group(old, new).items():
+    for group, pairs in by_group(old, new).items():
         repeated = _is_repeat(pairs, baseline, run)
         for metric in (metric for metric in metrics if metric in pairs[0][0].rows):
-            one = _by_seed(group, pairs, metric) if group else _by_example(*pairs[0], metric)
+            one = paired(group, pairs, metric)
             if repeated:
                 same = drops.Drop(0.0, one.drop.count, 0.0, 0.0, 1.0)
                 one = replace(one, drop=same, certain="the results are identical")
@@ -63,8 +66,23 @@ def measure(
     return found
 
 
-def _by_group(old: dict[Key, TrialResults], new: dict[Key, TrialResults]) -> dict[Group, _Pairs]:
-    groups: dict[Group, _Pairs] = defaultdict(list)
+def paired(group: Group, pairs: Pairs, metric: Metric) -> PairedMetric:
+    found = _by_seed(group, pairs, metric) if group else _by_example(*pairs[0], metric)
+    examples = pairs[0][1].examples_for(metric)
+    if metric.is_margin or not examples or (metric.is_certified and not _has_proofs(pairs, metric)):
+        return found
+    rows = _newly_broken(pairs, metric)
+    names = () if examples.name is None else tuple(map(str, examples.name[rows]))
+    return replace(found, newly_broken=tuple(map(int, examples.index[rows])), names=names)
+
+
+def _has_proofs(pairs: Pairs, metric: Metric) -> bool:
+    """Whether each example's certificate is known. A baseline of release 0.1.0 kept only their share."""
+    return all((e := trial.examples_for(metric)) and e.proved is not None for pair in pairs for trial in pair)
+
+
+def by_group(old: dict[Key, TrialResults], new: dict[Key, TrialResults]) -> dict[Group, Pairs]:
+    groups: dict[Group, Pairs] = defaultdict(list)
     for key, trial in old.items():
         groups[key[0]].append((trial, new[key]))
     return groups
@@ -79,7 +97,7 @@ def same_models(
     which are recognised by their recipe, or by real-valued measures that no attack has a part in.
     """
 
-    def fingerprinted(group: Group, pairs: _Pairs) -> bool:
+    def fingerprinted(group: Group, pairs: Pairs) -> bool:
         if not group and baseline.models:
             return list(baseline.models.values()) == list(run.models.values())
         if not group:
@@ -103,7 +121,7 @@ def same_models(
 
     return {
         group
-        for group, pairs in _by_group(old, new).items()
+        for group, pairs in by_group(old, new).items()
         if all(_same_predictions(*pair) for pair in pairs) and fingerprinted(group, pairs)
     }
 
@@ -115,35 +133,34 @@ def _same_predictions(old: TrialResults, new: TrialResults) -> bool:
 
 def _by_example(old: TrialResults, new: TrialResults, metric: Metric) -> PairedMetric:
     before, after = (outcomes(e, metric) for e in (old.examples_for(metric), new.examples_for(metric)) if e)
+    if metric.is_certified and not _has_proofs([(old, new)], metric):
+        before, after = drops.independent(old.value(metric), new.value(metric), len(before))
     drop = (drops.median_drop if metric.is_margin else drops.share_drop)(before, after)
-    broken = _newly_broken([(old, new)], metric)
-    return PairedMetric("", metric, old.value(metric), new.value(metric), drop, "examples", broken)
+    return PairedMetric("", metric, old.value(metric), new.value(metric), drop, "examples")
 
 
-def _by_seed(group: Group, pairs: _Pairs, metric: Metric) -> PairedMetric:
+def _by_seed(group: Group, pairs: Pairs, metric: Metric) -> PairedMetric:
     before, after = np.array([[trial.value(metric) for trial in pair] for pair in pairs]).T
     count, old, new = pairs[0][0].count(metric), float(before.mean()), float(after.mean())
     each = drops.seed_drops(before, after, relative=metric.is_margin)
     # As if the two sides were unpaired, which overstates it. A variance of 1 suits margins whose standard
     # deviation is about half their median.
     variance = 1.0 if metric.is_margin else old * (1 - old) + new * (1 - new)
-    drop, broken = drops.mean_drop(each, resolution=1 / count), _newly_broken(pairs, metric)
-    measurement = PairedMetric(describe(group), metric, old, new, drop, "seeds", broken)
+    drop = drops.mean_drop(each, resolution=1 / count)
+    measurement = PairedMetric(describe(group), metric, old, new, drop, "seeds")
     return replace(measurement, each_seed=tuple(each), sampling_error=math.sqrt(variance / count))
 
 
-def _newly_broken(pairs: _Pairs, metric: Metric) -> tuple[int, ...]:
-    """The test-set indices that hold in most of the baseline's seeds and fail in most of the run's."""
+def _newly_broken(pairs: Pairs, metric: Metric) -> np.ndarray:
+    """The positions of the examples that hold in most of the baseline's seeds and fail in most of the run's."""
     found = [e for pair in pairs for trial in pair if (e := trial.examples_for(metric))]
-    if metric.is_margin or len(found) < 2 * len(pairs):
-        return ()
-    if not all(np.array_equal(e.index, found[0].index) for e in found):
-        return ()
+    if len(found) < 2 * len(pairs) or not all(np.array_equal(e.index, found[0].index) for e in found):
+        return np.zeros(0, int)
     before, after = (np.mean([outcomes(e, metric) for e in found[side::2]], axis=0) for side in (0, 1))
-    return tuple(int(index) for index in found[0].index[(before > 0.5) & (after < 0.5)])
+    return np.flatnonzero((before > 0.5) & (after < 0.5))
 
 
-def _is_repeat(pairs: _Pairs, baseline: Manifest, run: Manifest) -> bool:
+def _is_repeat(pairs: Pairs, baseline: Manifest, run: Manifest) -> bool:
     """Whether the run reproduced the baseline exactly, which needs no statistics however few the pairs.
 
     Two different models can agree on a handful of verdicts, so agreement counts only with the same

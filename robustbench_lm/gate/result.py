@@ -24,7 +24,7 @@ class Finding:
     `subject` names the method and cell, and is empty for an eval. `drop`, its 95% interval `low` to `high`
     and `tolerance` are differences of fractions for an accuracy, and shares of `baseline` for a margin; a
     positive drop is a loss. `p` is one-sided and corrected across the check. `newly_broken` holds indices
-    into the test set.
+    into the test set, and `newly_broken_names` those examples' files or ids, if they have any.
     """
 
     subject: str
@@ -43,6 +43,7 @@ class Finding:
     pairs: int
     pairs_needed: int | None
     newly_broken: tuple[int, ...]
+    newly_broken_names: tuple[str, ...] = ()
 
     @property
     def metric(self) -> Metric:
@@ -63,10 +64,10 @@ class Finding:
         return f"{change} ({' to '.join(ends)})"
 
     def describe_newly_broken(self, most: int | None = _INDICES_SHOWN) -> str:
-        shown = self.newly_broken[:most]
+        shown = (self.newly_broken_names or self.newly_broken)[:most]
         rest = len(self.newly_broken) - len(shown)
         listed = ", ".join(map(str, shown)) + (f" and {rest:,} more" if rest else "")
-        return f"{counted(len(self.newly_broken), 'test example')} newly broke: {listed}"
+        return f"{counted(len(self.newly_broken), 'test example')} newly broke: {one_line(listed)}"
 
     def __str__(self) -> str:
         old, new = map(self.figure.format_value, (self.baseline, self.value))
@@ -141,6 +142,10 @@ class CheckResult:
         notes = [f"{'note':14}{one_line(note)}" for note in self.notes]
         lines = [line for part in (problems, findings, notes) for line in shortened(part)]
         return "\n  ".join([self.headline, *lines])
+
+
+def chance(p: float) -> str:
+    return "p < 0.0001" if p < 1e-4 else f"p = {p:.2g}"
 
 
 def shortened(lines: Sequence[str], most: int = _LINES_SHOWN) -> list[str]:

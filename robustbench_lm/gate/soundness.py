@@ -8,7 +8,7 @@ import numpy as np
 
 from robustbench_lm import stats
 from robustbench_lm.gate.metrics import CLEAN, Metric, promised
-from robustbench_lm.gate.trials import ExampleResults, Group, Key, TrialResults, describe, key_of, outcomes
+from robustbench_lm.gate.trials import ExampleResults, Group, Key, TrialResults, describe, key_of, value_of
 from robustbench_lm.results import schema
 from robustbench_lm.results.folder import Run
 from robustbench_lm.results.schema import Manifest
@@ -100,8 +100,7 @@ def _example_faults(manifest: Manifest, trial: TrialResults, metric: Metric) -> 
     elif not _well_formed(examples):
         yield "has repeated examples, or empty or negative cells, in examples.csv.gz"
     else:
-        each = outcomes(examples, metric)
-        value = stats.quantile(each, 0.5) if metric.is_margin else float(each.mean())
+        value = value_of(examples, metric)
         if not math.isclose(value, trial.value(metric), rel_tol=1e-5):
             reported, derived = map(metric.format_value, (trial.value(metric), value))
             yield f"has {reported} as its {metric} in results.csv, but {derived} in examples.csv.gz"

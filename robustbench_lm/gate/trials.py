@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from robustbench_lm import stats
 from robustbench_lm.gate.metrics import METRICS, Metric
 from robustbench_lm.results import schema
 from robustbench_lm.results.folder import Run
@@ -20,12 +21,19 @@ _GEOMETRY = ("intra_class_angle", "inter_class_angle", "layer_margin", "median_m
 
 @dataclass(frozen=True)
 class ExampleResults:
-    """One norm's results [N], ordered by `index` in the test set."""
+    """One norm's results [N], ordered by `index` in the test set. A column that the run lacks is None."""
 
     index: np.ndarray
     label: np.ndarray
     prediction: np.ndarray
     margin: np.ndarray
+    proved: np.ndarray | None = None
+    name: np.ndarray | None = None
+    content: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> "ExampleResults":
+        columns: list[Any] = [None if column is None else column[rows] for column in vars(self).values()]
+        return ExampleResults(*columns)
 
 
 @dataclass(frozen=True)
@@ -49,13 +57,30 @@ class TrialResults:
             return self.examples[min(self.examples)] if self.examples else None
         return self.examples.get(metric.norm)
 
+    def take(self, rows: np.ndarray) -> "TrialResults":
+        """The results of those examples alone, with each metric that they can give worked out again."""
+        taken = TrialResults(
+            {}, {norm: found.take(rows) for norm, found in self.examples.items()}, self.geometry
+        )
+        for metric in self.rows:
+            if (found := taken.examples_for(metric)) and not (metric.is_certified and found.proved is None):
+                taken.rows[metric] = [{"value": value_of(found, metric), "n": len(found.index)}]
+        return taken
+
 
 def outcomes(examples: ExampleResults, metric: Metric) -> np.ndarray:
     """Per example [N]: the margin, or whether it counts towards the accuracy."""
     if metric.is_margin:
         return examples.margin
+    if metric.is_certified and examples.proved is not None:
+        return examples.proved > metric.eps
     correct = examples.prediction == examples.label
     return correct if metric.eps is None else correct & (examples.margin > metric.eps)
+
+
+def value_of(examples: ExampleResults, metric: Metric) -> float:
+    each = outcomes(examples, metric)
+    return stats.quantile(each, 0.5) if metric.is_margin else float(each.mean())
 
 
 def key_of(row: Mapping[str, Any], kind: str) -> Key:
@@ -75,11 +100,12 @@ def describe(group: Group, seed: int | None = None) -> str:
     return f"{method} ({', '.join(parts)})" + ("" if seed is None else f", seed {seed}")
 
 
-def finished_trials(run: Run) -> dict[Key, TrialResults]:
+def finished_trials(run: Run, *, certified: bool = False) -> dict[Key, TrialResults]:
     """The trials that have results, with the metrics that the gate checks."""
     kind, results = run.manifest.kind, run.results
     trials: dict[Key, TrialResults] = {}
     checked = results["metric"].isin(METRICS) & results["layer"].isna() & (results["status"] == "ok")
+    checked &= certified | (results["metric"] != "certified_accuracy")
     for row in schema.rows(results[checked]):
         trial = trials.setdefault(key_of(row, kind), TrialResults())
         if row["attack"] == "worst_case" or (row["attack"] is None and row["metric"] != "robust_accuracy"):
@@ -89,12 +115,18 @@ def finished_trials(run: Run) -> dict[Key, TrialResults]:
             owner.geometry[schema.key(row, schema.METRIC)] = row["value"]
     ordered = run.examples.sort_values("index", kind="stable", ignore_index=True)
     columns = [_numbers(ordered[name]) for name in ("index", "label", "prediction", "margin_upper")]
+    optional = [
+        _numbers(ordered["margin_lower"]),
+        *(ordered[name].to_numpy() for name in ("name", "content")),
+    ]
     numbers = ordered.groupby([*schema.TRIAL, "norm"], dropna=False, sort=False).ngroup().to_numpy()
     order = np.argsort(numbers, kind="stable")
     starts = np.flatnonzero(np.diff(numbers[order], prepend=-1))
     for row, part in zip(schema.rows(ordered.iloc[order[starts]]), np.split(order, starts)[1:], strict=True):
         if owner := trials.get(key_of(row, kind)):
-            owner.examples[row["norm"] or ""] = ExampleResults(*(column[part] for column in columns))
+            found: list[Any] = [column[part] for column in columns]
+            found += [None if pd.isna(column[part]).all() else column[part] for column in optional]
+            owner.examples[row["norm"] or ""] = ExampleResults(*found)
     return trials
 
 

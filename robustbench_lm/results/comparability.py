@@ -22,8 +22,13 @@ class Differences:
     stronger: list[str] = field(default_factory=list)
 
 
-def differences(a: Manifest, b: Manifest, sides: tuple[str, str] = ("baseline", "run")) -> Differences:
-    """Compare the protocols, and the data sets that both runs have. `sides` names the runs in messages."""
+def differences(
+    a: Manifest, b: Manifest, sides: tuple[str, str] = ("baseline", "run"), *, by_content: bool = False
+) -> Differences:
+    """Compare the protocols, and the data sets that both runs have. `sides` names the runs in messages.
+
+    With `by_content` the caller pairs the examples itself, so other test sets and samples make no difference.
+    """
     found, old, new = Differences(), a.protocol, b.protocol
     if old.suite_fingerprint != new.suite_fingerprint:
         a, b = with_attacks(a, b), with_attacks(b, a)
@@ -41,11 +46,15 @@ def differences(a: Manifest, b: Manifest, sides: tuple[str, str] = ("baseline", 
     if old.bounds != new.bounds:
         found.attacks.append(f"The input bounds differ: {list(old.bounds)} against {list(new.bounds)}.")
     for name in (name for name in a.datasets if name in b.datasets):
-        _compare_data(name, a.datasets[name], b.datasets[name], a.kind, found)
+        if not by_content:
+            _compare_examples(name, a.datasets[name], b.datasets[name], a.kind, found)
+        _compare_treatment(name, a.datasets[name], b.datasets[name], found)
     return found
 
 
-def _compare_data(name: str, a: DatasetMetadata, b: DatasetMetadata, kind: str, found: Differences) -> None:
+def _compare_examples(
+    name: str, a: DatasetMetadata, b: DatasetMetadata, kind: str, found: Differences
+) -> None:
     """Report the root cause only: another test split or another count implies another sample."""
     by_sample = found.data if kind == "eval" else found.attacks  # `run` takes clean accuracy on the split
     if a.test != b.test:
@@ -57,6 +66,13 @@ def _compare_data(name: str, a: DatasetMetadata, b: DatasetMetadata, kind: str, 
     elif a.sample != b.sample:
         by_sample.append(
             f"The sample of {name} differs: both have {a.examples:,} examples, but not the same ones."
+        )
+
+
+def _compare_treatment(name: str, a: DatasetMetadata, b: DatasetMetadata, found: Differences) -> None:
+    if a.table and b.table and (a.table.low, a.table.span) != (b.table.low, b.table.span):
+        found.attacks.append(
+            f"The ranges of the columns of {name} differ, and with them the unit of eps. Fix them with --train-data."
         )
     roles = [(t.fixed, t.integer, t.categorical) if t else ([], [], []) for t in (a.table, b.table)]
     if roles[0] != roles[1]:

@@ -31,6 +31,8 @@ class Norm(str, ABC):
     p: float
     #: Whether the ball is a box, in which every coordinate moves independently of the others.
     is_box = False
+    #: Whether the best moves change few coordinates, and those by much.
+    is_sparse = False
 
     @property
     def dual(self) -> Norm:
@@ -163,7 +165,7 @@ class _L2(Norm):
 
 
 class _L1(Norm):
-    p = 1
+    p, is_sparse = 1, True
 
     def length(self, v: Tensor) -> Tensor:
         return v.flatten(1).abs().sum(1)
@@ -171,7 +173,7 @@ class _L1(Norm):
     def direction(self, gradient: Tensor) -> Tensor:
         """Weight the largest coordinates. The truly steepest step moves one alone, which the box soon stops."""
         scaled = LINF.normalize(gradient)
-        return scaled * scaled.abs() ** (POWER - 1)
+        return scaled * scaled.abs().mul_(scaled.square())
 
     def inner_radius(self, eps: float, rounding: float, size: int) -> float:
         # No coordinate is rounded by more than it moved, and few move at all.
@@ -216,7 +218,6 @@ class _L1(Norm):
 
 
 _BISECTIONS = 10
-POWER = 4
 LINF, L2, L1 = _Linf("linf"), _L2("l2"), _L1("l1")
 _BY_NAME: dict[str, Norm] = {norm: norm for norm in (LINF, L2, L1)}
 

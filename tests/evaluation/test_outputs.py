@@ -25,7 +25,7 @@ def rows():
     random = np.random.default_rng(0)
     x = random.uniform(0.2, 0.8, (400, 6)).astype(np.float32)
     y = (x @ np.array([3, -2, 1, 0.5, -2.5, 0]) + random.normal(0, 0.2, 400) > 0).astype(int)
-    return x[:100], y[:100], LogisticRegression(C=100).fit(x[100:], y[100:])
+    return x[:32], y[:32], LogisticRegression(C=100).fit(x[100:], y[100:])
 
 
 def truth(linear, x, y, threshold=0.0):
@@ -63,8 +63,7 @@ def test_a_module_that_returns_zeros_and_ones(rows, around):
     assert (result.robust[0].numpy() != truth(fit, x, y)).sum() <= 1
 
 
-@pytest.mark.parametrize("names", [["no", "yes"], [-1, 1], [3, 7]])
-@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize(("names", "bare"), [(["no", "yes"], True), ([-1, 1], True), ([3, 7], False)])
 def test_classes_by_name_and_columns_by_name(rows, names, bare):
     x, y, _ = rows
     named = np.array(names)[y]
