@@ -14,6 +14,7 @@ from robustbench_lm.results import schema
 from robustbench_lm.results.comparability import differences
 from robustbench_lm.results.folder import Run
 from robustbench_lm.results.schema import METRIC, TRIAL, AttackMetadata, Manifest, Row, table
+from robustbench_lm.results.tables import pack_training_examples
 
 #: These differ between two runs of one trial, without either being wrong.
 _COSTS = ("train_seconds", "peak_memory_mb")
@@ -33,7 +34,13 @@ def merge(runs: Sequence[Run], *, command: str) -> Run:
         tuning=_union(runs, "tuning", [*schema.GROUP, "settings"]),
         unfinished=next(filter(None, (run.unfinished for run in runs)), None),
         samples=[samples for run in runs for samples in run.samples],
+        packed_training_examples=pack_training_examples(_training_examples(runs)),
     )
+
+
+def _training_examples(runs: Sequence[Run]) -> Iterator[tuple[Row, pd.DataFrame]]:
+    for names, rows in _union(runs, "training_examples", [*TRIAL, "index"]).groupby(TRIAL, sort=False):
+        yield dict(zip(TRIAL, names, strict=True)), rows
 
 
 def _obstacles(first: Run, second: Run) -> list[str]:
@@ -144,6 +151,7 @@ def _manifest(runs: Sequence[Run], command: str) -> Manifest:
             },
             "protocol": manifests[0].protocol.model_copy(update={"attacks": _attacks(manifests)}),
             "models": {},
+            "directions": {name: sign for found in manifests for name, sign in found.directions.items()},
             "device": "; ".join(_distinct(found.device for found in manifests)),
             "notes": _distinct(note for found in manifests for note in found.notes),
             "warnings": _distinct(warning for found in manifests for warning in found.warnings),

@@ -2,20 +2,22 @@
 
 import gzip
 import json
+import re
 import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from robustbench_lm.dependencies import file_digest
-from robustbench_lm.results.schema import COLUMNS
-from robustbench_lm.store import PARTIAL, read_record, write_atomically
+from robustbench_lm.results.schema import COLUMNS, TRIAL, Row, first_columns, key
+from robustbench_lm.store import PARTIAL, content_key, read_record, write_atomically
 
 Part = Literal["tables", "report", "checkpoints"]
 
 MANIFEST = "run.json"
 SAMPLES = "samples.safetensors"
-TABLES = {name: f"{name}.csv.gz" if name == "examples" else f"{name}.csv" for name in COLUMNS}
+TABLES = {name: f"{name}.csv.gz" if name.endswith("examples") else f"{name}.csv" for name in COLUMNS}
 TRACEBACKS = "tracebacks.txt"
 TRACEBACKS_HEADING = "Written by run-bench: the tracebacks of the trials that failed."
 #: There from the start of a command that would replace the folder's results, until it has done so.
@@ -27,7 +29,7 @@ INDEX = ".written.json"
 #: Each file with its part of the folder, and text that it has if we wrote it.
 _SIGNED: dict[str, tuple[Part, str]] = {
     MANIFEST: ("tables", '"suite_fingerprint"'),
-    **{file: ("tables", ",".join(COLUMNS[name])) for name, file in TABLES.items()},
+    **{file: ("tables", ",".join(first_columns(name))) for name, file in TABLES.items()},
     SAMPLES: ("tables", '"robustbench_lm"'),
     TRACEBACKS: ("tables", TRACEBACKS_HEADING),
     UNFINISHED: ("tables", ""),
@@ -36,6 +38,24 @@ _SIGNED: dict[str, tuple[Part, str]] = {
     "leaderboard.tex": ("report", "% Written by run-bench"),
 }
 NAMES = (*_SIGNED, *FOLDERS)
+
+
+def file_name(text: str) -> str:
+    """Turn `text` into one harmless part of a path."""
+    return re.sub(r"[^\w.=+-]+", "-", text).strip(".-")[:80] or "run"
+
+
+def checkpoint_names(trials: Iterable[Row]) -> Iterator[str]:
+    """Name the checkpoint of each of a run's trials, given in the order of results.csv."""
+    taken: set[str] = set()
+    for trial in trials:
+        kind, rate = trial["noise_type"], trial["label_noise"]
+        regime = f"{kind}{rate:g}" if rate else "clean" if kind == "none" else kind
+        parts = [trial["dataset"], trial.get("architecture") or trial["model"], trial["method"], regime]
+        name = "_".join(map(file_name, [*parts, f"n{trial['train_size']}", f"seed{trial['seed']}"]))
+        name += f"_{content_key(key(trial, TRIAL))[:8]}" if name.lower() in taken else ""
+        taken.add(name.lower())
+        yield f"{name}.safetensors"
 
 
 def our_files(folder: Path) -> dict[Path, Part]:

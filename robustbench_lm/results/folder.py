@@ -2,35 +2,36 @@
 
 import gzip
 import json
-import re
-import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from robustbench_lm.errors import InputError, describe
-from robustbench_lm.results.files import MANIFEST, NAMES, SAMPLES, TABLES, UNFINISHED, is_ours, our_files
-from robustbench_lm.results.replacing import replacing
-from robustbench_lm.results.schema import (
-    COLUMNS,
-    FORMAT,
-    OPTIONAL_COLUMNS,
-    TEXT_COLUMNS,
-    WHOLE_COLUMNS,
-    Manifest,
-    Row,
-    table,
+import robustbench_lm
+from robustbench_lm.errors import InputError, describe, unknown
+from robustbench_lm.results.files import (
+    MANIFEST,
+    NAMES,
+    SAMPLES,
+    TABLES,
+    UNFINISHED,
+    checkpoint_names,
+    is_ours,
+    our_files,
 )
-from robustbench_lm.results.summary import compare, summarise
+from robustbench_lm.results.replacing import replacing
+from robustbench_lm.results.schema import CELL, FORMAT, OPTIONAL_COLUMNS, TRIAL, Manifest, Row, rows, table
+from robustbench_lm.results.summary import compare, compare_pairs, summarise
+from robustbench_lm.results.tables import from_csv, to_csv
 from robustbench_lm.store import Record, check_format, read_record, write_atomically, write_record
 
-# A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class Run:
-    """A run's manifest and tables. `summary` and `comparisons` always derive from `results`."""
+    """A run's manifest and tables. `summary`, `comparisons` and `pairwise` always derive from `results`."""
 
     manifest: Manifest
     results: pd.DataFrame
@@ -59,6 +60,8 @@ class Run:
     folder: Path | None = None
     #: Why the folder's results are out of date, if a later command that was to replace them did not finish.
     unfinished: str | None = None
+    #: The content of training_examples.csv.gz. It can have millions of rows, and is parsed on first use.
+    packed_training_examples: bytes = field(default=b"", repr=False)
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -66,8 +69,41 @@ class Run:
 
     @property
     def comparisons(self) -> pd.DataFrame:
-        baseline = self.manifest.methods[0]
-        return table("comparisons", compare(self.results, baseline, self.manifest.warnings))
+        found = self.manifest
+        return table("comparisons", compare(self.results, found.methods[0], found.warnings, found.directions))
+
+    @property
+    def pairwise(self) -> pd.DataFrame:
+        found = self.manifest
+        return table("pairwise", compare_pairs(self.results, found.methods, found.warnings, found.directions))
+
+    @cached_property
+    def training_examples(self) -> pd.DataFrame:
+        name, content = "training_examples", self.packed_training_examples
+        return from_csv(content, name, (self.folder or Path()) / TABLES[name]) if content else table(name)
+
+    def model(self, method: str | None = None, *, seed: int | None = None, **cell: Any) -> "nn.Module":
+        """Load one trial's trained model, in eval mode. It takes inputs in [0, 1].
+
+        `cell` takes `dataset`, `model`, `noise_type`, `label_noise` and `train_size`. What is left out is that of
+        the first trial that fits: the baseline, the first seed, clean labels and all of the data.
+        """
+        if self.folder is None or not (self.folder / "checkpoints").is_dir():
+            raise InputError("this run has no checkpoints; only the folder that `run` wrote holds them")
+        if read_manifest(self.folder).models != self.manifest.models:
+            raise InputError(f"{self.folder} now holds another run, and not this one's models")
+        trials = rows(self.results.drop_duplicates(TRIAL))
+        fitting = list(zip(trials, checkpoint_names(trials), strict=True))
+        for column, value in {"method": method, "seed": seed, **cell}.items():
+            if column not in TRIAL:
+                raise unknown("keyword", column, CELL)
+            choices = {str(trial[column]) for trial, _ in fitting}
+            if not (fitting := [(trial, name) for trial, name in fitting if value in (None, trial[column])]):
+                raise unknown(column, value, choices)
+        trial, name = fitting[0]
+        if trial["status"] != "ok":
+            raise InputError(f"the trial of {trial['method']} with seed {trial['seed']} failed")
+        return robustbench_lm.load_checkpoint(self.folder / "checkpoints" / name)
 
 
 def is_baseline(folder: Path) -> bool:
@@ -128,13 +164,19 @@ def _write_tables(run: Run, folder: Path, only: Iterable[str]) -> None:
         arrays = {f"{i}/{name}": a for i, found in enumerate(run.samples) for name, a in found.arrays.items()}
         write_record(folder / SAMPLES, Record({"trials": [found.trial for found in run.samples]}, arrays))
     for name in only:
-        frame = getattr(run, name)
-        frame = frame.drop(columns=[c for c in OPTIONAL_COLUMNS if c in frame and frame[c].isna().all()])
-        if len(frame) or name not in ("history", "tuning"):
-            text = _map_text(frame, _escape).to_csv(index=False, lineterminator="\n").encode()
-            write_atomically(
-                folder / TABLES[name], gzip.compress(text, 6, mtime=0) if name == "examples" else text
-            )
+        if content := _content(run, name):
+            write_atomically(folder / TABLES[name], content)
+
+
+def _content(run: Run, name: str) -> bytes:
+    """The content of a table's file. Empty for a table that is left out when it has no rows."""
+    if name == "training_examples":
+        return run.packed_training_examples
+    frame = getattr(run, name)
+    frame = frame.drop(columns=[c for c in OPTIONAL_COLUMNS if c in frame and frame[c].isna().all()])
+    if frame.empty and name in ("history", "tuning"):
+        return b""
+    return gzip.compress(to_csv(frame), 6, mtime=0) if name == "examples" else to_csv(frame)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -166,7 +208,15 @@ def read_run(folder: str | Path) -> Run:
     for name, array in record.arrays.items():
         number, _, rest = name.partition("/")
         samples[int(number)].arrays[rest] = array
-    return Run(manifest, samples=samples, folder=folder, unfinished=_unfinished(folder), **frames)
+    path = folder / TABLES["training_examples"]
+    return Run(
+        manifest,
+        samples=samples,
+        folder=folder,
+        unfinished=_unfinished(folder),
+        packed_training_examples=path.read_bytes() if is_ours(path) else b"",
+        **frames,
+    )
 
 
 def _read_table(folder: Path, name: str) -> pd.DataFrame:
@@ -174,25 +224,6 @@ def _read_table(folder: Path, name: str) -> pd.DataFrame:
     if not path.is_file():
         raise InputError(f"{folder} is incomplete: it has no {path.name}")
     try:
-        # Read as text, because not every pandas parses a float back to the very number that was written.
-        frame = pd.read_csv(path, dtype=object, keep_default_na=False, na_values=[""])
-        if missing := [column for column in COLUMNS[name] if column not in (*frame, *OPTIONAL_COLUMNS)]:
-            raise InputError(f"it has no column {missing[0]!r}; was it saved again by a spreadsheet?")
-        numbers = {c: pd.to_numeric(frame[c]) for c in WHOLE_COLUMNS & set(frame)}
-        return table(name, _map_text(frame, _unescape).assign(**numbers))
-    except (ValueError, TypeError, OSError, EOFError, OverflowError, zlib.error) as error:
-        raise InputError(f"{path} is damaged: {describe(error)}") from None
-
-
-def _escape(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
-def _unescape(text: str) -> str:
-    return text.removeprefix("'") if _FORMULA.match(text) else text
-
-
-def _map_text(frame: pd.DataFrame, change: Any) -> pd.DataFrame:
-    texts = {column: frame[column].dropna().unique() for column in frame if column in TEXT_COLUMNS}
-    changes = {column: {text: change(text) for text in found} for column, found in texts.items()}
-    return frame.assign(**{column: frame[column].map(mapping) for column, mapping in changes.items()})
+        return from_csv(path.read_bytes(), name, path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None

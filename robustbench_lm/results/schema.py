@@ -22,21 +22,27 @@ METRIC = ["metric", "attack", "norm", "eps", "layer"]
 _WHO = ["dataset", "model", "method", "label_noise", "train_size"]
 _WHAT = ["metric", "attack", "norm", "eps"]
 _WHERE = ["noise_type", "layer"]
+_VERDICT = ["baseline", "difference", "low", "high", "p", "verdict", "seeds", "note"]
+_MEMORISATION = ["right_label_accuracy", "wrong_label_accuracy", "wrong_label_corrected"]
+#: Written only where they hold something, and absent from the folders of release 0.1.0.
+OPTIONAL_COLUMNS = ("name", "content", "architecture", *_MEMORISATION)
 COLUMNS = {
-    "results": [*_WHO, "seed", *_WHAT, "value", "n", "status", *_WHERE],
+    "results": [*_WHO, "seed", *_WHAT, "value", "n", "status", *_WHERE, "architecture"],
     "summary": [*_WHO, *_WHAT, "mean", "low", "high", "seeds", "failed", "warnings", *_WHERE],
-    "comparisons": [
-        *(*_WHO, *_WHAT, "baseline", "difference", "low", "high", "p", "verdict", "seeds", "note", *_WHERE)
-    ],
+    "comparisons": [*_WHO, *_WHAT, *_VERDICT, *_WHERE],
+    "pairwise": [*_WHO, *_WHAT, *_VERDICT, *_WHERE],
     "examples": [
         *(*_WHO, "seed", "norm", "index", "label", "prediction"),
         *("margin_lower", "margin_estimate", "margin_upper", "noise_type", "name", "content"),
     ],
-    "history": [*_WHO, "seed", "step", "loss", "train_accuracy", "validation_score", "noise_type"],
+    "training_examples": [*TRIAL, "index", "label", "given_label", "mean_margin", "source"],
+    "history": [
+        *(*_WHO, "seed", "step", "loss", "train_accuracy", "validation_score", "noise_type", *_MEMORISATION)
+    ],
     "tuning": [*_WHO, "settings", "score", "trainings", "chosen", "noise_type"],
 }
 
-#: The metrics that get a verdict, with +1 where more is better.
+#: The metrics that get a verdict in every run, with +1 where more is better.
 DIRECTION = {
     "clean_accuracy": 1,
     "last_accuracy": 1,
@@ -55,8 +61,7 @@ DIRECTION = {
 
 TEXT_COLUMNS = {"dataset", "model", "method", "metric", "attack", "norm", "status", "noise_type", "layer"}
 TEXT_COLUMNS |= {"warnings", "baseline", "verdict", "note", "settings", "name", "content"}
-#: Written only where they hold something, and absent from the folders of release 0.1.0.
-OPTIONAL_COLUMNS = ("name", "content")
+TEXT_COLUMNS |= {"architecture", "source"}
 WHOLE_COLUMNS = {
     "train_size",
     "seed",
@@ -69,7 +74,7 @@ WHOLE_COLUMNS = {
     "step",
     "trainings",
 }
-WHOLE_COLUMNS |= {"chosen"}
+WHOLE_COLUMNS |= {"chosen", "given_label"}
 
 
 class TableMetadata(BaseModel):
@@ -197,6 +202,13 @@ class Manifest(BaseModel):
     failures: list[Row] = []
     #: By method, a fingerprint of the models that were measured.
     models: dict[str, str] = {}
+    #: The registered metrics that get a verdict in this run, as in `DIRECTION`.
+    directions: dict[str, int] = {}
+
+
+def first_columns(name: str) -> list[str]:
+    """The columns with which that table's file starts, whichever release wrote it."""
+    return [column for column in COLUMNS[name] if column not in OPTIONAL_COLUMNS]
 
 
 def table(name: str, content: Iterable[Row] | pd.DataFrame = ()) -> pd.DataFrame:

@@ -1,8 +1,8 @@
-"""From per-trial results to the summary over seeds and the comparisons with the baseline."""
+"""From per-trial results to the summary over seeds and the comparisons between methods."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -76,32 +76,69 @@ def summarise(results: pd.DataFrame, warnings: Iterable[Row] = ()) -> pd.DataFra
     return pd.DataFrame(summary, columns=COLUMNS["summary"]).replace({"warnings": {"": None}})
 
 
-def compare(results: pd.DataFrame, baseline: str, warnings: Iterable[Row] = ()) -> pd.DataFrame:
-    """Each method against the baseline, paired by seed.
+def compare(
+    results: pd.DataFrame,
+    baseline: str,
+    warnings: Iterable[Row] = (),
+    directions: Mapping[str, int] | None = None,
+) -> pd.DataFrame:
+    """Each method against the baseline, paired by seed. `directions` adds to the metrics that get a verdict.
 
     `p` is corrected by Holm's method across the methods that share a metric. `low` and `high` are the
     plain 95% interval, so an interval can exclude zero while the verdict is inconclusive.
     """
     indexed = _ByMetric(results, warnings)
-    families = defaultdict(list)
+    return _verdicts(indexed, lambda row: [baseline] * (row["method"] != baseline), directions)
+
+
+def compare_pairs(
+    results: pd.DataFrame,
+    methods: Sequence[str],
+    warnings: Iterable[Row] = (),
+    directions: Mapping[str, int] | None = None,
+) -> pd.DataFrame:
+    """As `compare`, with each method against every earlier one in its cell, and corrected across all pairs."""
+    indexed = _ByMetric(results, warnings)
+    tried = {names[: len(GROUP)] for names in indexed.seeds}
+    methods = list(dict.fromkeys([*methods, *results["method"].unique()]))
+
+    def earlier(row: Row) -> list[str]:
+        cell = key(row, CELL)
+        return [other for other in methods[: methods.index(row["method"])] if (*cell, other) in tried]
+
+    return _verdicts(indexed, earlier, directions)
+
+
+def _verdicts(
+    indexed: _ByMetric, baselines: Callable[[Row], list[str]], directions: Mapping[str, int] | None
+) -> pd.DataFrame:
+    """Compare each group with its `baselines`. The comparisons of one cell and metric share one correction."""
+    directions, families = {**DIRECTION, **(directions or {})}, defaultdict(list)
     for names, seeds in indexed.seeds.items():
         row = dict(zip(GROUP + METRIC, names, strict=True))
-        if row["method"] == baseline or row["metric"] not in DIRECTION:
-            continue
-        others = indexed.seeds.get(key(row | {"method": baseline}, GROUP + METRIC), [])
-        reference = {other["seed"]: other["value"] for other in others}
-        differences = [seed["value"] - reference[seed["seed"]] for seed in seeds if seed["seed"] in reference]
-        estimate = stats.mean_interval(differences, resolution=_resolution(seeds))
-        row |= {"baseline": baseline, "seeds": len(differences), "p": estimate.p}
-        row |= {"difference": estimate.mean, "low": estimate.low, "high": estimate.high}
-        families[key(row, CELL + METRIC)].append(row)
+        for baseline in baselines(row) if row["metric"] in directions else ():
+            others = indexed.seeds.get(key(row | {"method": baseline}, GROUP + METRIC), [])
+            families[key(row, CELL + METRIC)].append(row | {"baseline": baseline} | _paired(seeds, others))
     comparisons = []
     for family in families.values():
         for row, p in zip(family, stats.holm([row["p"] for row in family]), strict=True):
-            verdict = stats.verdict(DIRECTION[row["metric"]] * row["difference"], p)
+            verdict = stats.verdict(directions[row["metric"]] * row["difference"], p)
             note = _doubt(indexed, row, verdict)
             comparisons.append(row | {"p": p, "verdict": "inconclusive" if note else verdict, "note": note})
     return pd.DataFrame(comparisons, columns=COLUMNS["comparisons"])
+
+
+def _paired(seeds: list[Row], others: list[Row]) -> Row:
+    reference = {other["seed"]: other["value"] for other in others}
+    differences = [seed["value"] - reference[seed["seed"]] for seed in seeds if seed["seed"] in reference]
+    found = stats.mean_interval(differences, resolution=_resolution(seeds))
+    return {
+        "difference": found.mean,
+        "low": found.low,
+        "high": found.high,
+        "p": found.p,
+        "seeds": len(differences),
+    }
 
 
 def _doubt(indexed: _ByMetric, row: Row, verdict: stats.Verdict) -> str | None:

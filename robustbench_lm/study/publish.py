@@ -1,7 +1,6 @@
 """Gather the stored records into tables, and write the run folder with its checkpoints and report."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,16 @@ import pandas as pd
 from robustbench_lm.errors import InputError, describe, foreign_traceback
 from robustbench_lm.models.checkpoint import save_checkpoint
 from robustbench_lm.report import write_report
-from robustbench_lm.results.files import TRACEBACKS, TRACEBACKS_HEADING, Part, read_index, stamp, write_index
+from robustbench_lm.results.files import (
+    TRACEBACKS,
+    TRACEBACKS_HEADING,
+    Part,
+    checkpoint_names,
+    file_name,
+    read_index,
+    stamp,
+    write_index,
+)
 from robustbench_lm.results.folder import Run, Samples, check_destination, mark_unfinished, write_run
 from robustbench_lm.results.replacing import replacing
 from robustbench_lm.results.schema import Manifest, Row, table
@@ -67,11 +75,6 @@ class Collector:
         )
 
 
-def file_name(text: str) -> str:
-    """Turn `text` into one harmless part of a path."""
-    return re.sub(r"[^\w.=+-]+", "-", text).strip(".-")[:80] or "run"
-
-
 def destination(out: str | Path | None, name: str) -> Path:
     """Choose the run folder and check it, so that a bad one does not surface after hours of work."""
     folder = Path(out).expanduser() if out else REPORTS / file_name(name)
@@ -122,7 +125,7 @@ def publish(
 def save_checkpoints(plan: Plan, trials: Sequence[Trial], store: Store, previous: Path, folder: Path) -> None:
     """Write a file per trained model into `folder`. One that `previous` holds unchanged is linked, not written."""
     earlier, index = read_index(previous), {}
-    for name, trial in _named(trials):
+    for name, trial in zip(checkpoint_names(trial.labels for trial in trials), trials, strict=True):
         training, dataset = trial.training, trial.labels["dataset"]
         classes, origin = plan.datasets[dataset].classes, plan.origins[dataset]
         metadata = store.metadata("trainings", training.key)
@@ -142,15 +145,3 @@ def save_checkpoints(plan: Plan, trials: Sequence[Trial], store: Store, previous
             )
         index[name] = {"source": source, "stamp": stamp(folder / name)}
     write_index(folder, index)
-
-
-def _named(trials: Sequence[Trial]) -> Iterator[tuple[str, Trial]]:
-    taken: set[str] = set()
-    for trial in trials:
-        labels, training = trial.labels, trial.training
-        noise = f"{labels['noise_type']}{labels['label_noise']:g}" if labels["label_noise"] else "clean"
-        parts = [labels["dataset"], labels["model"], labels["method"], noise]
-        name = "_".join(map(file_name, [*parts, f"n{labels['train_size']}", f"seed{training.seed}"]))
-        name += f"_{training.key[:8]}" if name.lower() in taken else ""
-        taken.add(name.lower())
-        yield f"{name}.safetensors", trial
