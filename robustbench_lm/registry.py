@@ -9,19 +9,24 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_type_hints
 
 from pydantic import ConfigDict, create_model
 
 from robustbench_lm.config import Settings, validate
+from robustbench_lm.config.settings import ADDED
 from robustbench_lm.dependencies import file_digest
 from robustbench_lm.errors import InputError, unknown, user_code
 from robustbench_lm.threat import NORMS, NormName
 
-Kind = Literal["loss", "attack", "model", "dataset"]
+Kind = Literal["loss", "attack", "model", "dataset", "regime", "metric"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 ENTRY_POINTS = "robustbench_lm.plugins"
+#: The losses of release 0.1.0. Any later one yields its name to a plug-in, which may have had it first.
+_FIRST_LOSSES = {"cross-entropy", "hinge", "l2-svm", "l-softmax", "large-margin", "cross-lipschitz"}
+_FIRST_LOSSES |= {"adversarial", "trades", "mma"}
+_DIRECTIONS = {"higher": 1, "lower": -1, None: 0}
 
 
 class _ComponentSettings(Settings):
@@ -63,6 +68,8 @@ class Component:
     factory: Callable[..., Any]
     version: str
     traits: Traits = field(default_factory=Traits)
+    #: Of a metric: +1 where more is better, -1 where less is, and 0 for one that gets no verdict.
+    direction: int = 0
 
     @property
     def built_in(self) -> bool:
@@ -70,11 +77,12 @@ class Component:
 
     @property
     def file(self) -> str:
-        return inspect.getfile(inspect.unwrap(self.factory))
+        return inspect.getfile(_defined_by(self.factory))
 
     @cached_property
     def schema(self) -> type[Settings]:
-        hints = get_type_hints(self.factory, include_extras=True)
+        factory: Any = self.factory
+        hints = get_type_hints(factory.__init__ if inspect.isclass(factory) else factory, include_extras=True)
         fields: dict[str, Any] = {}
         for name, parameter in inspect.signature(self.factory).parameters.items():
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
@@ -84,7 +92,12 @@ class Component:
 
     def resolve(self, settings: Mapping[str, Any]) -> Spec:
         """Check `settings` and add the defaults, so that spelling a default out changes no key."""
-        values = {self.key_name(name): value for name, value in validate(self.schema, settings)}
+        known = self.schema.model_fields
+        values = {
+            self.key_name(name): value
+            for name, value in validate(self.schema, settings)
+            if not (ADDED in known[name].metadata and value == known[name].default)
+        }
         return Spec(self.kind, self.name, values, self.version)
 
     def key_name(self, setting: str) -> str:
@@ -93,10 +106,11 @@ class Component:
         return (found and found.serialization_alias) or setting
 
 
-_components: dict[Kind, dict[str, Component]] = {"loss": {}, "attack": {}, "model": {}, "dataset": {}}
+_components: dict[Kind, dict[str, Component]] = {kind: {} for kind in get_args(Kind)}
 #: While plug-in files are loaded: the components of earlier runs, which they may replace.
 _loading: list[list[Component]] = []
 _families: dict[tuple[Kind, str], Callable[[str], Component]] = {}
+_log = logging.getLogger(__name__)
 
 
 def check_unchanged(files: Mapping[str, str]) -> None:
@@ -110,11 +124,18 @@ def _is_ours(factory: Callable[..., Any]) -> bool:
     return factory.__module__.startswith(f"{__package__}.")
 
 
+def _defined_by(factory: Callable[..., Any]) -> Callable[..., Any]:
+    """The function whose file defines a factory. A class in a notebook has no file, but its methods have."""
+    methods = filter(inspect.isfunction, vars(factory).values() if inspect.isclass(factory) else ())
+    own = (m for m in map(inspect.unwrap, methods) if not m.__code__.co_filename.startswith("<string"))
+    return next(own, inspect.unwrap(factory))
+
+
 def _source_digest(factory: Callable[..., Any]) -> str:
     """Digest the file, or the notebook cell, that defines a plug-in."""
-    path = Path(inspect.getfile(inspect.unwrap(factory)))
     try:
-        source = path.read_bytes() if path.is_file() else inspect.getsource(factory).encode()
+        path = Path(inspect.getfile(code := _defined_by(factory)))
+        source = path.read_bytes() if path.is_file() else inspect.getsource(code).encode()
     except OSError:
         raise InputError(
             f"cannot read the source of {factory.__name__}, so its results could not be told from those "
@@ -123,18 +144,22 @@ def _source_digest(factory: Callable[..., Any]) -> str:
     return hashlib.sha256(source).hexdigest()[:16]
 
 
-def _registering(kind: Kind, name: str, version: int, traits: Traits | None = None) -> Callable[[F], F]:
+def _registering(kind: Kind, name: str, version: int, **fields: Any) -> Callable[[F], F]:
     if not isinstance(name, str):
         raise InputError(f'register.{kind} needs a name: @register.{kind}("my-{kind}")')
 
     def add(factory: F) -> F:
         taken = _components[kind].get(name)
         if taken and taken.built_in != _is_ours(factory):
-            raise InputError(f"the {kind} name {name!r} belongs to a built-in; choose another")
-        if taken and not taken.built_in:
+            if kind != "loss" or name in _FIRST_LOSSES:
+                raise InputError(f"the {kind} name {name!r} belongs to a built-in; choose another")
+            _log.warning("Warning: your loss %r is used in place of the built-in one of that name.", name)
+            if _is_ours(factory):
+                return factory
+        elif taken and not taken.built_in:
             _check_redefinition(taken, factory)
         stamp = str(version) if _is_ours(factory) else f"{version}-{_source_digest(factory)}"
-        _components[kind][name] = Component(kind, name, factory, stamp, traits or Traits())
+        _components[kind][name] = Component(kind, name, factory, stamp, **fields)
         return factory
 
     return add
@@ -142,9 +167,7 @@ def _registering(kind: Kind, name: str, version: int, traits: Traits | None = No
 
 def _check_redefinition(taken: Component, factory: Callable[..., Any]) -> None:
     """Refuse one name from two plug-in files of a run. A file that is run again, or a cell, may redefine its own."""
-    places = [
-        (Path(inspect.getfile(inspect.unwrap(f))).resolve(), f.__name__) for f in (taken.factory, factory)
-    ]
+    places = [(Path(inspect.getfile(_defined_by(f))).resolve(), f.__name__) for f in (taken.factory, factory)]
     if places[0] == places[1] or not all(path.is_file() for path, _ in places):
         return
     message = f"the {taken.kind} name {taken.name!r} is registered twice: by " + " and by ".join(
@@ -152,7 +175,7 @@ def _check_redefinition(taken: Component, factory: Callable[..., Any]) -> None:
     )
     if _loading and not any(taken is found for found in _loading[-1]):
         raise InputError(f"{message}. Rename one of them.")
-    logging.getLogger(__name__).warning("Warning: %s. The second is used.", message)
+    _log.warning("Warning: %s. The second is used.", message)
 
 
 @contextmanager
@@ -170,7 +193,10 @@ class Register:
     """Decorators that add a component. Raising `version` invalidates the component's stored results."""
 
     def loss(self, name: str, *, version: int = 1) -> Callable[[F], F]:
-        """Register a loss. The factory returns `loss(model, x, y, *, progress)`, giving one value per example."""
+        """Register a loss. The factory returns `loss(model, x, y, *, progress)`, giving one value per example.
+
+        That may be a module with weights and state, and with the hooks `prepare`, `after_step` and `finish`.
+        """
         return _registering("loss", name, version)
 
     def attack(
@@ -183,7 +209,7 @@ class Register:
         gradient_free: bool = False,
     ) -> Callable[[F], F]:
         """Register an attack. The factory returns `attack(model, x, y, *, threat)`, giving a point per example."""
-        return _registering("attack", name, version, Traits(tuple(norms), minimum_norm, gradient_free))
+        return _registering("attack", name, version, traits=Traits(tuple(norms), minimum_norm, gradient_free))
 
     def model(self, name: str, *, version: int = 1) -> Callable[[F], F]:
         """Register a model. The factory returns `build(input_shape, classes)`, giving a module with logits."""
@@ -192,6 +218,18 @@ class Register:
     def dataset(self, name: str, *, version: int = 1) -> Callable[[F], F]:
         """Register a data set. The factory returns `(x_train, y_train, x_test, y_test)`."""
         return _registering("dataset", name, version)
+
+    def regime(self, name: str, *, version: int = 1) -> Callable[[F], F]:
+        """Register a regime. The factory returns `regime(x, y)`, giving new labels, with -1 for those left out."""
+        return _registering("regime", name, version)
+
+    def metric(
+        self, name: str, *, version: int = 1, better: Literal["higher", "lower"] | None = "higher"
+    ) -> Callable[[F], F]:
+        """Register a metric. The factory returns `metric(model, x, y)`, giving a number or one per example."""
+        if better not in _DIRECTIONS:
+            raise InputError(f'register.metric takes better="higher", "lower" or None, not {better!r}')
+        return _registering("metric", name, version, direction=_DIRECTIONS[better])
 
 
 register = Register()
@@ -227,7 +265,10 @@ def plug_ins() -> list[Component]:
 
 def adopt(sent: Component) -> None:
     """Register in a worker a component that only the parent process has registered."""
-    if _components[sent.kind].setdefault(sent.name, sent).version != sent.version:
+    known = _components[sent.kind]
+    if sent.name not in known or known[sent.name].built_in:
+        known[sent.name] = sent
+    if known[sent.name].version != sent.version:
         raise InputError(f"the plug-in {sent.kind} {sent.name!r} was edited during the run; run again")
 
 

@@ -11,8 +11,9 @@ import click
 from robustbench_lm.cli.shared import plugin_option
 
 _KINDS = {"losses": "loss", "attacks": "attack", "models": "model", "datasets": "dataset"}
+_KINDS |= {"regimes": "regime", "metrics": "metric"}
 _FOLDERS = {"suites": "attacks", "presets": "configs"}
-_TOPICS = ("losses", "attacks", "suites", "models", "datasets", "presets")
+_TOPICS = ("losses", "attacks", "suites", "models", "datasets", "regimes", "metrics", "presets")
 
 
 @click.command("list")
@@ -40,6 +41,7 @@ def _files(folder: Any) -> Iterator[tuple[str, str, str]]:
 
 def _components(kind: Any, plugins: tuple[Path, ...]) -> Iterator[tuple[str, str, str]]:
     from robustbench_lm import attacks, data, losses, models, registry  # noqa: F401  (they register the built-ins)
+    from robustbench_lm.evaluation import metrics  # noqa: F401
     from robustbench_lm.plugins import load_plugins
 
     load_plugins(plugins)

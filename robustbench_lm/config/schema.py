@@ -25,13 +25,13 @@ Rate = Annotated[float, Field(ge=0, le=1)]
 Grid = dict[str, Annotated[Several[Any], Field(min_length=1)]]
 
 
-def gather_settings(given: Any, own_keys: set[str]) -> Any:
-    """Move the keys that belong to a component under `settings`."""
+def gather_settings(given: Any, own_keys: set[str], *, under: str = "settings") -> Any:
+    """Move the keys that belong to a component under the key `under`."""
     if not isinstance(given, Mapping):
         return given
     rest = {key: value for key, value in given.items() if key not in own_keys}
     own = {key: value for key, value in given.items() if key in own_keys}
-    return {**own, "settings": {**own.get("settings", {}), **rest}}
+    return {**own, under: {**own.get(under, {}), **rest}}
 
 
 class Choice(Settings):
@@ -125,8 +125,18 @@ def _size(value: float) -> float:
 Size = Annotated[PositiveFloat, AfterValidator(_size)]
 
 
+class MatrixFile(Settings):
+    """A CSV file whose row i holds the share of class i that gets each label."""
+
+    path: str
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        return {"path": given} if isinstance(given, str) else given
+
+
 class Regimes(Settings):
-    """The cells that are trained beside the clean, full-data one."""
+    """The cells that are trained beside the clean, full-data one. Any other key is a registered regime's name."""
 
     label_noise: Several[Rate] = ()
     asymmetric_noise: AsymmetricNoise | None = None
@@ -134,6 +144,14 @@ class Regimes(Settings):
     train_size: Several[Size] = ()
     noise_train_size: Size | None = None
     cross: bool = False
+    instance_noise: Several[Rate] = ()
+    transition_noise: Several[MatrixFile] = ()
+    imbalance: Several[Annotated[float, Field(ge=1)]] = ()
+    registered: dict[str, Any] = {}
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        return gather_settings(given, set(cls.model_fields), under="registered")
 
 
 class ValidationSettings(Settings):
@@ -216,6 +234,7 @@ class EvaluateSettings(Settings):
     transfer: bool = True
     batch_size: PositiveInt | None = None
     measures: Several[Measure] = ("features", "verification", "layer-margins")
+    metrics: Several[Choice] = ()
     gaussian_noise: Several[PositiveFloat] = ()
     pairs: PairsFile | None = None
     certify: bool = False

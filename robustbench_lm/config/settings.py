@@ -41,6 +41,10 @@ def formerly(name: str) -> Any:
     return Field(serialization_alias=name)
 
 
+#: Annotates a setting that a released component has gained. It stays out of store keys while it has its default.
+ADDED = "added since the release"
+
+
 class Settings(BaseModel):
     """Frozen settings that refuse unknown keys and read `8/255` as a number."""
 

@@ -14,6 +14,7 @@ from robustbench_lm.errors import InputError, unknown
 _DELIMITERS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20
 _NUMBER = re.compile(r"[-+\d.,e\s]*", re.IGNORECASE)
+_ONE_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?\s?%?", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
 
@@ -90,6 +91,17 @@ def open_csv(path: Path, column: str) -> CsvFile:
     table = CsvFile(tuple(cells[named[0] : named[-1] + 1]), mark, path, line, named[0])
     table.position(column)
     return table
+
+
+def read_cells(path: Path) -> list[Row]:
+    """Read a small file that need have no header, without the columns that are empty in every row."""
+    tables = [list(_rows(path, mark)) for mark in f"{_DELIMITERS} "]
+    if not tables[0]:
+        raise InputError("the file is empty")
+    # Any other delimiter leaves the true one inside the cells, which are then no numbers.
+    rows = max(tables, key=lambda rows: sum(map(bool, map(_ONE_NUMBER.fullmatch, rows[-1][1]))))
+    used = sorted({position for _, cells in rows for position, cell in enumerate(cells) if cell})
+    return [(line, [cells[position] for position in used if position < len(cells)]) for line, cells in rows]
 
 
 def _rows(path: Path, delimiter: str) -> Iterator[Row]:

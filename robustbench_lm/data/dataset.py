@@ -1,6 +1,7 @@
 """Examples with labels, as the rest of the package sees them."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -86,6 +87,8 @@ class Dataset:
     constraints: Constraints | None = None
     #: The test split as a user's file holds it.
     source: "Examples | None" = None
+    #: Says where in a user's files a training example is.
+    train_place: Callable[[int], str] | None = None
 
 
 def as_tensor(values: Any, what: str) -> Tensor:

@@ -93,8 +93,10 @@ def describe(group: Group, seed: int | None = None) -> str:
         return "the model"
     dataset, model, noise_type, label_noise, train_size, method = group
     parts = [str(dataset), str(model)]
-    if label_noise or noise_type not in (None, "none"):
-        parts.append(f"{noise_type or 'label'} noise {label_noise or 0:g}")
+    if label_noise:
+        parts.append(f"{noise_type or 'label'} noise {label_noise:g}")
+    elif noise_type not in (None, "none"):
+        parts.append(noise_type)
     if train_size:
         parts.append(f"{train_size:,} training examples")
     return f"{method} ({', '.join(parts)})" + ("" if seed is None else f", seed {seed}")

@@ -1,25 +1,48 @@
-"""Losses that train on attacked inputs. Their inner searches run with the model in eval mode."""
+"""Losses that train on attacked inputs.
+
+Their inner searches run with the model in eval mode, and keep their points in float32 at least. `bounds` is the
+range of the inputs, and is the unit of eps. eps starts small, since a full budget can leave a net predicting one class.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from robustbench_lm.attacks.geometry import logit_margin, step_to_plane
-from robustbench_lm.losses.basic import Loss
+from robustbench_lm.config.settings import ADDED
+from robustbench_lm.errors import InputError
+from robustbench_lm.losses.basic import Loss, Share, ramp
+from robustbench_lm.losses.calls import InputCheck, local, logits_at
 from robustbench_lm.models import at_least_float32, mode
 from robustbench_lm.registry import register
-from robustbench_lm.threat import NormName, Threat, get_norm
+from robustbench_lm.threat import Bounds, NormName, Threat, check_bounds
 
-Share = Annotated[float, Field(ge=0, le=1)]
+InputBounds = Annotated[tuple[float, float], ADDED]
 
 
-def _ramp(progress: float, warmup: float) -> float:
-    """The share of eps to use at `progress`. A full budget from the start can leave a net predicting one class."""
-    return min(1.0, progress / warmup) if warmup else 1.0
+class InputRange:
+    """The box in which a loss's inputs lie. An input outside it would be moved by the box, and not by the attack."""
+
+    def __init__(self, bounds: Bounds) -> None:
+        self.bounds, self.check = check_bounds(bounds), InputCheck()
+
+    def checked(self, x: Tensor) -> Tensor:
+        """`x` in float32 at least, unless it is outside the box by more than rounding."""
+        if not x.is_floating_point():
+            raise InputError(f"an adversarial loss needs floating-point inputs, not {x.dtype}")
+        (low, high), wide = self.bounds, at_least_float32(x.detach())
+        slack = max(1e-6, torch.finfo(x.dtype).eps) * (abs(low) + abs(high))
+        if self.check.due(x) and ((wide < low - slack) | (wide > high + slack)).any():
+            raise InputError(
+                f"the inputs range from {wide.min():.3g} to {wide.max():.3g}, outside the loss's bounds. "
+                "Give their range as bounds=(low, high), with eps in the same units, or normalise inside the model."
+            )
+        return wide
 
 
 @torch.enable_grad()
@@ -36,25 +59,32 @@ def _ascend(
 
 @register.loss("adversarial")
 def adversarial(
-    *, norm: NormName = "linf", eps: NonNegativeFloat = 0.1, steps: PositiveInt = 7, warmup: Share = 0.2
+    *,
+    norm: NormName = "linf",
+    eps: NonNegativeFloat = 0.1,
+    steps: PositiveInt = 7,
+    warmup: Share = 0.2,
+    bounds: InputBounds = (0.0, 1.0),
 ) -> Loss:
     """Cross-entropy on PGD examples (Madry et al. 2018). eps grows over the first `warmup` of the training."""
+    box = InputRange(bounds)
 
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
-        threat = Threat(norm, eps * _ramp(progress, warmup))
+        threat = Threat(norm, eps * ramp(progress, warmup), box.bounds)
+        wide, logits = box.checked(x), partial(logits_at, local(model), dtype=x.dtype)
         with mode(model, training=False):
-            start = threat.random_point(x)
+            start = threat.random_point(wide)
             worst = _ascend(
-                lambda point: F.cross_entropy(model(point), y, reduction="sum"), x, start, threat, steps
+                lambda p: F.cross_entropy(logits(p), y, reduction="sum"), wide, start, threat, steps
             )
-        return F.cross_entropy(at_least_float32(model(worst)), y, reduction="none")
+        return F.cross_entropy(logits_at(model, worst, x.dtype), y, reduction="none")
 
     return loss
 
 
 def _divergence(clean: Tensor, perturbed: Tensor) -> Tensor:
     """KL(clean || perturbed) per example, from logits."""
-    p, q = (at_least_float32(logits).log_softmax(1) for logits in (clean, perturbed))
+    p, q = clean.log_softmax(1), perturbed.log_softmax(1)
     return (p.exp() * (p - q)).sum(1)
 
 
@@ -66,16 +96,19 @@ def trades(
     eps: NonNegativeFloat = 0.1,
     steps: PositiveInt = 7,
     warmup: Share = 0.2,
+    bounds: InputBounds = (0.0, 1.0),
 ) -> Loss:
     """Clean cross-entropy plus `beta` times the largest KL divergence in the ball (Zhang et al. 2019)."""
+    box = InputRange(bounds)
 
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
-        threat = Threat(norm, eps * _ramp(progress, warmup))
+        threat = Threat(norm, eps * ramp(progress, warmup), box.bounds)
+        wide, logits = box.checked(x), partial(logits_at, local(model), dtype=x.dtype)
         with mode(model, training=False), torch.no_grad():
-            clean, start = model(x), threat.random_point(x)
-            worst = _ascend(lambda point: _divergence(clean, model(point)).sum(), x, start, threat, steps)
-        logits = at_least_float32(model(x))
-        return F.cross_entropy(logits, y, reduction="none") + beta * _divergence(logits, model(worst))
+            fixed, start = logits(x), threat.random_point(wide)
+            worst = _ascend(lambda point: _divergence(fixed, logits(point)).sum(), wide, start, threat, steps)
+        clean = logits_at(model, x)
+        return F.cross_entropy(clean, y, reduction="none") + beta * _divergence(clean, logits(worst))
 
     return loss
 
@@ -87,32 +120,36 @@ def mma(
     d_max: PositiveFloat = 0.3,
     steps: PositiveInt = 7,
     clean_weight: Share = 1 / 3,
+    bounds: InputBounds = (0.0, 1.0),
 ) -> Loss:
     """Cross-entropy at each example's own closest boundary point, within `d_max` (Ding et al. 2020).
 
     The point is sought by `steps` projections onto the linearised boundary. A misclassified example is its
     own closest point. The result is mixed with clean cross-entropy, which gets `clean_weight`.
     """
+    box = InputRange(bounds)
 
     @torch.enable_grad()
-    def closest(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    def closest(logits: Callable[[Tensor], Tensor], x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         point = x
         for step in range(steps):
             point = point.detach().requires_grad_()
-            margin = logit_margin(at_least_float32(model(point)), y)
+            margin = logit_margin(logits(point), y)
             (gradient,) = torch.autograd.grad(margin.sum(), point)
             point = point.detach()
             anchor = point.lerp(x, 1 / (1 + step))
             remaining = margin.detach() + (gradient * (anchor - point)).flatten(1).sum(1)
-            point = step_to_plane(anchor, remaining, gradient, Threat(norm))
+            point = step_to_plane(anchor, remaining, gradient, threat)
         return point
 
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
+        threat = Threat(norm, bounds=box.bounds)
+        wide, logits = box.checked(x), partial(logits_at, local(model), dtype=x.dtype)
         with mode(model, training=False):
-            point = closest(model, x, y)
-        clean = F.cross_entropy(at_least_float32(model(x)), y, reduction="none")
-        boundary = F.cross_entropy(at_least_float32(model(point)), y, reduction="none")
-        near = get_norm(norm).length(point - x) < d_max
+            point = closest(logits, wide, y, threat)
+        clean = F.cross_entropy(logits_at(model, x), y, reduction="none")
+        boundary = F.cross_entropy(logits(point), y, reduction="none")
+        near = threat.norm.length(point - wide) < d_max
         return clean_weight * clean + (1 - clean_weight) * near * boundary
 
     return loss

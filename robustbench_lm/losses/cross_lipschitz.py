@@ -6,6 +6,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from robustbench_lm.losses.basic import Loss
+from robustbench_lm.losses.calls import logits_at, twice_differentiable
 from robustbench_lm.models import at_least_float32
 from robustbench_lm.registry import register
 
@@ -21,7 +22,8 @@ def cross_lipschitz(*, weight: NonNegativeFloat = 0.06, projections: PositiveInt
     @torch.enable_grad()
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         x = x.detach().requires_grad_()
-        logits = at_least_float32(model(x))
+        with twice_differentiable(model):
+            logits = logits_at(model, x)
         classes = logits.shape[1]
         # The sum over pairs is 2K times the sum of squared distances from the mean gradient.
         centred = logits - logits.mean(1, keepdim=True)
@@ -31,7 +33,7 @@ def cross_lipschitz(*, weight: NonNegativeFloat = 0.06, projections: PositiveInt
         else:
             outputs = centred.sum(0)
         gradients = (torch.autograd.grad(output, x, create_graph=True)[0] for output in outputs)
-        spread = sum(gradient.flatten(1).square().sum(1) for gradient in gradients)
+        spread = sum(at_least_float32(gradient).flatten(1).square().sum(1) for gradient in gradients)
         return F.cross_entropy(logits, y, reduction="none") + weight * 2 / classes * spread
 
     return loss

@@ -1,6 +1,7 @@
 """L-Softmax (Liu, Wen, Yu and Yang, ICML 2016)."""
 
 import math
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -8,8 +9,9 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
-from robustbench_lm.losses.basic import Loss
-from robustbench_lm.models import at_least_float32, forward_with_features, head_of
+from robustbench_lm.losses.basic import Loss, Share, ramp
+from robustbench_lm.losses.calls import with_head_logits
+from robustbench_lm.models import head_of
 from robustbench_lm.registry import register
 
 
@@ -38,7 +40,7 @@ def l_softmax_logits(features: Tensor, weight: Tensor, y: Tensor, *, m: float, l
     return (features @ weight.T).scatter_add(1, y[:, None], change[:, None])
 
 
-def _zero_bias(model: nn.Module) -> None:
+def _zero_bias(model: nn.Module, **_: object) -> None:
     if (bias := head_of(model).bias) is not None:
         nn.init.zeros_(bias)
 
@@ -49,7 +51,7 @@ def l_softmax(
     m: Annotated[float, Field(ge=1, le=64)] = 2.0,
     lambda_start: NonNegativeFloat = 100.0,
     lambda_min: NonNegativeFloat = 5.0,
-    anneal: Annotated[float, Field(ge=0, le=1)] = 0.5,
+    anneal: Share = 0.5,
 ) -> Loss:
     """Cross-entropy with the label's angle multiplied by `m`, any real number from 1.
 
@@ -60,14 +62,9 @@ def l_softmax(
     start = 1 + max(lambda_start, lambda_min)
 
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
-        done = min(1.0, progress / anneal) if anneal else 1.0
-        lam = start * ((1 + lambda_min) / start) ** done - 1
-        head, features = head_of(model), at_least_float32(forward_with_features(model, x)[1])
-        with torch.autocast(x.device.type, enabled=False):
-            logits = l_softmax_logits(features, head.weight, y, m=m, lam=lam)
-        return F.cross_entropy(
-            logits if head.bias is None else logits + head.bias.detach(), y, reduction="none"
-        )
+        lam = start * ((1 + lambda_min) / start) ** ramp(progress, anneal) - 1
+        logits = with_head_logits(model, x, partial(l_softmax_logits, y=y, m=m, lam=lam))
+        return F.cross_entropy(logits, y, reduction="none")
 
     loss.prepare = _zero_bias  # type: ignore[attr-defined]
     return loss

@@ -1,6 +1,7 @@
 """The large-margin loss (Elsayed, Krishnan, Mobahi, Regan and Bengio, NeurIPS 2018)."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Annotated, Literal
 
 import torch
@@ -10,8 +11,11 @@ from torch import Tensor, nn
 
 from robustbench_lm.attacks.geometry import top_wrong_classes
 from robustbench_lm.config.settings import Several
+from robustbench_lm.errors import InputError
 from robustbench_lm.losses.basic import Loss
+from robustbench_lm.losses.calls import twice_differentiable
 from robustbench_lm.models import at_least_float32, forward_with_layers, layer_names
+from robustbench_lm.models.layers import is_matrix
 from robustbench_lm.registry import register
 from robustbench_lm.threat import LossNorm, get_norm
 
@@ -41,6 +45,18 @@ def boundary_distances(
     return torch.stack(distances, dim=1)
 
 
+def _expanded(model: nn.Module, wanted: Sequence[str]) -> list[str]:
+    """Replace `all` and `hidden` by the model's layers. A linear model's only features are its input."""
+    every = layer_names(model)
+    if "hidden" in wanted and not every[1:] and sum(map(is_matrix, model.parameters())) > 1:
+        raise InputError(
+            'layers="hidden" found no hidden layer among the model\'s children. '
+            "Name the layers, or give the model a list margin_layers."
+        )
+    groups = {"all": every, "hidden": every[1:] or every}
+    return list(dict.fromkeys(name for entry in wanted for name in groups.get(entry, [entry])))
+
+
 @register.loss("large-margin")
 def large_margin(
     *,
@@ -64,18 +80,16 @@ def large_margin(
     added with `ce_weight`; 0 leaves the margin alone.
     """
     wanted = [layers] if isinstance(layers, str) else layers
-    floor = None if alpha is None else gamma * (1 - alpha)
+    floor, exact = None if alpha is None else gamma * (1 - alpha), denominator == "exact"
 
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
-        every = layer_names(model)
-        groups = {"all": every, "hidden": every[1:] or every}
-        names = list(dict.fromkeys(name for entry in wanted for name in groups.get(entry, [entry])))
-        with torch.enable_grad():
+        names = _expanded(model, wanted)
+        with torch.enable_grad(), twice_differentiable(model) if exact else nullcontext():
             logits, activations = forward_with_layers(model, x, names)
             logits = at_least_float32(logits)
             values = logits.softmax(1) if scores == "probabilities" else logits
             distances = boundary_distances(
-                values, activations, y, norm=norm, top_k=top_k, exact=denominator == "exact", epsilon=epsilon
+                values, activations, y, norm=norm, top_k=top_k, exact=exact, epsilon=epsilon
             )
         if scale_by_size:
             distances = torch.stack([d * h[0].numel() for d, h in zip(distances, activations, strict=True)])

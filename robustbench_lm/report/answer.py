@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Statement
-from robustbench_lm.report.view import CLEAN, Cell, Measure, RunView, Scope
+from robustbench_lm.report.view import BALANCED, CLEAN, Cell, Measure, RunView, Scope
 from robustbench_lm.report.wording import amount, counted, listed
 from robustbench_lm.threat import format_eps
 
@@ -70,12 +70,19 @@ def _topics(view: RunView, scope: Scope) -> list[_Topic]:
         topics.append(_Topic(f"median {margin}", f"in {margin}", main, measure))
     noisy = [cell for cell in scope.regimes if cell.noisy]
     noisy = [cell for cell in noisy if cell.train_size == noisy[0].train_size]  # the largest comes first
-    small = [cell for cell in scope.regimes if not cell.noisy]
+    small = [cell for cell in scope.regimes if not cell.has_regime]
     by_rate = sorted(noisy, key=lambda cell: cell.label_noise or 0)
     noisiest = {(cell.noise_type or "").partition(":")[0]: cell for cell in by_rate}
     for cell in [*noisiest.values(), *small[-1:]]:
         regime = f"with {wording.regime_name(scope, cell)}"
         topics.append(_Topic(f"accuracy {regime}", regime, cell, CLEAN))
+    thinned = (
+        cell for cell in scope.regimes if cell.has_regime and not cell.noisy
+    )  # the smallest comes last
+    for kind, cell in {(cell.noise_type or "").partition(":")[0]: cell for cell in thinned}.items():
+        regime = f"with {wording.regime_name(scope, cell)}"
+        name, measure = ("balanced accuracy", BALANCED) if kind == "imbalance" else ("accuracy", CLEAN)
+        topics.append(_Topic(f"{name} {regime}", regime, cell, measure))
     return [topic for topic in topics if view.readings(topic.cell, topic.measure)]
 
 

@@ -6,7 +6,17 @@ from dataclasses import dataclass, replace
 
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Column, Line, Table, TableCell
-from robustbench_lm.report.view import CLEAN, ITERATIVE, TEXTBOOK, WORST_CASE, Cell, Measure, RunView, Scope
+from robustbench_lm.report.view import (
+    BALANCED,
+    CLEAN,
+    ITERATIVE,
+    TEXTBOOK,
+    WORST_CASE,
+    Cell,
+    Measure,
+    RunView,
+    Scope,
+)
 from robustbench_lm.results import schema
 
 #: More columns of values than this do not fit on a printed page, so the table is continued.
@@ -33,8 +43,9 @@ def sources(cell: Cell, measures: Iterable[Measure]) -> list[ColumnSource]:
 
 def across_cells(view: RunView, scope: Scope, measure: Measure) -> list[ColumnSource]:
     """One measure, with a column for each cell that has it."""
+    unit = wording.measure_detail(measure)
     return [
-        ColumnSource(Column(wording.sentence_case(wording.regime_name(scope, cell)), "%"), cell, measure)
+        ColumnSource(Column(wording.sentence_case(wording.regime_name(scope, cell)), unit), cell, measure)
         for cell in scope.cells
         if view.readings(cell, measure) or measure == CLEAN
     ]
@@ -53,6 +64,8 @@ def regime_boards(view: RunView, scope: Scope) -> list[Table]:
     if not scope.regimes:
         return []
     found = values(view, "Clean accuracy by training set", across_cells(view, scope, CLEAN))
+    if BALANCED.metric in view.directions:
+        found += values(view, "Balanced accuracy by training set", across_cells(view, scope, BALANCED))
     for cell in scope.regimes:
         if len(leading_measures(view, cell)) > 1:
             title = f"Leaderboard with {wording.regime_name(scope, cell)}"
@@ -127,10 +140,11 @@ def _failures(view: RunView, cell: Cell, method: str) -> str:
     return f"{failed} of {wording.counted(view.trials(cell, method), 'seed')} failed" if failed else ""
 
 
-def _remark(view: RunView, cell: Cell, method: str) -> str:
-    trials = view.trials(cell, method)
+def _remark(view: RunView, cells: Sequence[Cell], method: str) -> str:
+    trials = view.trials(cells[0], method)
     fewer = trials < len(view.manifest.seeds) and not view.is_eval
-    return _failures(view, cell, method) or f"only {wording.counted(trials, 'seed')}" * fewer
+    seeds = _failures(view, cells[0], method) or f"only {wording.counted(trials, 'seed')}" * fewer
+    return ", ".join(filter(None, (view.architectures.get(method), seeds * (len(cells) == 1))))
 
 
 def _in_points(detail: str) -> str:
@@ -157,7 +171,7 @@ def _tabulate(
             Line(
                 method,
                 tuple(entry(view, source, method) for source in part),
-                _remark(view, cells[0], method) if len(cells) == 1 else "",
+                _remark(view, cells, method),
             )
             for method in view.all_methods
             if method in tried
@@ -179,8 +193,8 @@ def _value(view: RunView, source: ColumnSource, method: str) -> TableCell:
     comparison = view.comparison(cell, method, measure)
     remark = _failures(view, cell, method)
     hints = [f"Audit warning: {', '.join(reading.signs)}" if reading.signs else "", remark]
-    # Nothing measured here is negative but an angular margin, whatever a t interval says.
-    low = max(reading.low, 0.0) if measure.metric != "angular_margin" else reading.low
+    # None of our own metrics is negative but an angular margin, whatever a t interval says.
+    low = max(reading.low, 0.0) if measure.metric in schema.RECORDED - {"angular_margin"} else reading.low
     varies = wording.number(measure.metric, low) != wording.number(measure.metric, reading.high)
     return TableCell(
         wording.number(measure.metric, reading.mean) + (wording.FAILED if remark else ""),
@@ -195,7 +209,7 @@ def _value(view: RunView, source: ColumnSource, method: str) -> TableCell:
 
 def _is_best(view: RunView, source: ColumnSource, method: str) -> bool:
     """Whether a value is set in bold. One that a warning or a lost seed may flatter is not, nor a full tie."""
-    direction = schema.DIRECTION.get(source.measure.metric, 0)
+    direction = view.directions.get(source.measure.metric, 0)
     readings = view.readings(source.cell, source.measure)
     scores = [direction * reading.mean for reading in readings.values()]
     leads = direction * readings[method].mean == max(scores) > min(scores)

@@ -12,7 +12,7 @@ from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
 def caveats(view: RunView) -> list[Statement]:
     """How far the answer can be trusted."""
     texts = {"Audit": _audit(view), "Certificates": _unproved(view)}
-    texts |= {"Failed trials": _failures(view), "How sure": certainty(view)}
+    texts |= {"Methods": _remarks(view), "Failed trials": _failures(view), "How sure": certainty(view)}
     return [Statement(topic, text) for topic, text in texts.items() if text]
 
 
@@ -36,6 +36,16 @@ def certainty(view: RunView) -> str:
             "methods but not across metrics. Inconclusive does not mean equal."
         )
     return text
+
+
+def _remarks(view: RunView) -> str:
+    methods = defaultdict(list)
+    for method, remarks in view.manifest.remarks.items():
+        for remark in remarks:
+            methods[remark].append(method)
+    return " ".join(
+        f"{'Each of ' * (len(names) > 1)}{listed(names)} {text}." for text, names in methods.items()
+    )
 
 
 def _audit(view: RunView) -> str:

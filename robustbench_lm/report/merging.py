@@ -151,6 +151,11 @@ def _manifest(runs: Sequence[Run], command: str) -> Manifest:
             },
             "protocol": manifests[0].protocol.model_copy(update={"attacks": _attacks(manifests)}),
             "models": {},
+            "remarks": {
+                method: _distinct(text for other in manifests for text in other.remarks.get(method, ()))
+                for found in manifests
+                for method in found.remarks
+            },
             "directions": {name: sign for found in manifests for name, sign in found.directions.items()},
             "device": "; ".join(_distinct(found.device for found in manifests)),
             "notes": _distinct(note for found in manifests for note in found.notes),

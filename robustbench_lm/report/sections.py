@@ -7,7 +7,8 @@ from robustbench_lm.report import boards, incidents, wording
 from robustbench_lm.report.blocks import Block, Chart, Charts, Part, Section
 from robustbench_lm.report.plots import attacks, budget, curves, features, gallery, margins
 from robustbench_lm.report.plots.canvas import Canvas, theme
-from robustbench_lm.report.view import CLEAN, Measure, RunView, Scope
+from robustbench_lm.report.view import BALANCED, CLEAN, Measure, RunView, Scope
+from robustbench_lm.results.schema import RECORDED
 
 _GEOMETRY = ("angular_margin", "intra_class_angle", "inter_class_angle")
 _VERIFICATION = ("verification_accuracy", "verification_auc")
@@ -15,6 +16,7 @@ _BY_REGIME = {
     "last_accuracy": "Accuracy of the last checkpoint",
     "selected_accuracy": "Accuracy of the checkpoint selected on validation data",
     "memorised_noise": "Wrong labels that the model memorised",
+    "wrong_label_auc": "How well a low mean margin picks out the wrong labels (AUC)",
     "realised_noise": "Training labels that are actually wrong",
 }
 #: In a view with more rows than this, supporting tables are folded away.
@@ -125,7 +127,8 @@ class _Contents:
         view, cell = self.view, scope.main
         columns = boards.sources(cell, boards.leading_measures(view, cell))
         differences = boards.differences(view, f"Difference from {view.baseline}, paired by seed", columns)
-        return [*boards.leaderboard(view, cell), *boards.folded(differences, self.large)]
+        blocks: list[Block] = [*boards.leaderboard(view, cell), *boards.folded(differences, self.large)]
+        return blocks + self._table(scope, "Further metrics", *self._further())
 
     def attacks(self, scope: Scope) -> list[Block]:
         view, cell = self.view, scope.main
@@ -156,7 +159,8 @@ class _Contents:
             *boards.regime_boards(view, scope),
             *boards.folded(differences),
         ]
-        for metric, title in _BY_REGIME.items():
+        further = {name: wording.metric_name(name) for name in self._further() if name != BALANCED.metric}
+        for metric, title in (_BY_REGIME | further).items():
             found = boards.values(view, title, boards.across_cells(view, scope, Measure(metric)))
             blocks += boards.folded(found, self.large or metric.endswith("_noise"))
         return blocks
@@ -194,6 +198,12 @@ class _Contents:
             *self._table(scope, "Test accuracy by stopping rule", *checkpoints),
             *self._table(scope, "Cost of one training", "train_seconds", "train_steps", "peak_memory_mb"),
         ]
+
+    def _further(self) -> list[str]:
+        """The registered metrics that the study asked for."""
+        found = self.view.run.results["metric"].unique()
+        unasked = {BALANCED.metric} - self.view.directions.keys()
+        return [name for name in found if name not in (*RECORDED, *_BY_REGIME, *unasked)]
 
     def _charts(self, scope: Scope, charts: Iterable[Chart], *, legend: bool = True) -> list[Block]:
         view, charts = self.view, tuple(charts)

@@ -33,6 +33,12 @@ class Cell(NamedTuple):
 
     @property
     def noisy(self) -> bool:
+        """Whether some of its training labels are wrong."""
+        return self.has_regime and (bool(self.label_noise) or str(self.noise_type).startswith("file:"))
+
+    @property
+    def has_regime(self) -> bool:
+        """Whether its examples were relabelled or some left out, as they are for class imbalance."""
         return self.noise_type not in (None, "none")
 
 
@@ -47,6 +53,7 @@ class Measure(NamedTuple):
 
 
 CLEAN = Measure("clean_accuracy")
+BALANCED = Measure("balanced_accuracy")
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,11 @@ class RunView:
         self.manifest = run.manifest
         self.is_eval = run.manifest.kind == "eval"
         self.baseline = run.manifest.methods[0]
+        self.directions = schema.DIRECTION | run.manifest.directions
+        #: The methods that train a model of their own, each with its name.
+        self.architectures = dict(
+            run.results[["method", "architecture"]].dropna().drop_duplicates().to_numpy()
+        )
         self._seeds: dict[tuple[Cell, str], set[int]] = defaultdict(set)
         self._failed: dict[tuple[Cell, str], set[int]] = defaultdict(set)
         self._counts: dict[tuple[Cell, str, Measure], int] = {}
@@ -238,10 +250,11 @@ def _scopes(cells: Iterable[Cell]) -> list[Scope]:
         grouped[cell.dataset, cell.model].append(cell)
     scopes = []
     for found in grouped.values():
-        main = min(found, key=lambda cell: (cell.noisy, -(cell.train_size or 0)))
+        main = min(found, key=lambda cell: (cell.has_regime, -(cell.train_size or 0)))
         rest = sorted(
             (cell for cell in found if cell != main),
             key=lambda cell: (
+                cell.has_regime and not cell.noisy,
                 -(cell.train_size or 0),
                 cell.noisy,
                 cell.noise_type or "",

@@ -14,7 +14,9 @@ SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
 
 _NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
 _ATTACKS = {"fgsm": "FGSM", "pgd": "PGD", "cw": "CW", WORST_CASE: "Worst case"}
+_NOISES = {"symmetric": "label", "instance": "instance-dependent", "transition": "transition-matrix"}
 _METRICS = {
+    "wrong_label_auc": "Wrong-label AUC",
     "last_accuracy": "Last checkpoint",
     "selected_accuracy": "Selected checkpoint",
     "robust_accuracy": "Worst case",
@@ -67,17 +69,21 @@ def scope_name(cell: Cell) -> str:
 
 
 def noise_name(cell: Cell) -> str:
-    kind, _, column = (cell.noise_type or "").partition(":")
-    if not cell.noisy:
+    kind, _, detail = (cell.noise_type or "").partition(":")
+    rate = f"{100 * (cell.label_noise or 0):.4g}%"
+    if not cell.has_regime:
         return "clean labels"
     if kind == "file":
-        return f"labels from {column}"
-    return f"{100 * (cell.label_noise or 0):g}% {'label' if kind == 'symmetric' else kind} noise"
+        return f"labels from {detail}"
+    if kind == "imbalance":
+        return f"{detail}:1 class imbalance"
+    name = f"{rate} {_NOISES.get(kind, kind)} noise" if cell.noisy else kind
+    return f"{name} ({detail})" if detail else name
 
 
 def regime_name(scope: Scope, cell: Cell) -> str:
     """How the cell differs from clean labels on the full training set."""
-    parts = [noise_name(cell)] if cell.noisy else []
+    parts = [noise_name(cell)] if cell.has_regime else []
     if cell.train_size != scope.main.train_size:
         parts.append(f"{cell.train_size:,} training examples")
     return ", ".join(parts) or "clean labels, all data"

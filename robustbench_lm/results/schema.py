@@ -58,6 +58,15 @@ DIRECTION = {
     "verification_accuracy": 1,
     "verification_auc": 1,
 }
+#: Every metric that a study records without the registry. No registered metric may have one of these names.
+RECORDED = {
+    *DIRECTION,
+    "median_margin_estimate",
+    "median_margin_lower",
+    "layer_margin",
+    "normalised_layer_margin",
+}
+RECORDED |= {"realised_noise", "train_seconds", "train_steps", "peak_memory_mb"}
 
 TEXT_COLUMNS = {"dataset", "model", "method", "metric", "attack", "norm", "status", "noise_type", "layer"}
 TEXT_COLUMNS |= {"warnings", "baseline", "verdict", "note", "settings", "name", "content"}
@@ -204,6 +213,8 @@ class Manifest(BaseModel):
     models: dict[str, str] = {}
     #: The registered metrics that get a verdict in this run, as in `DIRECTION`.
     directions: dict[str, int] = {}
+    #: By method, what a reader must know to compare it fairly. Each continues a sentence that starts with its name.
+    remarks: dict[str, list[str]] = {}
 
 
 def first_columns(name: str) -> list[str]:

@@ -146,7 +146,7 @@ def _doubt(indexed: _ByMetric, row: Row, verdict: stats.Verdict) -> str | None:
     if row["seeds"] < 2:
         return "fewer than two paired seeds"
     if math.isnan(row["p"]):
-        return "a margin is infinite"
+        return "a margin is infinite" if row["metric"] in DIRECTION else "a value is not finite"
     if verdict == "inconclusive":
         return None
     winner = row if verdict == "better" else row | {"method": row["baseline"]}

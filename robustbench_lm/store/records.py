@@ -41,12 +41,16 @@ class Record:
 
 
 def _plain(value: Any) -> Any:
-    """Convert a value for a key. A dataclass field with `compare=False`, such as a path, stays out."""
+    """Convert a value for a key. A dataclass field with `compare=False`, such as a path, stays out.
+
+    A dataclass whose keys must stay those of an earlier release says what goes in, with a method `key_fields`.
+    """
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if is_dataclass(value) and not isinstance(value, type):
         parts = ((part, getattr(value, part.name)) for part in fields(value) if part.compare)
-        return {part.name: held for part, held in parts if not (part.metadata and held == part.default)}
+        keyed = {part.name: held for part, held in parts if not (part.metadata and held == part.default)}
+        return value.key_fields(keyed) if hasattr(value, "key_fields") else keyed
     if isinstance(value, np.ndarray):
         return [value.dtype.str, value.shape, hashlib.sha256(np.ascontiguousarray(value).data).hexdigest()]
     if isinstance(value, set | frozenset):

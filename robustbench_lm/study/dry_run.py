@@ -8,8 +8,8 @@ from robustbench_lm.config import load_config
 from robustbench_lm.engines import Shard
 from robustbench_lm.store import DEFAULT_STORE, Store
 from robustbench_lm.study.plan import make_plan
+from robustbench_lm.study.preflight import preflight
 from robustbench_lm.study.run import ConfigSource, distinct, is_settled, is_trained, trainings_of, trials_of
-from robustbench_lm.study.train import preflight
 
 _DRY_RUN_PREFLIGHTS = 20
 

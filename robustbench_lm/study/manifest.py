@@ -49,10 +49,13 @@ def study_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Sto
             config.evaluate.suite, plan.protocol, measured, transfer=config.evaluate.transfer
         ),
         models={method: content_key(found) for method, found in weights.items()},
+        directions=plan.directions,
+        remarks=_remarks(trials, store),
         versions=versions(),
         device="; ".join(sorted(filter(None, devices))) or "unknown",
         notes=[
             *plan.notes,
+            *_older_notes(trials, store),
             *_transfer_notes(plan, store),
             *_selection_notes(plan),
             *_memory_notes(trials, store),
@@ -81,6 +84,8 @@ def _resolved(plan: Plan) -> dict[str, Any]:
         "methods": methods,
         "validation": plan.selection and plan.selection.split,
     }
+    resolved["regimes"] |= resolved["regimes"].pop("registered")
+    resolved["evaluate"]["metrics"] = choices("metric", config.evaluate.metrics)
     resolved["tuning"]["tune"] = {}  # each method now carries its whole grid
     resolved |= {"dataset": choices("dataset", config.dataset), "model": choices("model", config.model)}
     return to_jsonable_python(resolved, fallback=_shown)
@@ -89,6 +94,27 @@ def _resolved(plan: Plan) -> dict[str, Any]:
 def _shown(value: object) -> str:
     """Write a setting that JSON cannot hold, with a digest since its text may leave some of it out."""
     return f"{type(value).__name__} {content_key(value)[:12]}"
+
+
+def _remarks(trials: Sequence[Trial], store: Store) -> dict[str, list[str]]:
+    """What sets each method apart from the rest, or looks like a mistake in it."""
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for trial in trials:
+        own, trained = trial.labels.get("architecture"), store.metadata("trainings", trial.training.key) or {}
+        for remark in [f"trains its own model, {own}"] * bool(own) + trained.get("remarks", []):
+            found[trial.labels["method"]][remark] = None
+    return {method: list(remarks) for method, remarks in found.items()}
+
+
+def _older_notes(trials: Sequence[Trial], store: Store) -> Iterator[str]:
+    found = (store.metadata("trainings", trial.training.key) or {} for trial in trials)
+    older = sum("figures" in trained and not trained.get("has_mean_margins") for trained in found)
+    if older:
+        yield (
+            f"{older} of {len(trials)} trials reuse a training that an earlier release stored. It recorded no mean "
+            "margins and no memorisation, so they have no rows in training_examples.csv.gz and no wrong_label_auc. "
+            "To train them again, give a new --store."
+        )
 
 
 def _transfer_notes(plan: Plan, store: Store) -> Iterator[str]:

@@ -15,18 +15,22 @@ from robustbench_lm.errors import BenchError, EvaluationError, InputError
 from robustbench_lm.evaluation import Protocol, Results, Transfer, measure_model, measures
 from robustbench_lm.evaluation.context import eval_mode, with_smaller_batches
 from robustbench_lm.evaluation.measures import accuracy, layer_margins
+from robustbench_lm.evaluation.metrics import Metrics
 from robustbench_lm.models import head_of
+from robustbench_lm.models.layers import uses_head
 from robustbench_lm.results.schema import Row, metric_row
 from robustbench_lm.seeds import seeded
 from robustbench_lm.stats import quantile
 from robustbench_lm.store import Record, Store
 from robustbench_lm.study.specs import Measurement, Training, Trial
-from robustbench_lm.study.train import trained_model
+from robustbench_lm.study.train import EXAMPLES, trained_model
 
 # The latest source of transferred examples, which remembers them for the trials that follow.
 _transfers: dict[tuple[str, torch.device], Transfer] = {}
 #: How many adversarial examples are kept for the gallery.
 GALLERY = 12
+#: An evaluation repeats these entries of its training's metadata, and is out of date if they have changed.
+OF_TRAINING = ("weights", "has_mean_margins")
 
 
 def measure_job(trial: Trial, store: Store, device: torch.device) -> None:
@@ -39,7 +43,7 @@ def measure_job(trial: Trial, store: Store, device: torch.device) -> None:
             raise
         record = Record({"failure": str(error)})
     # A training that is redone on a GPU gives other weights under the same key, and this shows it.
-    metadata = {**record.metadata, "weights": trained.metadata.get("weights")}
+    metadata = {**record.metadata, **{name: trained.metadata.get(name) for name in OF_TRAINING}}
     store.put("evaluations", trial.key, Record(metadata, record.arrays))
 
 
@@ -62,6 +66,10 @@ def _measure_trial(trial: Trial, trained: Record, store: Store, device: torch.de
         if checkpoint != training.checkpoint:
             value = _accuracy(trained_model(training, trained, checkpoint, device), test, wanted)
         rows.append(metric_row(f"{checkpoint}_accuracy", value, n=len(test)))
+    metrics = Metrics(model, test, trained.under(EXAMPLES))
+    for name, spec in wanted.metrics:
+        if found := metrics.compute(spec):
+            rest.append(metric_row(name, found[0], n=found[1]))
     return Record(record.metadata | {"figures": rows + rest}, record.arrays)
 
 
@@ -151,6 +159,10 @@ def _feature_rows(
     rows = []
     if "features" in wanted.measures:
         measured = measures.geometry(vectors, sample.y, head_of(model).weight)
+        if not uses_head(
+            model, sample.inputs(slice(2)).to(device)
+        ):  # a loss has put its own in that one's place
+            del measured["angular_margin"]
         rows += [metric_row(metric, value, n=len(sample)) for metric, value in measured.items()]
         record.arrays["samples/features"] = measures.principal_plane(vectors).numpy()
         record.arrays["samples/feature_labels"] = sample.y.numpy()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from robustbench_lm.config import Config, Method, TrainSettings, validate, with_value
+from robustbench_lm.config import Choice, Config, Method, TrainSettings, validate, with_value
 from robustbench_lm.errors import InputError, located
 from robustbench_lm.registry import Spec, component
 
@@ -19,10 +19,14 @@ Grid = Mapping[str, tuple[Any, ...]]
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to train a method. `point` is its place in the tuning grids, tried on `repeats` seeds."""
+    """One way to train a method. `point` is its place in the tuning grids, tried on `repeats` seeds.
+
+    `model` is the method's own, if it names one.
+    """
 
     loss: Spec
     train: TrainSettings
+    model: Spec | None
     point: dict[str, Any]
     repeats: int
 
@@ -94,8 +98,9 @@ def expand_methods(config: Config) -> dict[str, ExpandedMethod]:
                 ]
                 # A key that every grid sets may have no default.
                 common = {key: value for key, value in points[0].items() if all(key in g for g in grids)}
-                loss, train = _resolve(config, name, method, swept | common)
+                loss, train, model = _resolve(config, name, method, swept | common)
                 settings = {"loss": loss.name, **loss.settings, "train": train.model_dump()}
+                settings |= {"model": {"name": model.name, **model.settings}} if model else {}
                 methods[title] = ExpandedMethod(candidates, grids, method.regimes, settings)
     return methods
 
@@ -104,7 +109,9 @@ def _show(value: Any) -> str:
     return "+".join(map(_show, value)) if isinstance(value, list) else str(value)
 
 
-def _resolve(config: Config, name: str, method: Method, values: dict[str, Any]) -> tuple[Spec, TrainSettings]:
+def _resolve(
+    config: Config, name: str, method: Method, values: dict[str, Any]
+) -> tuple[Spec, TrainSettings, Spec | None]:
     train = config.train.model_dump() | method.train
     own = {*method.train, *(key.removeprefix("train.") for key in values if key.startswith("train."))}
     if "epochs" in own and "steps" not in own:
@@ -118,4 +125,11 @@ def _resolve(config: Config, name: str, method: Method, values: dict[str, Any]) 
         raise InputError("train.epochs is swept or tuned, but has no effect beside this method's train.steps")
     with located("loss"):
         loss = component("loss", given.pop("loss", method.loss or name))
-    return loss.resolve(given), settings
+    model = None
+    if "model" not in loss.schema.model_fields and (
+        named := given.pop("model", None)
+    ):  # else the loss's setting
+        with located("model"):
+            choice = validate(Choice, named)
+            model = component("model", choice.name).resolve(choice.settings)
+    return loss.resolve(given), settings, model

@@ -1,7 +1,7 @@
 """Check a config against the registry and the data, and list its work."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,12 +17,13 @@ from robustbench_lm.config import (
     ValidationSettings,
 )
 from robustbench_lm.data import load_dataset
-from robustbench_lm.errors import located
+from robustbench_lm.errors import InputError, located
 from robustbench_lm.evaluation import Protocol
+from robustbench_lm.evaluation.metrics import ALWAYS
 from robustbench_lm.models.classifier import Origin
 from robustbench_lm.plugins import load_plugins
 from robustbench_lm.registry import Kind, Spec, component
-from robustbench_lm.results.schema import DatasetMetadata
+from robustbench_lm.results.schema import RECORDED, DatasetMetadata
 from robustbench_lm.study.cells import Cells, Group
 from robustbench_lm.study.data_description import dataset_metadata, identities, table_metadata
 from robustbench_lm.study.methods import (
@@ -54,6 +55,10 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     #: By data set, where that is a user's file, the names and digests of the attacked examples.
     identities: dict[str, pd.DataFrame] = field(default_factory=dict)
+    #: By data set, where in a user's files each training example is.
+    train_places: dict[str, Callable[[int], str] | None] = field(default_factory=dict)
+    #: The registered metrics that get a verdict, with +1 where more is better.
+    directions: dict[str, int] = field(default_factory=dict)
 
     @property
     def config(self) -> Config:
@@ -90,7 +95,11 @@ def make_plan(loaded: LoadedConfig) -> Plan:
                 certify=wanted.certify,
                 exact_seconds=wanted.exact_seconds,
             )
-        plan = Plan(loaded, plugins, methods, protocol, _selection(config, protocol), {}, [])
+        with located("evaluate.metrics"):
+            metrics, directions = _metrics(config)
+        plan = Plan(
+            loaded, plugins, methods, protocol, _selection(config, protocol), {}, [], directions=directions
+        )
         for name, spec in sources.items():
             dataset = load_dataset(spec)
             if not plan.datasets:
@@ -105,9 +114,11 @@ def make_plan(loaded: LoadedConfig) -> Plan:
                 plan.datasets[name].table = table_metadata(dataset.source, dataset.scale, dataset.constraints)
                 plan.identities[name] = identities(dataset.test, index, dataset.source)
             plan.origins[name] = Origin(dataset.train.fingerprint, dataset.scale)
+            plan.train_places[name] = dataset.train_place
             plan.notes.extend(f"{name}: {note}" for note in (*dataset.notes, *cells.notes))
             for title, model in models.items():
-                plan.groups.extend(cells.groups({"dataset": name, "model": title}, model, methods, protocol))
+                labels = {"dataset": name, "model": title}
+                plan.groups.extend(cells.groups(labels, model, methods, protocol, metrics))
     plan.notes.extend(_notes(config, plan.groups))
     return plan
 
@@ -123,6 +134,18 @@ def _notes(config: Config, groups: list[Group]) -> Iterator[str]:
     for method, keys in trainings.items():
         if (first := names.setdefault(tuple(keys), method)) != method:
             yield f"The methods {first} and {method} train the very same models."
+
+
+def _metrics(config: Config) -> tuple[dict[str, Spec], dict[str, int]]:
+    """The registered metrics to measure, and the directions of those that the study is about."""
+    listed = _named("metric", config.evaluate.metrics, Path())
+    if taken := sorted(RECORDED & listed.keys()):
+        raise InputError(f"{taken[0]} is the name of one of the study's own metrics; choose another")
+    always = {name: component("metric", name).resolve({}) for name in ALWAYS}
+    if config.regimes.imbalance:
+        listed.setdefault("balanced_accuracy", always["balanced_accuracy"])
+    directions = {name: component("metric", spec.name).direction for name, spec in listed.items()}
+    return always | listed, {name: direction for name, direction in directions.items() if direction}
 
 
 def _named(kind: Kind, choices: tuple[Choice, ...], folder: Path) -> dict[str, Spec]:

@@ -11,6 +11,7 @@ import pandas as pd
 from robustbench_lm.errors import InputError, describe, foreign_traceback
 from robustbench_lm.models.checkpoint import save_checkpoint
 from robustbench_lm.report import write_report
+from robustbench_lm.report.escaping import one_line
 from robustbench_lm.results.files import (
     TRACEBACKS,
     TRACEBACKS_HEADING,
@@ -27,6 +28,7 @@ from robustbench_lm.results.schema import Manifest, Row, table
 from robustbench_lm.store import Record, Store, content_key, write_atomically
 from robustbench_lm.study.plan import Plan
 from robustbench_lm.study.specs import Trial
+from robustbench_lm.study.train import EXAMPLES, remodelling_of
 from robustbench_lm.threat import NORMS
 
 REPORTS = Path("reports")
@@ -122,6 +124,19 @@ def publish(
     return replace(run, folder=folder)
 
 
+def training_examples(
+    plan: Plan, trials: Sequence[Trial], store: Store
+) -> Iterator[tuple[Row, pd.DataFrame]]:
+    """Yield the labels and the training examples of each trial that recorded them."""
+    for trial in trials:
+        record = store.get("trainings", trial.training.key)
+        if record and (columns := record.under(EXAMPLES)):
+            rows = pd.DataFrame(columns)
+            if place := plan.train_places[trial.labels["dataset"]]:
+                rows["source"] = [one_line(place(row)) for row in rows["index"].tolist()]
+            yield trial.labels, rows
+
+
 def save_checkpoints(plan: Plan, trials: Sequence[Trial], store: Store, previous: Path, folder: Path) -> None:
     """Write a file per trained model into `folder`. One that `previous` holds unchanged is linked, not written."""
     earlier, index = read_index(previous), {}
@@ -139,9 +154,8 @@ def save_checkpoints(plan: Plan, trials: Sequence[Trial], store: Store, previous
         if not (folder / name).exists():
             if not (record := store.get("trainings", training.key)):
                 continue
-            weights = record.under(f"{training.checkpoint}/")
-            save_checkpoint(
-                folder / name, training.model, training.data.input_shape, classes, weights, origin
-            )
+            weights, shape = record.under(f"{training.checkpoint}/"), training.data.input_shape
+            changed = remodelling_of(training, record)
+            save_checkpoint(folder / name, training.model, shape, classes, weights, origin, changed)
         index[name] = {"source": source, "stamp": stamp(folder / name)}
     write_index(folder, index)

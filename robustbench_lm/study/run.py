@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,14 +18,23 @@ from robustbench_lm.errors import InputError
 from robustbench_lm.report.escaping import one_line
 from robustbench_lm.results.folder import Run
 from robustbench_lm.results.schema import Row
+from robustbench_lm.results.tables import pack_training_examples
 from robustbench_lm.store import DEFAULT_STORE, Record, Store
 from robustbench_lm.study.manifest import command_line, study_manifest
-from robustbench_lm.study.measure import measure_job
+from robustbench_lm.study.measure import OF_TRAINING, measure_job
 from robustbench_lm.study.plan import Plan, make_plan
+from robustbench_lm.study.preflight import preflight
 from robustbench_lm.study.progress import progress_bars
-from robustbench_lm.study.publish import Collector, attempting, destination, publish, save_checkpoints
+from robustbench_lm.study.publish import (
+    Collector,
+    attempting,
+    destination,
+    publish,
+    save_checkpoints,
+    training_examples,
+)
 from robustbench_lm.study.specs import Training, Trial
-from robustbench_lm.study.train import parameter_count, preflight, train_job
+from robustbench_lm.study.train import parameter_count, train_job
 from robustbench_lm.study.tuning import choose, tuning_rows
 
 #: Several workers share a GPU if no model has more weights, and no training batch more values, than these.
@@ -147,7 +156,8 @@ class _Invocation:
         tuning = [row for group in plan.groups for row in tuning_rows(group, store)]
         models = partial(save_checkpoints, plan, trials, store, self.folder / "checkpoints")
         tracebacks = list(dict.fromkeys(found.traceback for found in self.errors.values() if found.traceback))
-        collected = self._collect(trials).run(manifest, tuning)
+        examples = pack_training_examples(training_examples(plan, trials, store))
+        collected = replace(self._collect(trials).run(manifest, tuning), packed_training_examples=examples)
         return publish(collected, self.folder, checkpoints=models, tracebacks=tracebacks)
 
     def _collect(self, trials: list[Trial]) -> Collector:
@@ -198,7 +208,9 @@ def is_settled(trial: Trial, store: Store) -> bool:
     if trained is None or "failure" in trained:
         return trained is not None
     measured = store.metadata("evaluations", trial.key)
-    return measured is not None and measured.get("weights") in (None, trained.get("weights"))
+    if measured is None or measured.get("weights") is None:
+        return measured is not None
+    return all(measured.get(name) == trained.get(name) for name in OF_TRAINING)
 
 
 def training_jobs(trainings: Iterable[Training], store: Store, save_every: float) -> list[Job]:
@@ -217,6 +229,8 @@ def evaluation_jobs(trials: Iterable[Trial], store: Store) -> list[Job]:
 def _setup(plan: Plan) -> Setup:
     specs = [entry.spec for entry in plan.protocol.suite.entries]
     specs += [spec for g in plan.groups for t in g.trainings for spec in (t.data.spec, t.model, t.loss)]
+    specs += [t.regime.spec for g in plan.groups for t in g.trainings if t.regime.spec]
+    specs += [spec for g in plan.groups for _, spec in g.measurement.metrics]
     return Setup.capture(plan.plugins, specs)
 
 
@@ -224,5 +238,5 @@ def _is_small(plan: Plan) -> bool:
     trainings = [training for group in plan.groups for training in group.trainings]
     if any(t.settings.batch_size * math.prod(t.data.input_shape) > _SMALL_BATCH for t in trainings):
         return False
-    nets = {(g.labels["dataset"], g.labels["model"]): g.trainings[0] for g in plan.groups}
+    nets = {(id(training.data), id(training.model)): training for training in trainings}
     return all(parameter_count(training) <= _SMALL_MODEL for training in nets.values())

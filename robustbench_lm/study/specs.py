@@ -13,6 +13,7 @@ from robustbench_lm.errors import BenchError
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.registry import Spec
 from robustbench_lm.store import as_keyed, content_key
+from robustbench_lm.store.records import KEYED_IF_SET
 
 # Raise one of these when a change to the training loop, or to a measure, can change a result.
 TRAINING_VERSION = 1
@@ -113,6 +114,8 @@ class Measurement:
     gaussian_noise: tuple[float, ...]
     pairs: PairsSource | None
     version: int = MEASUREMENT_VERSION
+    #: The registered metrics, each with its name in the tables.
+    metrics: tuple[tuple[str, Spec], ...] = field(default=(), metadata=KEYED_IF_SET)
 
     @cached_property
     def key(self) -> str:

@@ -1,7 +1,9 @@
 """Train one model and store it."""
 
+import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -11,18 +13,21 @@ from torch import nn
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.data import Split, TrainingSet, training_set
 from robustbench_lm.engines.devices import device_name
-from robustbench_lm.errors import EvaluationError, InputError, TrainingError, located
+from robustbench_lm.errors import EvaluationError, TrainingError
 from robustbench_lm.evaluation import measure_model
 from robustbench_lm.evaluation.measures import accuracy, predict
-from robustbench_lm.models import Classifier, build_classifier
-from robustbench_lm.models.checkpoint import restore
+from robustbench_lm.models import build_classifier
+from robustbench_lm.models.checkpoint import Remodelling, restore
+from robustbench_lm.models.loss_hooks import LabelCounts
 from robustbench_lm.results.schema import metric_row
 from robustbench_lm.seeds import seeded
 from robustbench_lm.stats import quantile
 from robustbench_lm.store import Record, Store, content_key
-from robustbench_lm.study.plan import Plan
+from robustbench_lm.study.rebuilding import find_remodelling
 from robustbench_lm.study.specs import Selection, Training
 from robustbench_lm.training import Saver, Trainer, peak_memory
+from robustbench_lm.training.loss_state import NotRestorableError
+from robustbench_lm.training.probe import Usage, probe
 
 # How many examples set the normalisation, feed the training curve, and are attacked for a validation score.
 _NORMALISATION_SAMPLE = 2000
@@ -30,6 +35,9 @@ _CURVE_SAMPLE = 256
 _ATTACKED_SAMPLE = 400
 #: Large images get a smaller sample, which would otherwise take gigabytes.
 _NORMALISATION_VALUES = 2**23
+#: In a training's record, the start of the names of the arrays that have a value for each training example.
+EXAMPLES = "training_examples/"
+_log = logging.getLogger(__name__)
 
 
 def train_job(
@@ -38,9 +46,17 @@ def train_job(
     """Train one model and store it. A divergence is stored too, since running again would only repeat it."""
     saver = Saver(partial(store.put, "unfinished", training.key), save_every)
     history: list[dict[str, Any]] = []
-    try:
+
+    def attempt(saved: Record | None) -> Record:
         with seeded(training.seed, "scoring", device=device):
-            record = _train(training, device, saver, store.get("unfinished", training.key), history)
+            return _train(training, device, saver, saved, history)
+
+    try:
+        try:
+            record = attempt(store.get("unfinished", training.key))
+        except NotRestorableError as error:
+            _log.warning("Warning: a training with %s starts over, since %s.", training.loss.name, error)
+            record = attempt(None)
     except (TrainingError, EvaluationError) as error:
         if error.__cause__:  # a device or an attack that failed may not fail next time
             raise
@@ -51,61 +67,24 @@ def train_job(
     store.discard("unfinished", training.key)
 
 
-def preflight(plan: Plan, missing: Iterable[Training], *, limit: int | None = None) -> None:
-    """Take one tiny step for each kind of training in `missing`, to find mistakes before hours are spent."""
-    wanted = {_kind(t) for t in {_family(t): t for t in missing}.values()}
-    found: dict[str, tuple[str, Training]] = {}
-    for group in plan.groups if wanted else ():
-        for training in group.trainings:
-            if (kind := _kind(training)) in wanted:
-                found.setdefault(kind, (group.labels["method"], training))
-    for method, training in list(found.values())[:limit]:
-        with located(f"{plan.loaded.origin}: methods.{method}"):
-            _try_one_step(training)
-
-
-def _family(training: Training) -> tuple[int, ...]:
-    """Identify the seeds of one candidate, far more cheaply than by a key."""
-    return id(training.data), id(training.model), id(training.loss), id(training.settings)
-
-
-def _kind(training: Training) -> str:
-    """Key a training without its real-valued settings: the schema has checked those, and a sweep has hundreds."""
-    loss, settings = training.loss, training.settings
-    named = {name: value for name, value in loss.settings.items() if not isinstance(value, float)}
-    return content_key(
-        training.data, training.model, loss.name, named, settings.augment, settings.dropout > 0
-    )
-
-
-def _try_one_step(training: Training) -> None:
-    """Take one tiny step, so that a wrong layer name or model shape is an error before any training starts."""
-    full = training.data.load().train
-    try:
-        with seeded(0, "preflight"):
-            trainer = _trainer(training, full.take(full.sample(2)), torch.device("cpu"))
-            with trainer.training_mode():
-                trainer.gradients(torch.arange(2), 0.0)
-    except InputError:
-        raise
-    except (Exception, SystemExit):  # any other fault is for the trial itself to meet and record
-        return
-
-
 def parameter_count(training: Training) -> int:
     with seeded(0, "weights that are only counted"):
         model = build_classifier(training.model, training.data.input_shape, training.data.classes)
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def trained_model(training: Training, record: Record, checkpoint: str, device: torch.device) -> Classifier:
-    data = training.data
-    return _placed(
-        restore(training.model, data.input_shape, data.classes, record.under(f"{checkpoint}/")), device
-    )
+def remodelling_of(training: Training, record: Record) -> Remodelling | None:
+    labels = record.metadata.get("remodelled_with")
+    return Remodelling(training.loss, LabelCounts(**labels)) if labels else None
 
 
-def _placed(model: Classifier, device: torch.device) -> Classifier:
+def trained_model(training: Training, record: Record, checkpoint: str, device: torch.device) -> nn.Module:
+    data, weights = training.data, record.under(f"{checkpoint}/")
+    model = restore(training.model, data.input_shape, data.classes, weights, remodelling_of(training, record))
+    return _placed(model, device)
+
+
+def _placed(model: nn.Module, device: torch.device) -> nn.Module:
     """Move the model to the device. Built-in models go channels last, which pools several times faster."""
     model.to(device)
     if all(type(module).__module__.startswith(("torch.", "robustbench_lm.")) for module in model.modules()):
@@ -113,14 +92,29 @@ def _placed(model: Classifier, device: torch.device) -> Classifier:
     return model
 
 
-def _trainer(training: Training, train: Split, device: torch.device) -> Trainer:
-    with seeded(training.seed, "initialisation"):
-        model = build_classifier(training.model, train.input_shape, training.data.classes)
+def make_trainer(
+    training: Training,
+    train: Split,
+    device: torch.device,
+    labels: LabelCounts | None = None,
+    usage: Usage | None = None,
+) -> Trainer:
+    classes, settings, seed = training.data.classes, training.settings, training.seed
+    with seeded(seed, "initialisation"):
+        model = build_classifier(training.model, train.input_shape, classes)
     count = min(_NORMALISATION_SAMPLE, max(16, _NORMALISATION_VALUES // math.prod(train.input_shape)))
     model.fit_normalisation(train.inputs(train.sample(count)))
-    with seeded(training.seed, "loss", device=device):  # its factory and its `prepare` may draw numbers
-        loss = training.loss.build()
-        return Trainer(_placed(model, device), loss, train.to(device), training.settings, training.seed)
+    with seeded(seed, "loss", device=device):  # its factory and its `prepare` may draw numbers
+        loss, labels = training.loss.build(), labels or LabelCounts.of(train.y, classes)
+        return Trainer(
+            _placed(model, device), loss, train.to(device), settings, seed, labels=labels, usage=usage
+        )
+
+
+def _usage(training: Training, train: Split, device: torch.device) -> Usage:
+    trainer = make_trainer(training, train.take(train.sample(2)), device)
+    with seeded(0, "probe", device=device):
+        return probe(trainer.model, trainer.hooks, trainer.data.inputs(), trainer.data.y)
 
 
 def _train(
@@ -131,36 +125,28 @@ def _train(
     history: list[dict[str, Any]],
 ) -> Record:
     selection, data = training.selection, training.data
-    given = training_set(
-        data.load().train,
-        data.classes,
-        training.regime,
-        selection.split if selection else None,
-        training.seed,
-    )
-    batch_size = default_batch_size(data.input_shape)
-    trainer = _trainer(training, given.train, device)
+    split = selection.split if selection else None
+    given = training_set(data.load().train, data.classes, training.regime, split, training.seed)
+    batch_size, wrong = default_batch_size(data.input_shape), given.train.y != given.true_labels
+    labels = LabelCounts.of(given.train.y, data.classes, int(wrong.sum()) / len(wrong))
+    usage = _usage(training, given.train, device)
+    trainer = make_trainer(training, given.train, device, labels, usage)
     score = watch = None
     if selection and given.validation:
         score = _scorer(selection, given.validation, batch_size)
         # An attack after every interval is worth its time only if it picks the checkpoint that is evaluated.
         plain = partial(accuracy, data=given.validation, batch_size=batch_size)
         watch = score if training.checkpoint == "selected" else plain
+    curves = _curves(given, batch_size)
     trained = trainer.run(
-        training.steps,
-        accuracy=partial(
-            accuracy, data=given.train.take(given.train.sample(_CURVE_SAMPLE)), batch_size=batch_size
-        ),
-        validate=watch,
-        saver=saver,
-        saved=saved,
-        history=history,
+        training.steps, accuracy=curves, validate=watch, saver=saver, saved=saved, history=history
     )
+    remodelling = find_remodelling(training, trained.model, trainer.hooks, labels, given.train)
     checkpoints = {"last": trained.last, "selected": trained.selected}
-    trainer.model.load_state_dict(checkpoints[training.checkpoint])
-    validation_score = score(trainer.model) if score else None
+    trained.model.load_state_dict(checkpoints[training.checkpoint])
+    validation_score = score(trained.model) if score else None
     rows = [
-        *_fit(trainer.model, given, batch_size),
+        *_fit(trained.model, given, batch_size),
         metric_row("train_seconds", trained.seconds),
         metric_row("train_steps", training.steps),
         metric_row("peak_memory_mb", _step_memory(trainer)),
@@ -168,8 +154,45 @@ def _train(
     arrays = {
         f"{kind}/{name}": w.numpy() for kind, weights in checkpoints.items() for name, w in weights.items()
     }
-    metadata = {"figures": rows, "history": trained.history, "validation_score": validation_score}
-    return Record(metadata | {"weights": content_key(arrays)}, arrays)
+    told = trainer.hooks.asks_for("noise_rate") and training.loss.settings.get("noise_rate") is None
+    metadata = {
+        "figures": rows,
+        "history": trained.history,
+        "validation_score": validation_score,
+        "weights": content_key(arrays),
+        "remodelled_with": remodelling and asdict(labels),
+        "remarks": [*usage.remarks, *["is told the true noise rate of each cell"] * told],
+    }
+    if trained.mean_margins is not None:
+        columns = {"index": given.index, "label": given.true_labels, "given_label": given.train.y}
+        arrays |= {
+            EXAMPLES + name: c.numpy()
+            for name, c in (columns | {"mean_margin": trained.mean_margins}).items()
+        }
+        metadata["has_mean_margins"] = True
+    return Record(metadata, arrays)
+
+
+def _curves(given: TrainingSet, batch_size: int) -> Callable[[nn.Module], dict[str, float]]:
+    """Make the function that scores the training examples for the history, on a fixed sample of them."""
+    order = given.train.sample(None)
+    wrong = (given.train.y != given.true_labels)[order]
+    # The sample gets more of the rightly or the wrongly labelled examples, if it has too few.
+    rank = wrong.cumsum(0).where(wrong, (~wrong).cumsum(0))
+    chosen = (torch.arange(len(order)) < _CURVE_SAMPLE) | (rank <= _CURVE_SAMPLE // 2)
+    sample, true, wrong = given.train.take(order[chosen]), given.true_labels[order[chosen]], wrong[chosen]
+
+    def curves(model: nn.Module) -> dict[str, float]:
+        predicted = predict(model, sample, batch_size)
+        hits = {
+            "train_accuracy": (predicted == sample.y)[:_CURVE_SAMPLE],
+            "right_label_accuracy": (predicted == sample.y)[~wrong],
+            "wrong_label_accuracy": (predicted == sample.y)[wrong],
+            "wrong_label_corrected": (predicted == true)[wrong],
+        }
+        return {name: int(found.sum()) / len(found) for name, found in hits.items() if len(found)}
+
+    return curves
 
 
 def _scorer(selection: Selection, data: Split, batch_size: int) -> Callable[[nn.Module], float]:

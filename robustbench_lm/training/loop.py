@@ -2,32 +2,35 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split
-from robustbench_lm.errors import InputError, TrainingError
-from robustbench_lm.losses import Loss
-from robustbench_lm.models import head_of, mode
+from robustbench_lm.errors import TrainingError
+from robustbench_lm.models import Classifier, mode
+from robustbench_lm.models.loss_hooks import LabelCounts, LossHooks, one_per_example
 from robustbench_lm.seeds import generator, seeded
 from robustbench_lm.store import Record
-from robustbench_lm.training import state
+from robustbench_lm.training import loss_state, state
+from robustbench_lm.training.finishing import finished_copy, tolerating_unfinished
+from robustbench_lm.training.margins import MeanMargins
 from robustbench_lm.training.precision import arithmetic
-from robustbench_lm.training.recipe import augment, lr_factor, make_optimizer
+from robustbench_lm.training.probe import Usage
+from robustbench_lm.training.recipe import augment, feature_dropout, lr_factor, make_optimizer
 from robustbench_lm.training.state import Saver, TrainState
 
 #: A training is cut into this many equal intervals. The loss is checked and the model scored after each.
 INTERVALS = 20
 _STAGED = 1000
+Weights = dict[str, Tensor]
 
 
 def step_count(settings: TrainSettings, full_size: int, *, subset: bool) -> int:
@@ -39,49 +42,75 @@ def step_count(settings: TrainSettings, full_size: int, *, subset: bool) -> int:
 
 @dataclass(frozen=True)
 class Trained:
-    """The weights at the end and at the best validation score, and a row of history per interval."""
+    """The finished model, its weights at the end and at the best validation score, and a row per interval."""
 
-    last: dict[str, Tensor]
-    selected: dict[str, Tensor]
+    model: nn.Module
+    last: Weights
+    selected: Weights
     history: list[dict[str, Any]]
     seconds: float
+    mean_margins: Tensor | None
 
 
 class Trainer:
-    """Trains `model` in place on `data`, which is on the model's device."""
+    """Trains `model` in place on `data`, which is on the model's device, and with it the weights of `loss`.
 
-    def __init__(self, model: nn.Module, loss: Loss, data: Split, settings: TrainSettings, seed: int) -> None:
+    `labels` is what the loss may be told about the data. Given the loss's `usage`, margins are recorded.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Any,
+        data: Split,
+        settings: TrainSettings,
+        seed: int,
+        *,
+        labels: LabelCounts | None = None,
+        usage: Usage | None = None,
+    ) -> None:
         self.model, self.loss, self.data, self.settings, self.seed = model, loss, data, settings, seed
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.batch_size, self.device = min(settings.batch_size, len(data)), data.y.device
-        if isinstance(loss, nn.Module):
-            loss.to(self.device)
-        if prepare := getattr(loss, "prepare", None):
-            prepare(model)
+        self.hooks, self.needs_finish = LossHooks(loss), bool(usage and usage.needs_finish)
+        loss_state.move(loss, self.device)
+        self.hooks.prepare(model, labels or LabelCounts.of(data.y))
+        loss_state.move(loss, self.device)
+        own = [weight for weight in model.to(self.device).parameters() if weight.requires_grad]
+        self.parameters = list(dict.fromkeys([*own, *self.hooks.parameters()]))
+        self.tap = usage.tap(model) if usage else None
+        self.margins = MeanMargins(data, self.tap) if usage else None
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
         return make_optimizer(self.parameters, self.settings)
 
+    def values(self, rows: Tensor, progress: float) -> Tensor:
+        """The loss of each of those rows."""
+        x, y = augment(self.data.inputs(rows), self.settings.augment), self.data.y[rows]
+        if self.tap:
+            self.tap.expect(x)
+        keywords = self.hooks.forward.named(progress=progress, index=rows)
+        return one_per_example(self.loss(self.model, x, y, **keywords), y)
+
     def gradients(self, rows: Tensor, progress: float) -> Tensor:
         """Put the gradient of the mean loss on those rows into the weights' `grad`, and return that loss."""
-        x = augment(self.data.inputs(rows), self.settings.augment)
-        values = self.loss(self.model, x, self.data.y[rows], progress=progress)
-        if not isinstance(values, Tensor) or values.shape != rows.shape:
-            raise InputError('a loss must return one value per example; use reduction="none"')
-        mean = values.mean()
-        self.model.zero_grad()
+        mean = self.values(rows, progress).mean()
+        for weight in self.parameters:
+            weight.grad = None
         mean.backward(inputs=self.parameters)  # spares the margin losses a second gradient at the input
         return mean.detach()
 
-    def step(self, rows: Tensor, progress: float) -> Tensor:
-        """One update on those rows. Returns the mean loss."""
+    def step(self, rows: Tensor, progress: float, done: float | None = None) -> Tensor:
+        """One update on those rows, which takes the training from `progress` to `done`. Returns the mean loss."""
         settings, loss = self.settings, self.gradients(rows, progress)
+        if self.margins:
+            self.margins.after_step(rows)
         if settings.grad_clip:
             nn.utils.clip_grad_norm_(self.parameters, settings.grad_clip)
         for group in self.optimizer.param_groups:
             group["lr"] = settings.lr * lr_factor(settings.schedule, progress)
         self.optimizer.step()
+        self.hooks.after_step(self.model, progress=done or progress)
         return loss
 
     def batches(self) -> Iterator[Tensor]:
@@ -95,49 +124,59 @@ class Trainer:
         self,
         steps: int,
         *,
-        accuracy: Callable[[nn.Module], float],
+        accuracy: Callable[[nn.Module], float | Mapping[str, float]],
         validate: Callable[[nn.Module], float] | None = None,
         saver: Saver | None = None,
         saved: Record | None = None,
         history: list[dict[str, Any]] | None = None,
     ) -> Trained:
-        """Take `steps` steps. `accuracy` feeds the history, and `validate` selects a checkpoint.
+        """Take `steps` steps. `accuracy` gives the history one number or several, and `validate` selects a checkpoint.
 
         `saved` is a state that a `saver` was given during an earlier attempt at the same training. The
         history is written to the list `history`, so that the caller has it even if the training fails.
         """
         self.optimizer.zero_grad()  # making the first optimiser imports much of torch, which is not training time
         saved = saved if saved and state.is_usable(saved, self.device) else None
-        train_state = (
-            state.restore(saved, self._stateful, self.optimizer, self.device) if saved else TrainState()
-        )
+        train_state = self._start(saved)
         if history is not None:
             history[:], train_state.history = train_state.history, history
         batches = islice(self.batches(), train_state.step, None)
         ends = sorted({math.ceil(steps * interval / INTERVALS) for interval in range(1, INTERVALS + 1)})
+        passes = self.margins.pass_steps(ends, self.batch_size) if self.margins else set()
         for end in ends[len(train_state.history) :]:
             with self.training_mode(), seeded(self.seed, "training", train_state.step, device=self.device):
                 if saved and train_state.losses:
                     state.restore_random(saved, self.device)
                 loss = self._train_until(train_state, batches, end, steps, saver)
-            score = validate(self.model) if validate else None
-            if score is not None and all(
-                score >= interval["validation_score"] for interval in train_state.history
-            ):
-                train_state.selected = self._weights()
-            train_state.history.append(
-                {"step": end, "loss": loss, "train_accuracy": accuracy(self.model), "validation_score": score}
-            )
-        return Trained(self._weights(), train_state.selected, train_state.history, train_state.seconds)
+            row = {"step": end, "loss": loss, "train_accuracy": None, "validation_score": None}
+            observe = partial(self._observe, row, accuracy, with_pass=end in passes)
+            if not self.needs_finish:
+                observe(self.model)
+            if validate or self.needs_finish or end == steps:
+                with tolerating_unfinished(self.hooks, early=end < steps):
+                    finished = finished_copy(self.model, self.hooks, self.seed, self.device)
+                    if self.needs_finish:
+                        observe(finished)
+                    if validate:
+                        row["validation_score"] = train_state.select(finished, validate(finished))
+            train_state.history.append(row)
+        means = self.margins.means(finished) if self.margins else None
+        last = state.weights_of(finished)
+        return Trained(finished, last, train_state.selected, train_state.history, train_state.seconds, means)
 
     @contextmanager
     def training_mode(self) -> Iterator[None]:
-        """Put the model in train mode, with the settings' precision and dropout."""
+        """Put the model in train mode. It gets the settings' precision and dropout, as do the loss's copies of it."""
+        held = self.loss.modules() if isinstance(self.loss, nn.Module) else ()
+        copies = [part for part in held if isinstance(part, Classifier)]
         with ExitStack() as stack:
             stack.enter_context(mode(self.model, training=True))
-            stack.enter_context(arithmetic(self.model, self.settings.precision, self.device))
-            if self.settings.dropout:
-                stack.enter_context(head_of(self.model).register_forward_pre_hook(self._drop_features))
+            for net in dict.fromkeys([self.model, *copies]):
+                if net is self.model or not set(self.parameters).isdisjoint(net.parameters()):
+                    stack.enter_context(arithmetic(net, self.settings.precision, self.device))
+                    stack.enter_context(feature_dropout(net, self.settings.dropout))
+            if self.tap:
+                stack.enter_context(self.tap.attached())
             yield
 
     def staged(self, batches: Iterator[Tensor], count: int) -> Iterator[Tensor]:
@@ -151,12 +190,18 @@ class Trainer:
         """Go on to step `end`. Returns the interval's mean loss."""
         started = time.perf_counter()
         for rows in self.staged(batches, end - train_state.step):
-            train_state.losses.append(self.step(rows, train_state.step / steps))
+            train_state.losses.append(
+                self.step(rows, train_state.step / steps, (train_state.step + 1) / steps)
+            )
             train_state.step += 1
             if saver and saver.due():
                 train_state.losses[-1].item()  # what the device still has to do is training time
                 train_state.seconds += time.perf_counter() - started
-                saver.save(lambda: state.capture(train_state, self._stateful, self.optimizer, self.device))
+                if self.margins:
+                    self.margins.flush()
+                saver.save(
+                    partial(state.capture, train_state, self.model, self.loss, self.optimizer, self.device)
+                )
                 started = time.perf_counter()
         loss, train_state.losses = torch.stack(train_state.losses).mean().item(), []
         finite = torch.stack([parameter.isfinite().all() for parameter in self.parameters]).all()
@@ -166,13 +211,20 @@ class Trainer:
         train_state.seconds += time.perf_counter() - started
         return loss
 
-    @property
-    def _stateful(self) -> dict[str, nn.Module]:
-        """The modules whose state is saved: the model, and the loss if it is one."""
-        return {"model": self.model} | ({"loss": self.loss} if isinstance(self.loss, nn.Module) else {})
+    def _start(self, saved: Record | None) -> TrainState:
+        if not saved:
+            return TrainState(margin_sums=self.margins.sums if self.margins else None)
+        train_state = state.restore(saved, self.model, self.loss, self.optimizer, self.device)
+        if train_state.margin_sums is None:  # the earlier attempt recorded none
+            self.margins = self.tap = None
+        elif self.margins:
+            self.margins.sums = train_state.margin_sums
+        return train_state
 
-    def _drop_features(self, head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return F.dropout(inputs[0], self.settings.dropout, head.training)
-
-    def _weights(self) -> dict[str, Tensor]:
-        return {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
+    def _observe(
+        self, row: dict[str, Any], accuracy: Callable[[nn.Module], Any], model: nn.Module, *, with_pass: bool
+    ) -> None:
+        found = accuracy(model)
+        row |= found if isinstance(found, Mapping) else {"train_accuracy": found}
+        if self.margins and with_pass:
+            self.margins.add_pass(model)

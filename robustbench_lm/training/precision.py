@@ -50,13 +50,15 @@ def _autocasting(module: nn.Module, device: torch.device, *, enabled: bool) -> I
     """
     calls: list[torch.autocast] = []
 
-    def enter(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    def enter(called: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if called is not module:  # a loss's copy of the model, which outlives the block
+            return inputs
         calls.append(torch.autocast(device.type, torch.bfloat16, enabled=enabled))
         calls[-1].__enter__()
         return tuple(map(_widened, inputs))
 
-    def leave(_module: nn.Module, _inputs: Any, output: Any) -> Any:
-        if calls:
+    def leave(called: nn.Module, _inputs: Any, output: Any) -> Any:
+        if calls and called is module:
             calls.pop().__exit__(None, None, None)
         return _widened(output)
 

@@ -1,14 +1,17 @@
-"""Optimisers, learning-rate schedules and augmentation, from the `train` settings."""
+"""Optimisers, learning-rate schedules, dropout and augmentation, from the `train` settings."""
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
 from robustbench_lm.config.schema import Augmentation, TrainSettings
 from robustbench_lm.errors import InputError
+from robustbench_lm.models import head_of
 
 
 def make_optimizer(parameters: Sequence[Tensor], settings: TrainSettings) -> optim.Optimizer:
@@ -33,6 +36,15 @@ def lr_factor(schedule: str, progress: float) -> float:
         case "step":
             return 0.1 ** ((progress >= 0.5) + (progress >= 0.75))
     return 1.0
+
+
+def feature_dropout(model: nn.Module, rate: float) -> AbstractContextManager[Any]:
+    """In the block, drop that share of the head's inputs whenever the model is in train mode."""
+
+    def drop(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return F.dropout(inputs[0], rate, head.training)
+
+    return head_of(model).register_forward_pre_hook(drop) if rate else nullcontext()
 
 
 def augment(x: Tensor, settings: Augmentation) -> Tensor:

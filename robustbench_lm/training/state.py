@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from robustbench_lm.store import Record
+from robustbench_lm.training import loss_state
 
 #: Raise this when the layout below changes. A state of another layout is ignored, and its training starts over.
 LAYOUT = 1
@@ -28,6 +29,18 @@ class TrainState:
     history: list[dict[str, Any]] = field(default_factory=list)
     selected: dict[str, Tensor] = field(default_factory=dict)
     losses: list[Tensor] = field(default_factory=list)
+    margin_sums: Tensor | None = None
+
+    def select(self, model: nn.Module, score: float) -> float:
+        """Keep the model's weights if no earlier interval had a better validation score. Returns the score."""
+        earlier = (interval["validation_score"] for interval in self.history)
+        if all(other is None or score >= other for other in earlier):
+            self.selected = weights_of(model)
+        return score
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    return {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
 
 
 class Saver:
@@ -47,13 +60,15 @@ class Saver:
 
 
 def capture(
-    progress: TrainState, modules: Mapping[str, nn.Module], optimizer: optim.Optimizer, device: torch.device
+    progress: TrainState, model: nn.Module, loss: Any, optimizer: optim.Optimizer, device: torch.device
 ) -> Record:
-    """Save the weights, the optimiser and the random state as a record. Schedules follow from the step."""
+    """Save the weights, the loss, the optimiser and the random state as a record. Schedules follow from the step."""
     tensors = {"losses": torch.stack(progress.losses), "random/cpu": torch.get_rng_state()}
     if device.type == "cuda":
         tensors["random/cuda"] = torch.cuda.get_rng_state(device)
-    groups = {name: module.state_dict() for name, module in modules.items()} | {"selected": progress.selected}
+    if progress.margin_sums is not None:
+        tensors["margin_sums"] = progress.margin_sums
+    groups = {"model": model.state_dict(), "selected": progress.selected}
     groups |= {f"optimizer/{number}": state for number, state in optimizer.state_dict()["state"].items()}
     for group, values in groups.items():
         tensors |= {f"{group}/{name}": value for name, value in values.items() if isinstance(value, Tensor)}
@@ -61,9 +76,10 @@ def capture(
     metadata = {"layout": LAYOUT, "device": device.type, "step": progress.step, "seconds": progress.seconds}
     metadata |= {"history": list(progress.history), "python": random.getstate()}
     metadata |= {"numpy": [kind, np.asarray(words).tolist(), *rest]}
-    return Record(
-        metadata, {name: value.detach().to("cpu", copy=True).numpy() for name, value in tensors.items()}
-    )
+    arrays = {name: value.detach().to("cpu", copy=True).numpy() for name, value in tensors.items()}
+    kept = loss_state.capture(loss, model)
+    arrays |= {f"loss_state/{name}": array for name, array in kept.arrays.items()}
+    return Record(metadata | {"loss_state": kept.metadata}, arrays)
 
 
 def is_usable(saved: Record, device: torch.device) -> bool:
@@ -72,15 +88,22 @@ def is_usable(saved: Record, device: torch.device) -> bool:
 
 
 def restore(
-    saved: Record, modules: Mapping[str, nn.Module], optimizer: optim.Optimizer, device: torch.device
+    saved: Record, model: nn.Module, loss: Any, optimizer: optim.Optimizer, device: torch.device
 ) -> TrainState:
     """Load everything but the random state, which `restore_random` sets once the interval has been seeded."""
 
     def tensors(group: str) -> dict[str, Tensor]:
         return {name: torch.tensor(array) for name, array in saved.under(f"{group}/").items()}
 
-    for name, module in modules.items():
-        module.load_state_dict(module.state_dict() | tensors(name))
+    # The model comes second, since a loss may hold views of its weights.
+    kept = Record(saved.metadata.get("loss_state", {}), saved.under("loss_state/"))
+    if kept.metadata:
+        loss_state.load(kept, loss, device)
+    elif isinstance(loss, nn.Module):  # as release 0.1.0 saved it
+        loss.load_state_dict(loss.state_dict() | tensors("loss"))
+    model.load_state_dict(model.state_dict() | tensors("model"))
+    if kept.metadata:
+        loss_state.check(kept, loss, model)
     state = {}
     for number, parameter in enumerate(optimizer.param_groups[0]["params"]):
         # A fused optimiser walks a weight and its moments in memory order, so they must share one layout.
@@ -91,9 +114,9 @@ def restore(
             }
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     metadata, losses = saved.metadata, torch.tensor(saved.arrays["losses"], device=device)
-    return TrainState(
-        metadata["step"], metadata["seconds"], list(metadata["history"]), tensors("selected"), list(losses)
-    )
+    sums = torch.tensor(saved.arrays["margin_sums"], device=device) if "margin_sums" in saved.arrays else None
+    history, selected = list(metadata["history"]), tensors("selected")
+    return TrainState(metadata["step"], metadata["seconds"], history, selected, list(losses), sums)
 
 
 def restore_random(saved: Record, device: torch.device) -> None:

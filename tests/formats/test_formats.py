@@ -37,6 +37,8 @@ def test_the_checkpoints_give_their_recorded_accuracy(stored, digits):
     models = map(load_checkpoint, sorted((stored / "run/checkpoints").glob("*.safetensors")))
     measured = [(model(digits.test.x).argmax(1) == digits.test.y).double().mean().item() for model in models]
     assert measured == pytest.approx(recorded)
+    predicted = read_run(stored / "run").model("l-softmax")(digits.test.x).argmax(1)
+    assert (predicted == digits.test.y).double().mean().item() == pytest.approx(recorded[1])
 
 
 @pytest.mark.parametrize("kind", ["trainings", "evaluations"])
@@ -54,7 +56,9 @@ def test_the_stored_study_has_no_training_to_do(stored, run_bench, monkeypatch):
     result = run_bench(stored / "resolved.yaml", "--store", stored / "store", "--out", "again", "--workers=1")
     assert result.exit_code == 0, result.output
     assert len(list((stored / "store/trainings").iterdir())) == 2
-    assert read_run("again").history.equals(before.history)
+    again = read_run("again")
+    assert again.history.equals(before.history) and again.training_examples.empty
+    assert any("recorded no mean margins" in note for note in again.manifest.notes)
     assert check(stored / "run", "again", strict=True)
 
 

@@ -95,3 +95,12 @@ def test_a_failed_seed_is_counted_not_averaged_and_blocks_better():
     found = summary.summarise(table("results", results(values))).dropna(subset="mean").set_index("method")
     assert found.loc["other", ["mean", "seeds", "failed"]].tolist() == pytest.approx([0.8, 3, 1])
     assert compare(values).dropna(subset="difference")["verdict"]["other"] == "inconclusive"
+
+
+def test_every_pair_is_compared_once_under_one_correction():
+    values = {"a": [0.5, 0.52, 0.49, 0.5], "b": [0.6, 0.65, 0.58, 0.62], "c": [0.7, 0.72, 0.71, 0.69]}
+    found = summary.compare_pairs(table("results", results(values)), [*values, "not in this cell"])
+    pairs = list(zip(found.method, found.baseline, strict=True))
+    assert pairs == [("b", "a"), ("c", "a"), ("c", "b")] and set(found.verdict) == {"better"}
+    plain = sorted(scipy.stats.ttest_rel(values[first], values[second]).pvalue for first, second in pairs)
+    assert sorted(found.p) == pytest.approx(np.maximum.accumulate(np.multiply(plain, [3, 2, 1])))

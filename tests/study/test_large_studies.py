@@ -9,6 +9,7 @@ import torch
 from robustbench_lm import InputError
 from robustbench_lm.config import ValidationSettings, load_config
 from robustbench_lm.data import Regime, Split, training_set
+from robustbench_lm.registry import component
 from robustbench_lm.report.answer import answers
 from robustbench_lm.report.view import RunView
 from robustbench_lm.study.dry_run import dry_run
@@ -34,7 +35,8 @@ def test_set_aside_examples_are_the_same_in_every_cell_and_never_trained_on(seed
 @pytest.mark.parametrize("source", ["symmetric", "file"])
 def test_set_aside_labels_are_as_noisy_as_asked(labels, wrong, source):
     crowd = (NUMBERED.y.numpy() + (np.arange(1000) % 5 < 2)) % 10 if source == "file" else None
-    regime = Regime(100, source, 0.4, labels=crowd)
+    spec = component("regime", source).resolve({"rate": 0.4} if crowd is None else {"labels": crowd})
+    regime = Regime(100, source, 0.4, spec)
     given = training_set(NUMBERED, 10, regime, ValidationSettings(examples=200, labels=labels), 0)
     for split, share in ((given.train, 0.4), (given.validation, wrong)):
         assert (split.y != split.x[:, 0] % 10).double().mean().item() == pytest.approx(share)

@@ -62,7 +62,7 @@ def test_a_noisy_cell_has_noise(plan, regimes, message):
 
 def test_a_map_names_classes_not_positions(plan):
     found = plan(dataset=archive(range(1, 11)), regimes={"asymmetric_noise": {"rates": 0.4, "map": {10: 1}}})
-    assert found.groups[-1].trainings[0].regime.class_map == ((9, 0),)
+    assert found.groups[-1].trainings[0].regime.spec.settings["class_map"] == ((9, 0),)
 
 
 def test_labels_that_differ_in_case_get_a_note_in_the_terminal(run_bench, tiny, saved, without_report):

@@ -219,7 +219,7 @@ def test_a_loss_is_first_called_four_files_from_the_command(
     assert ours[-5:] == [
         "cli/run.py",
         "study/run.py",
-        "study/train.py",
+        "study/preflight.py",
         "training/loop.py",
         "losses/basic.py",
     ]

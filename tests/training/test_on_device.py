@@ -17,8 +17,10 @@ from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split
 from robustbench_lm.losses import cross_entropy
 from robustbench_lm.models import build_classifier, head_of
+from robustbench_lm.models.loss_hooks import LabelCounts
 from robustbench_lm.training import Trainer
 from robustbench_lm.training.precision import arithmetic, is_mixed
+from robustbench_lm.training.probe import Usage
 
 LOSSES = sorted(name for name, found in registry.components("loss").items() if found.built_in)
 GPU = torch.device("cuda", 0)
@@ -43,7 +45,11 @@ def trainer_on(device, loss, model="cnn-small", **settings):
     net = build_classifier(registry.component("model", model).resolve({}), (3, 8, 8), 4)
     data = Split(torch.randint(256, (32, 3, 8, 8), dtype=torch.uint8), torch.arange(32) % 4)
     net = net.to(device, memory_format=torch.channels_last)
-    return Trainer(net, loss, data.to(device), TrainSettings(batch_size=8, **settings), seed=0)
+    told = {
+        "labels": LabelCounts.of(data.y, 4, 0.25),
+        "usage": Usage("model"),
+    }  # so that margins are recorded
+    return Trainer(net, loss, data.to(device), TrainSettings(batch_size=8, **settings), seed=0, **told)
 
 
 def build(name, **settings):

@@ -64,9 +64,11 @@ def warned_note(view: RunView, cell: Cell, measures: Sequence[Measure]) -> str:
 def against_label_noise(canvas: Canvas, scope: Scope) -> list[Chart]:
     """A panel for each kind of noise that has a rate, and each size of training set."""
     view, charts = canvas.view, []
-    rated = [cell for cell in scope.regimes if cell.noise_type in ("symmetric", "asymmetric")]
+    rated = [cell for cell in scope.regimes if cell.noisy and not _is_from_file(cell)]
     for kind, size in dict.fromkeys((cell.noise_type, cell.train_size) for cell in rated):
-        cells = [c for c in scope.cells if c.train_size == size and (c.noise_type == kind or not c.noisy)]
+        cells = [
+            c for c in scope.cells if c.train_size == size and (c.noise_type == kind or not c.has_regime)
+        ]
         points = {100 * (cell.label_noise or 0.0): view.readings(cell, CLEAN) for cell in cells}
         ax = panel()
         if not (methods := draw_points(canvas, ax, points)):
@@ -80,6 +82,10 @@ def against_label_noise(canvas: Canvas, scope: Scope) -> list[Chart]:
     return charts
 
 
+def _is_from_file(cell: Cell) -> bool:
+    return (cell.noise_type or "").partition(":")[0] in ("file", "transition")
+
+
 def against_train_size(canvas: Canvas, scope: Scope) -> list[Chart]:
     """A panel for each labelling that was tried at several sizes."""
     view, charts = canvas.view, []
@@ -90,7 +96,7 @@ def against_train_size(canvas: Canvas, scope: Scope) -> list[Chart]:
             continue
         tick_at(ax, {position: f"{10**position:,.0f}" for position in points})
         ax.set(xlabel="Training examples (log scale)", ylabel="Clean accuracy (%)")
-        suffix = noise if cells[0].noisy else None
+        suffix = noise if cells[0].has_regime else None
         title = "Against the amount of data" + (f", with {suffix}" if suffix else "")
         name = canvas.name(scope.main, "accuracy-train-size", suffix)
         charts.append(canvas.finish(ax, name, title, note=_regime_note(view, cells, methods), legend=methods))

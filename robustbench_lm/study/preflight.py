@@ -1,0 +1,71 @@
+"""Try each kind of training on two examples, to find mistakes before hours are spent."""
+
+from collections.abc import Iterable
+
+import torch
+
+from robustbench_lm.errors import InputError, located
+from robustbench_lm.models.loss_hooks import LabelCounts
+from robustbench_lm.seeds import seeded
+from robustbench_lm.store import content_key
+from robustbench_lm.study.plan import Plan
+from robustbench_lm.study.rebuilding import find_remodelling
+from robustbench_lm.study.specs import Training
+from robustbench_lm.study.train import make_trainer
+
+_CPU = torch.device("cpu")
+
+
+def preflight(plan: Plan, missing: Iterable[Training], *, limit: int | None = None) -> None:
+    """Try one of each kind of training in `missing`, or the first `limit` of those."""
+    wanted = {_kind(t) for t in {_family(t): t for t in missing}.values()}
+    found: dict[str, tuple[str, Training]] = {}
+    for group in plan.groups if wanted else ():
+        for training in group.trainings:
+            if (kind := _kind(training)) in wanted:
+                found.setdefault(kind, (group.labels["method"], training))
+    for method, training in list(found.values())[:limit]:
+        with located(f"{plan.loaded.origin}: methods.{method}"):
+            _try(training)
+
+
+def _family(training: Training) -> tuple[int, ...]:
+    """Identify the seeds of one candidate, far more cheaply than by a key."""
+    return id(training.data), id(training.model), id(training.loss), id(training.settings)
+
+
+def _kind(training: Training) -> str:
+    """Key a training without its real-valued settings: the schema has checked those, and a sweep has hundreds."""
+    loss, settings = training.loss, training.settings
+    named = {name: value for name, value in loss.settings.items() if not isinstance(value, float)}
+    return content_key(
+        training.data, training.model, loss.name, named, settings.augment, settings.dropout > 0
+    )
+
+
+def _try(training: Training) -> None:
+    """Raise the input errors of a wrong layer name, model shape or hook. Other faults are for the trial to record."""
+    try:
+        with seeded(0, "preflight"):
+            if not _has_gradient(training, 2) and not _has_gradient(training, training.settings.batch_size):
+                raise InputError(
+                    "the loss's values have no gradient; is something detached, or under no_grad?"
+                )
+            full = training.data.load().train
+            pair = full.take(full.sample(2))
+            trainer = make_trainer(training, pair, _CPU)
+            finished = trainer.hooks.rehearse(trainer.model, pair.inputs(), pair.y)
+            find_remodelling(
+                training, finished, trainer.hooks, LabelCounts.of(pair.y, training.data.classes), pair
+            )
+    except InputError:
+        raise
+    except (Exception, SystemExit):
+        return
+
+
+def _has_gradient(training: Training, count: int) -> bool:
+    full = training.data.load().train
+    trainer = make_trainer(training, full.take(full.sample(count)), _CPU)
+    with trainer.training_mode():
+        return trainer.values(torch.arange(len(trainer.data)), 0.0).requires_grad

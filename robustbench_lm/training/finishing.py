@@ -1,0 +1,55 @@
+"""Ask a loss for the model to be scored, without disturbing the training."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from robustbench_lm.errors import is_device_fault
+from robustbench_lm.models.loss_hooks import LossHooks
+from robustbench_lm.seeds import seeded
+from robustbench_lm.training import loss_state
+
+
+def finished_copy(model: nn.Module, hooks: LossHooks, seed: int, device: torch.device) -> nn.Module:
+    """What the loss's `finish` makes of the model now. It is given copies, since it may change them."""
+    if "finish" not in hooks.hooks:
+        return model
+    model_copy, loss_copy = _copy((model, hooks.loss))
+    # A function is not copied. What its closure holds is put back, after the result has been copied out of it.
+    before = loss_state.capture(hooks.loss, model) if loss_copy is hooks.loss else None
+    try:
+        with seeded(seed, "finish", device=device):
+            finished = LossHooks(loss_copy).finish(model_copy)
+        return (_copy(finished) if before else finished).to(device)
+    finally:
+        if before:
+            loss_state.load(before, hooks.loss, device)
+
+
+@contextmanager
+def tolerating_unfinished(hooks: LossHooks, *, early: bool) -> Iterator[None]:
+    """Ignore errors while scoring what an `early` call of `finish` gave. An average may not have begun by then."""
+    try:
+        yield
+    except Exception as error:
+        if not (early and "finish" in hooks.hooks) or is_device_fault(error):
+            raise
+
+
+def _copy(value: Any) -> Any:
+    with _WithoutGraphs():
+        return copy.deepcopy(value)
+
+
+class _WithoutGraphs(TorchFunctionMode):
+    """Lets `deepcopy` copy a tensor that is part of a graph, such as the last batch's loss."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
