@@ -168,7 +168,14 @@ def _dataset(train: Examples, test: Examples, label: str | None, roles: Roles) -
         x_train, (x_test, clipping) = scale.apply(x_train), clipped(scale.apply(x_test))
         notes += clipping
     return Dataset(
-        as_split(x_train, train.y), as_split(x_test, y), train.names, scale, notes, constraints, test, train.place
+        as_split(x_train, train.y),
+        as_split(x_test, y),
+        train.names,
+        scale,
+        notes,
+        constraints,
+        test,
+        train.place,
     )
 
 

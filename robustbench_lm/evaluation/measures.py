@@ -67,7 +67,7 @@ def layer_margins(
     names = layer_names(model)
     distances, sums, squares = [], dict.fromkeys(names, torch.zeros(())), dict.fromkeys(names, 0.0)
     for rows in torch.arange(len(data)).split(batch_size):
-        logits, layers = forward_with_layers(model, data.inputs(rows).to(device), names)
+        logits, layers = forward_with_layers(model, data.inputs(rows).to(device), names, examples_first=True)
         found = boundary_distances(logits, layers, data.y[rows].to(device), epsilon=1e-30)
         distances.append(found[:, 0].detach().clamp_min(0).cpu())
         for name, activations in zip(names, layers, strict=True):

@@ -85,7 +85,7 @@ def large_margin(
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         names = _expanded(model, wanted)
         with torch.enable_grad(), twice_differentiable(model) if exact else nullcontext():
-            logits, activations = forward_with_layers(model, x, names)
+            logits, activations = forward_with_layers(model, x, names, examples_first=True)
             logits = at_least_float32(logits)
             values = logits.softmax(1) if scores == "probabilities" else logits
             distances = boundary_distances(

@@ -107,10 +107,13 @@ def _hooked_forward(model: nn.Module, x: Tensor) -> Tensor:
         return model.module(x) if isinstance(model, nn.DataParallel) else model(x)
 
 
-def forward_with_layers(model: nn.Module, x: Tensor, names: Sequence[str]) -> tuple[Tensor, list[Tensor]]:
+def forward_with_layers(
+    model: nn.Module, x: Tensor, names: Sequence[str], *, examples_first: bool = False
+) -> tuple[Tensor, list[Tensor]]:
     """The logits and each named layer's output, all in one graph. Any name of `named_modules` will do.
 
-    Each output has the examples first. That of a layer with several, such as an LSTM, is all of them as [N, F].
+    A layer with several outputs, such as an LSTM, gives all of them as one [N, F]. With `examples_first`, so does
+    one whose examples are along its second axis.
     """
     seen, count = {}, len(x)
     if INPUT in names:
@@ -120,7 +123,7 @@ def forward_with_layers(model: nn.Module, x: Tensor, names: Sequence[str]) -> tu
         x = seen[INPUT].clone()  # which the model may change in place
 
     def record(name: str, module: nn.Module, _inputs: Any, output: Any) -> Any:
-        if not isinstance(output, Tensor) or _batch_axis(name, module, output, count):
+        if not isinstance(output, Tensor) or (examples_first and _batch_axis(name, module, output, count)):
             seen[name], output = _flattened(name, module, output, count)
             return output
         seen[name] = output if output.requires_grad else output.requires_grad_()
@@ -202,7 +205,7 @@ def forward_with_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
 def uses_head(model: nn.Module, x: Tensor) -> bool:
     """Whether the output of the last linear layer has any effect on the model's."""
     with torch.no_grad():
-        return not forward_with_head(model, x, lambda _, output: output * torch.nan).isfinite().all()
+        return not forward_with_head(model, x, lambda _, output: 1 - output).equal(model(x))
 
 
 def _switch(model: nn.Module, training: bool) -> None:

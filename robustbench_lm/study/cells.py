@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +67,16 @@ class Cells:
             )
         with located("regimes"):
             self.regimes = regimes_for(dataset, config.regimes, folder, self.notes, aside=aside)
-            self.sizes = [checked_size(dataset, regime) for regime in self.regimes]
+            size_of = partial(
+                checked_size, dataset, validation=selection.split if selection else None, seeds=config.seeds
+            )
+            self.sizes = list(map(size_of, self.regimes))
         with located("tuning.train_size"):
             self.most_for_tuning = subset_size(dataset, config.tuning.train_size or self.full, aside)
             for regime, size in zip(self.regimes, self.sizes, strict=True):
                 # A regime that leaves examples out may lose a class in the smaller set.
                 if size < regime.train_size and self.most_for_tuning < regime.train_size:
-                    checked_size(dataset, replace(regime, train_size=self.most_for_tuning))
+                    size_of(replace(regime, train_size=self.most_for_tuning))
         self.data = Data(train.fingerprint, len(dataset.classes), train.input_shape, spec, test.fingerprint)
         examples, pairs = len(test.sample(wanted.examples)), _pairs(config, folder, train.input_shape)
         self.unattacked = Measurement(

@@ -1,13 +1,14 @@
 """Turn the `regimes` of a config into the cells of one data set."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from robustbench_lm.config import Regimes
+from robustbench_lm.config import Regimes, ValidationSettings
 from robustbench_lm.data import Dataset, Regime
 from robustbench_lm.data.examples import class_number
 from robustbench_lm.data.label_file import read_labels
@@ -124,22 +125,26 @@ def _class_map(dataset: Dataset, given: Mapping[int | str, int | str]) -> tuple[
     return tuple(pairs)
 
 
-def checked_size(dataset: Dataset, regime: Regime) -> int:
+def checked_size(
+    dataset: Dataset, regime: Regime, validation: ValidationSettings | None, seeds: Iterable[int]
+) -> int:
     """Count the examples that a cell keeps. Refuses one that is not what its name says, or that loses a class."""
     if regime.spec is None:
         return regime.train_size
-    y, (rows, given), _ = dataset.train.y, *draw(dataset.train, len(dataset.classes), regime, None, 0)
+    y, drawn = dataset.train.y, partial(draw, dataset.train, len(dataset.classes), regime)
+    rows, given = drawn(None, 0)[0]
     name = f"{regime.noise_type} noise of {regime.label_noise:g}" if regime.label_noise else regime.noise_type
     if len(rows) == regime.train_size and given.equal(y[rows]) and regime.spec.name != "file":
-        cause = "; the map must send a class that has examples to another class" * (
-            "class_map" in regime.spec.settings
-        )
-        raise InputError(f"{name} changes none of the {len(rows):,} labels{cause}")
-    if len(rows) < regime.train_size and (lost := set(y.tolist()) - set(y[rows].tolist())):
+        cause = "; the map must send a class that has examples to another class"
         raise InputError(
-            f"{name} leaves no example of the class {dataset.classes[max(lost)]!r}, "
-            f"from a training set of {regime.train_size:,}"
+            f"{name} changes none of the {len(rows):,} labels{cause * (regime.spec.name == 'asymmetric')}"
         )
+    for seed in seeds if len(rows) < regime.train_size else ():
+        if lost := set(y.tolist()) - set(y[drawn(validation, seed)[0].rows].tolist()):
+            raise InputError(
+                f"{name} leaves no example of the class {dataset.classes[max(lost)]!r}, "
+                f"from a training set of {regime.train_size:,}{' less its validation part' * bool(validation)}"
+            )
     return len(rows)
 
 

@@ -51,9 +51,10 @@ class Recurrent(nn.Module):
         return self.head(state[0] if self.from_state else outputs.select(int(self.lstm.batch_first), -1))
 
 
-def transformer():
-    block = nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True)
-    return nn.Sequential(nn.Linear(4, 8), block, nn.Flatten(), nn.Linear(48, 3))
+def transformer(batch_first):
+    block = nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=batch_first)
+    swap = Apply(lambda h: h if batch_first else h.transpose(0, 1))
+    return nn.Sequential(nn.Linear(4, 8), swap, block, swap, nn.Flatten(), nn.Linear(48, 3))
 
 
 def step(name, settings, model, x=X, steps=1):
@@ -126,10 +127,13 @@ def test_an_lstm_gives_the_same_whichever_axis_and_output_it_uses(name, settings
 
 
 @every_loss
-def test_fused_attention_trains(name, settings):
-    with seeded(0, "test"):
-        step(name, settings, model := transformer())
-    assert model[1].self_attn.in_proj_weight.grad.any()
+def test_fused_attention_trains_alike_whichever_axis_holds_the_examples(name, settings):
+    found = []
+    for batch_first in (True, False):
+        with seeded(0, "test"):
+            found.append(step(name, settings, model := transformer(batch_first)))
+        assert model[2].self_attn.in_proj_weight.grad.any()
+    assert found[1].allclose(found[0], atol=1e-4)
 
 
 def test_every_loss_is_exported_and_documented():

@@ -39,7 +39,13 @@ def run(tmp_path_factory):
         "methods": methods | {name: {"regimes": False} for name in PLUG_INS},
         "regimes": {"label_noise": 0.4, "imbalance": 10},
         "seeds": [0, 1],
-        "evaluate": {"threats": {}, "margins": [], "examples": 20, "measures": ["features", "layer-margins"]},
+        "evaluate": {
+            "threats": {},
+            "margins": [],
+            "examples": 20,
+            "transfer": False,
+            "measures": ["features", "layer-margins"],
+        },
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(publish, "write_report", lambda *_: None)
@@ -236,6 +242,7 @@ def test_a_plug_in_regime_and_metric(with_plug_in, study, digits):
     [
         ({"regimes": {"imbalance": 500}}, "imbalance:500 leaves no example of the class '9'"),
         ({"regimes": {"imbalance": 50, "train_size": 100, "cross": True}}, "no example.*training set of 100"),
+        ({"regimes": {"imbalance": 130}, "validation": {"examples": 300}}, "less its validation part"),
         ({"regimes": {"imbalance": 0.1}}, "regimes.imbalance: should be greater than or equal to 1"),
         ({"regimes": {"imbalanse": 10}}, "Did you mean 'imbalance'"),
         ({"regimes": {"instance_noise": 1.2}}, "instance_noise"),
