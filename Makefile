@@ -11,7 +11,7 @@ bench: $(VENV)/.installed
 
 ## Run the tests. Those that need a GPU, Chromium or the test data skip without it.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 ## Run the tests on the least versions that the package allows. Needs uv.
 test-minimum:

@@ -5,6 +5,7 @@ attributes and weights. `Dependencies.watch` notes the files and environment var
 """
 
 import ast
+import copyreg
 import dis
 import hashlib
 import importlib.util
@@ -130,7 +131,10 @@ class Dependencies:
             return [value.__getstate__()]
         if isinstance(value, CodeType):
             return [value.co_code, value.co_names, value.co_consts]
-        reduced = value.__reduce_ex__(4)  # how pickle would take it apart
+        registered = copyreg.dispatch_table.get(type(value))
+        reduced = (
+            registered(value) if registered else value.__reduce_ex__(4)
+        )  # how pickle would take it apart
         return (
             [reduced]
             if isinstance(reduced, str)

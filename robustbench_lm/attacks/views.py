@@ -26,6 +26,7 @@ def find_views(model: Target, x: Tensor, threat: Threat) -> list[Target]:
     an ensemble several on mixtures of its members.
     """
     points = torch.cat([x, threat.jitter(x, 0.15), x.lerp(x.roll(1, 0), 0.45)])
+    points = points if len(x) > 2 else points[:: len(x)]  # so few inputs are large, and every pass counts
     heads = attempt(lambda: _heads(model, points)) or ()
     outputs = [((), 1.0), *((heads, t) for t in _TEMPERATURES[: len(heads)])]
     if 2 < len(heads) <= _MOST_LEFT_OUT:

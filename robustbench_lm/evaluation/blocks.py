@@ -140,6 +140,9 @@ class Attacker:
         if unfinished and (record := unfinished.get()):
             self.tally, self.batch_size = Tally.from_record(record), record.metadata["batch_size"]
         self._saved_at, self._prepared_for = time.monotonic(), 0
+
+    def prepare(self) -> None:
+        """Probe the model. It comes before anything else."""
         self._with_enough_memory(lambda: None)
 
     @property

@@ -94,8 +94,8 @@ def estimate_seconds(
     """Estimate how long `measure_model` would attack, by attacking a few of the examples."""
     began = time.monotonic()
     with _attacking(model, data, protocol, seed=0, keep=0, transfer=None, unfinished=unfinished) as attacker:
-        attacker.unfinished = None
-        return time.monotonic() - began + Pacer(attacker).estimate()
+        attacker.unfinished, pacer = None, Pacer(attacker)
+        return time.monotonic() - began + pacer.estimate()
 
 
 @contextmanager

@@ -20,11 +20,16 @@ class _TimeUpError(BaseException):
 
 
 class Pacer:
-    """Drives an `Attacker`. `advance` is told of each fraction of an example that is done."""
+    """Prepares and drives an `Attacker`. `advance` is told of each fraction of an example that is done."""
 
     def __init__(self, attacker: Attacker, advance: Callable[[float], None] | None = None) -> None:
         self.attacker, self.advance = attacker, advance or (lambda _: None)
         self._per_example, self._shown, self._deadline = _usual_passes(attacker.protocol), 0.0, math.inf
+        # The probe takes about as long as half an example.
+        done, passes = attacker.tally.done, attacker.passes
+        passes.watch = lambda _: self._show(min(len(attacker.data), done + min(0.5, passes.forward / 100)))
+        attacker.prepare()
+        passes.watch = None
 
     def finish(self) -> None:
         """Attack all the examples that are left."""

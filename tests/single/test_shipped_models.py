@@ -118,6 +118,7 @@ def test_a_hugging_face_folder(run_bench, without_report, colours):
     net.save_pretrained("vit"), processor.save_pretrained("vit")
     result = run_bench("eval", "hf:vit", "--data", colours(), "--eps=0.01", "--suite=fgsm", "--out=out")
     assert result.exit_code == 0, result.output
+    assert "no telling" not in result.output
     examples = read_run("out").examples
     pixels = processor([Image.open(Path("colours", name)) for name in examples["name"]], return_tensors="pt")
     assert examples["prediction"].tolist() == net(**pixels).logits.argmax(1).tolist()
