@@ -41,7 +41,9 @@ if TYPE_CHECKING:
     metavar="SECONDS",
     help="How often a training saves its state, to resume from.  [default: 30]",
 )
-@click.option("--dry-run", is_flag=True, help="Show what is cached and what remains, and do nothing.")
+@click.option(
+    "--dry-run", is_flag=True, help="Show what is cached, what remains and about how long it takes."
+)
 def run(config: str, shard: str | None, dry_run: bool, **options: Any) -> None:
     """Train, attack and compare the methods of a preset or YAML file.
 
@@ -61,7 +63,9 @@ def run(config: str, shard: str | None, dry_run: bool, **options: Any) -> None:
         from robustbench_lm.study import run as study
 
     if dry_run:
-        _show_dry_run(dry.dry_run(config, store=options["store"], overrides=options["overrides"], shard=part))
+        _show_dry_run(
+            dry.dry_run(config, store=options["store"], overrides=options["overrides"], shard=part), options
+        )
     elif shard is None:
         show_outcome(study.run(config, progress=True, **options))
     else:
@@ -82,10 +86,20 @@ def _without_collection() -> Iterator[None]:
         gc.enable()
 
 
-def _show_dry_run(dry_run: DryRun) -> None:
+def _show_dry_run(dry_run: DryRun, options: dict[str, Any]) -> None:
+    from robustbench_lm.study.estimate import estimate_study
+    from robustbench_lm.study.progress import clock
+
     click.echo(f"{dry_run.name}: {dry_run.trials} trials")
     for stage, (cached, total) in dry_run.stages.items():
         click.echo(f"  {stage:<11}{cached:>6} cached{total - cached:>7} remaining")
+    if (dry_run.trainings or dry_run.evaluations) and not options["scheduler"]:
+        seconds, workers = estimate_study(
+            dry_run.trainings, dry_run.evaluations, options["device"], options["workers"]
+        )
+        click.echo(
+            f"Estimated time: {clock(seconds)} ({seconds:,.0f} s) on {workers} worker{'s' * (workers > 1)}."
+        )
 
 
 def _show_shard(shard: str, result: ShardResult) -> None:

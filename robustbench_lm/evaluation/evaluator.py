@@ -89,13 +89,21 @@ def measure_model(
 
 
 def estimate_seconds(
-    model: nn.Module, data: Split, protocol: Protocol, unfinished: Unfinished | None = None
+    model: nn.Module,
+    data: Split,
+    protocol: Protocol,
+    unfinished: Unfinished | None = None,
+    *,
+    trial_seconds: float = 6,
 ) -> float:
-    """Estimate how long `measure_model` would attack, by attacking a few of the examples."""
+    """Estimate how long `measure_model` would attack, by attacking a few of the examples.
+
+    After the first two, it tries only blocks in which the model itself takes under `trial_seconds`.
+    """
     began = time.monotonic()
     with _attacking(model, data, protocol, seed=0, keep=0, transfer=None, unfinished=unfinished) as attacker:
         attacker.unfinished, pacer = None, Pacer(attacker)
-        return time.monotonic() - began + pacer.estimate()
+        return time.monotonic() - began + pacer.estimate(trial_seconds)
 
 
 @contextmanager

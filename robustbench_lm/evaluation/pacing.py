@@ -11,8 +11,6 @@ from robustbench_lm.evaluation.protocol import Protocol
 _WORST_CASE_PASSES, _MARGIN_PASSES = 40, 80
 #: Trial blocks start with so many examples, and grow by this factor.
 _FIRST_BLOCK, _GROWTH = 2, 4
-#: The most seconds that the model itself may take in a trial block after the first.
-_TRIAL_SECONDS = 6
 
 
 class _TimeUpError(BaseException):
@@ -59,7 +57,7 @@ class Pacer:
         except _TimeUpError:
             attacker.tally = max(first, attacker.tally, key=lambda tally: tally.done)
 
-    def estimate(self) -> float:
+    def estimate(self, trial_seconds: float) -> float:
         """Estimate the seconds that `finish` would take, from a few trial blocks. The attacker is of no use after."""
         attacker, size, trials = self.attacker, _FIRST_BLOCK, list[tuple[int, float]]()
         examples = attacker.left
@@ -68,25 +66,28 @@ class Pacer:
         usual, per_pass = attacker.usual_block(examples), self._seconds_per_pass()
         while True:
             size, attacker.tally = min(size, usual), Tally()
-            rate = self._block(size)
-            trials.append((size, rate * size))
-            slope = per_pass * self._per_example
-            if size == usual or slope * _GROWTH * size > _TRIAL_SECONDS:
+            seconds = self._block(size) * size
+            if size == usual:
+                return seconds * examples / usual
+            trials.append((size, seconds))
+            # A small block takes far more passes for each example than a large one, in the attacks' least efforts.
+            passes = min(self._per_example, _usual_passes(attacker.protocol) * max(1, len(attacker.views)))
+            if per_pass * passes * _GROWTH * size > trial_seconds:
                 break
             size *= _GROWTH
-        # What is not the model's time is mostly the same for a block of any size.
-        if len(trials) > 1:
-            slope = max(slope, (trials[-1][1] - trials[-2][1]) / (size - trials[-2][0]))
-        return (rate * size + min(slope, rate) * (usual - size)) * examples / usual
+        slope = per_pass * passes
+        if len(trials) > 1:  # which shows what the suite and the model really take, but with much noise
+            (few, before), (many, after) = trials[-2:]
+            slope = min(max((after - before) / (many - few), slope), 3 * slope)
+        return (seconds + slope * (usual - size)) * examples / usual
 
     def _seconds_per_pass(self) -> float:
         """The time of an example's average pass: a backward one follows about every other forward one."""
         attacker = self.attacker
         model = [*attacker.views, attacker.target][0]
-        x = attacker.data.inputs(slice(min(attacker.batch_size, 16 * len(attacker.probe)))).to(
-            attacker.device
-        )
-        x, began = x[: len(x) if len(attacker.probe) > 2 else 4], time.monotonic()
+        count = min(attacker.batch_size, len(attacker.probe) ** 2)  # few where the inputs are large
+        x = attacker.data.inputs(slice(count)).to(attacker.device)
+        began = time.monotonic()
         model.margin_gradient(x, model.logits(x).argmax(1))[1].sum().item()  # which waits for a GPU
         return (time.monotonic() - began) / len(x) / 2
 
@@ -121,10 +122,12 @@ class Pacer:
 
 def _usual_passes(protocol: Protocol) -> float:
     """Guess the forward passes per example, until a finished block tells them."""
-    passes = _MARGIN_PASSES * len(protocol.margins)
+    passes: float = _MARGIN_PASSES * len(protocol.margins)
     for norm, grid in protocol.threats.items():
-        settings = (entry.spec.settings for entry in protocol.suite.select(norm, "compare"))
-        steps = (found.get("steps") for found in settings)
-        compared = sum(1 + (count if isinstance(count, int) else 1) for count in steps)
-        passes += compared * len(grid) + _WORST_CASE_PASSES * bool(protocol.suite.select(norm, "cascade"))
+        passes += _WORST_CASE_PASSES * bool(protocol.suite.select(norm, "cascade")) * len(grid) ** 0.5
+        for entry in protocol.suite.select(norm, "compare"):
+            counts = (entry.spec.settings.get(name) for name in ("steps", "searches"))
+            # An example that broke at one budget is not attacked at the next.
+            runs = 1 if entry.minimum_norm else len(grid) ** 0.8
+            passes += runs * (1 + math.prod(count for count in counts if isinstance(count, int)))
     return max(1, passes)

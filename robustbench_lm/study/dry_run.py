@@ -1,7 +1,7 @@
 """Find what a run would do and use, without writing anything."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from robustbench_lm.config import load_config
@@ -10,6 +10,7 @@ from robustbench_lm.store import DEFAULT_STORE, Store
 from robustbench_lm.study.plan import make_plan
 from robustbench_lm.study.preflight import preflight
 from robustbench_lm.study.run import ConfigSource, distinct, is_settled, is_trained, trainings_of, trials_of
+from robustbench_lm.study.specs import Training, Trial
 
 _DRY_RUN_PREFLIGHTS = 20
 
@@ -21,6 +22,9 @@ class DryRun:
     name: str
     trials: int
     stages: dict[str, tuple[int, int]]
+    #: The jobs that remain.
+    trainings: list[Training] = field(repr=False)
+    evaluations: list[Trial] = field(repr=False)
 
 
 def dry_run(
@@ -43,7 +47,8 @@ def dry_run(
         "evaluation": [t.training.key not in missing and is_settled(t, records) for t in evaluations],
     }
     stages = {stage: (sum(found), len(found)) for stage, found in cached.items() if found}
-    return DryRun(plan.config.name, len(trials), stages)
+    remaining = [trial for trial, done in zip(evaluations, cached["evaluation"], strict=True) if not done]
+    return DryRun(plan.config.name, len(trials), stages, list(missing.values()), remaining)
 
 
 def needed_keys(config: ConfigSource, overrides: Sequence[str] = ()) -> set[str]:

@@ -31,8 +31,8 @@ from robustbench_lm.training.probe import Usage, probe
 
 # How many examples set the normalisation, feed the training curve, and are attacked for a validation score.
 _NORMALISATION_SAMPLE = 2000
-_CURVE_SAMPLE = 256
-_ATTACKED_SAMPLE = 400
+CURVE_SAMPLE = 256
+ATTACKED_SAMPLE = 400
 #: Large images get a smaller sample, which would otherwise take gigabytes.
 _NORMALISATION_VALUES = 2**23
 #: In a training's record, the start of the names of the arrays that have a value for each training example.
@@ -179,13 +179,13 @@ def _curves(given: TrainingSet, batch_size: int) -> Callable[[nn.Module], dict[s
     wrong = (given.train.y != given.true_labels)[order]
     # The sample gets more of the rightly or the wrongly labelled examples, if it has too few.
     rank = wrong.cumsum(0).where(wrong, (~wrong).cumsum(0))
-    chosen = (torch.arange(len(order)) < _CURVE_SAMPLE) | (rank <= _CURVE_SAMPLE // 2)
+    chosen = (torch.arange(len(order)) < CURVE_SAMPLE) | (rank <= CURVE_SAMPLE // 2)
     sample, true, wrong = given.train.take(order[chosen]), given.true_labels[order[chosen]], wrong[chosen]
 
     def curves(model: nn.Module) -> dict[str, float]:
         predicted = predict(model, sample, batch_size)
         hits = {
-            "train_accuracy": (predicted == sample.y)[:_CURVE_SAMPLE],
+            "train_accuracy": (predicted == sample.y)[:CURVE_SAMPLE],
             "right_label_accuracy": (predicted == sample.y)[~wrong],
             "wrong_label_accuracy": (predicted == sample.y)[wrong],
             "wrong_label_corrected": (predicted == true)[wrong],
@@ -199,7 +199,7 @@ def _scorer(selection: Selection, data: Split, batch_size: int) -> Callable[[nn.
     protocol = selection.protocol
     if protocol is None:
         return partial(accuracy, data=data, batch_size=batch_size)
-    sample, (norm,) = data.take(data.sample(_ATTACKED_SAMPLE)), protocol.norms
+    sample, (norm,) = data.take(data.sample(ATTACKED_SAMPLE)), protocol.norms
 
     def score(model: nn.Module) -> float:
         distance = measure_model(model, sample, protocol, keep=0).distance[norm]
