@@ -96,6 +96,7 @@ def read_table(
         name = table.columns[position]
         if position in words:
             known, parts[position] = _one_hot(words[position], known, table, position, lines)
+            notes += (f"The column {name!r} is given to the model one-hot, in {len(known)} categories.",)
             groups[name] = tuple(range(len(names), len(names) + len(known)))
         names += [f"{name}={category}" for category in known] or [name]
     x, ids = torch.cat([parts[position] for position in features], 1), ids or table.row_names()
@@ -140,6 +141,8 @@ def _one_hot(
 
     if "" in cells:
         raise InputError(f"{place(cells.index(''))}: the category is missing; fill it in or remove the row")
+    for cell in (cell for cell in dict.fromkeys(cells) if re.search(r"[\x00-\x1f]", cell)):
+        raise InputError(f"{place(cells.index(cell))}: the category {cell!r:.40} holds a control character")
     categories = known or list(in_order(cells))
     if not known and (len(categories) < 2 or categories == ["0", "1"]):
         raise InputError(

@@ -20,7 +20,7 @@ from robustbench_lm.gate.trials import Group, Key, TrialResults, describe, finis
 from robustbench_lm.results.comparability import Differences, differences
 from robustbench_lm.results.folder import Run, read_run
 from robustbench_lm.results.schema import Manifest
-from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
+from robustbench_lm.signs import SINCE_FIRST_RELEASE, TEXTBOOK_ONLY, UNPROVED
 
 
 def check(
@@ -207,11 +207,20 @@ def new_warnings(
     # The first evaluator had no other sign for a worst case that masked gradients had fooled.
     harmless = UNPROVED | (TEXTBOOK_ONLY if run.protocol.evaluator_version > 1 else {"probability-output"})
     seen = {(key_of(old, baseline.kind)[0], old["sign"], old.get("norm")) for old in baseline.warnings}
-    doubts, remarks = list[str](), list[str]()
+    new: dict[tuple[Group, str, str | None], str] = {}
     for warning in run.warnings:
         (group, seed), sign = key_of(warning, run.kind), warning["sign"]
-        if (group, sign, warning.get("norm")) not in seen:
-            seen.add((group, sign, warning.get("norm")))
-            sentence = f"In the run, {describe(group, seed)} has a new {sign} warning: {warning['message']}"
-            (remarks if sign in harmless or group in unchanged else doubts).append(sentence)
+        if (found := (group, sign, warning.get("norm"))) not in seen:
+            new.setdefault(
+                found, f"In the run, {describe(group, seed)} has a new {sign} warning: {warning['message']}"
+            )
+    # A baseline of the first evaluator lacks the later signs whatever its model. They count where it would have
+    # raised one of its own.
+    masked = {group for group, sign, _ in new if sign in ("masked-gradients", "zero-gradients")}
+    doubts, remarks = list[str](), list[str]()
+    for (group, sign, _), sentence in new.items():
+        unknown = (
+            baseline.protocol.evaluator_version == 1 and sign in SINCE_FIRST_RELEASE and group not in masked
+        )
+        (remarks if sign in harmless or unknown or group in unchanged else doubts).append(sentence)
     return doubts, remarks

@@ -50,7 +50,7 @@ def model_fingerprint(
     }
     with eval_mode(model), seeded(0, "fingerprint", device=device):
         x = sample.inputs(slice(8)).to(device)
-        target, behaviour = Target(model, x[:2], min(len(x), batch_size)), []
+        target, behaviour = Target(model, x[: min(2, batch_size)], len(x) if batch_size > 1 else 1), []
         for eps in (0, 0.01, 0.1, 1):
             point = Threat(LINF, eps * (bounds[1] - bounds[0]), bounds).random_point(x)
             scores = target.scores(point)

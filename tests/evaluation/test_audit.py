@@ -55,10 +55,10 @@ def test_collapsed(net, sample, around):
     assert "order of the model's outputs" in shuffled.warnings[0].message
 
 
-def test_transferred_examples_expose_a_model_without_gradients(net, sample, around):
+def test_transferred_examples_expose_a_model_with_false_gradients(net, sample, around):
     protocol = Protocol(load_suite("pgd"), {"linf": (0.1,)})
     found = measure_model(
-        around(net, after=lambda z: z.detach()), Split(*sample), protocol, transfer=Transfer(net)
+        around(net, after=lambda z: 2 * z.detach() - z), Split(*sample), protocol, transfer=Transfer(net)
     )
     assert "black-box-beats-white-box" in signs(found)
     assert (found.alone["transfer", "linf"] > 0.1).sum() < 0.8 * (found.alone["pgd", "linf"] > 0.1).sum()

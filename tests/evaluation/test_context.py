@@ -102,11 +102,12 @@ def test_a_model_may_set_cudnns_flags_and_mkldnn_is_exact(request):
 
 @pytest.mark.parametrize(("recurrent", "certify"), [(False, False), (True, False), (False, True)])
 def test_cudnn_is_off_for_recurrent_layers_and_for_certificates(recurrent, certify):
-    seen = set()
-    model, x, y = watched_model(lambda _: seen.add(torch.backends.cudnn.enabled))
+    seen = []
+    model, x, y = watched_model(lambda _: seen.append(torch.backends.cudnn.enabled))
     model[0].unused = nn.GRU(2, 2) if recurrent else None
     evaluate(model, x, y, eps=0.02, suite="fgsm", certify=certify)
-    assert seen == {not (recurrent or certify)} and torch.backends.cudnn.enabled
+    # The first call only counts the outputs.
+    assert set(seen[1:]) == {not (recurrent or certify)} and torch.backends.cudnn.enabled
 
 
 def test_the_referee_stays_off_a_device_without_float64():

@@ -50,7 +50,7 @@ def test_without_true_gradients_the_result_is_close_and_in_doubt(net, few, bare,
 def test_a_disguise_does_not_widen_the_margins(net, few, bare, name):
     found = measure_margins(DISGUISES[name](net, few[0]), *few).upper
     assert found.isfinite().all()
-    assert found.median() == pytest.approx(bare[1].median(), rel=0.02)
+    assert found.median().item() == pytest.approx(bare[1].median().item(), rel=0.02)
 
 
 def test_a_head_that_was_trained_to_saturate(fit, few):

@@ -140,6 +140,22 @@ def test_a_new_warning(run, sign):
     assert check(with_warning(run, sign), run).passed
 
 
+@pytest.mark.parametrize(
+    ("version", "signs", "code"),
+    [
+        (2, ["masked-gradients"], 0),
+        (2, ["weak-suite"], 3),
+        (1, ["weak-suite"], 0),
+        (1, ["weak-suite", "zero-gradients"], 3),
+    ],
+)
+def test_which_of_the_later_signs_stop_a_pass(version, signs, code):
+    run = with_protocol(EVAL, evaluator_version=2)
+    warnings = [warning for sign in signs for warning in with_warning(run, sign).manifest.warnings]
+    other = with_manifest(run, warnings=warnings)
+    assert check(with_protocol(EVAL, evaluator_version=version), other).exit_code == code
+
+
 def test_a_harmless_warning_is_noted():
     result = check(EVAL, with_warning(EVAL, "probability-output"))
     assert result.passed
