@@ -5,7 +5,7 @@ from sklearn.datasets import load_breast_cancer
 
 from robustbench_lm.data.files import files
 from robustbench_lm.data.label_file import read_labels
-from robustbench_lm.data.table import read_table
+from robustbench_lm.data.table import open_table, read_table
 from robustbench_lm.errors import InputError
 
 CLEAN = "length,mass,kind\n1.5,1200,cat\n-2.25,30,dog\n0.125,7,cat\n"
@@ -31,7 +31,7 @@ def table(tmp_path, text, name="table.csv"):
 
 @pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
-    found = read_table(table(tmp_path, text), "kind", ())
+    found = read_table(open_table(table(tmp_path, text), "kind"), "kind", ())
     assert found.x.tolist() == [[1.5, 1200], [-2.25, 30], [0.125, 7]]
     assert (found.y.tolist(), found.names, found.columns) == ([0, 1, 0], ("cat", "dog"), ("length", "mass"))
 
@@ -58,7 +58,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
 )
 def test_a_fault_names_its_place(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
-        read_table(table(tmp_path, text), "kind", ())
+        read_table(open_table(table(tmp_path, text), "kind"), "kind", ())
 
 
 def test_a_row_of_totals_is_not_a_class(tmp_path):

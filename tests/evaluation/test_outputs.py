@@ -6,7 +6,6 @@ import pytest
 import torch
 from disguises import DISGUISES
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.svm import LinearSVC
 from torch import nn
 
@@ -74,6 +73,9 @@ def test_classes_by_name_and_columns_by_name(rows, names, bare):
 
 def test_predict_decides_where_the_scores_would_not(rows):
     x, y, fit = rows
+    pytest.importorskip("sklearn", "1.5")
+    from sklearn.model_selection import FixedThresholdClassifier
+
     moved = FixedThresholdClassifier(fit, threshold=0.9).fit(x, y)
     result = evaluate(moved, x, y, eps=EPS, suite="fast")
     assert (result.robust[0].numpy() != truth(moved.estimator_, x, y, np.log(9))).sum() <= 1
