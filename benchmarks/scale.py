@@ -1,6 +1,6 @@
 """What grows with the size of a folder, and with the number of classes.
 
-python benchmarks/scale.py memory [--images 500]    peak memory on a folder, and on one ten times larger
+python benchmarks/scale.py memory [--images 100]    peak memory on a folder, and on one ten times larger
 python benchmarks/scale.py classes [--examples 32]  the cost with 1,000 classes against 11
 """
 
@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-SIDE = 128
+SIDE = 224
 MODEL = """
 from torch import nn
 
@@ -43,7 +43,7 @@ def tiny():
     return lambda shape, classes: build()
 """
 COMMANDS = {
-    "eval": "eval model.py:build --data images --eps 0.01 --suite fgsm --device cpu",
+    "eval": "eval model.py:build --data images --eps 0.01 --suite fast --device cpu",
     "run": "run config.yaml --workers 1 --device cpu",
 }
 
@@ -133,7 +133,7 @@ def classes(examples: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["memory", "classes"])
-    parser.add_argument("--images", type=int, default=500)
+    parser.add_argument("--images", type=int, default=100)
     parser.add_argument("--examples", type=int, default=32)
     options = parser.parse_args()
     if options.what == "memory":

@@ -29,6 +29,7 @@ class Certifier:
         self.model, self.protocol = model, protocol
         self.prover: Prover | None = None
         self.exact_seconds: float | None = None
+        self.scale = 0.0
         self.findings: list[AuditWarning] = []
         with seeded(0, "certification", device=x.device):
             try:
@@ -57,7 +58,10 @@ class Certifier:
             return
         graph = self.prover.graph
         logits, scores = self.model.in_batches(graph, x), self.model.scores(x).double()
-        allowed = _AGREEMENT * (logits.abs().amax() + (graph.squash is not None))
+        # The probe sets a least scale, since a logit on the boundary is zero and its rounding is not.
+        largest = logits.abs().amax().item()
+        self.scale = self.scale or largest
+        allowed = _AGREEMENT * (max(self.scale, largest) + (graph.squash is not None))
         if not (_disagreement(graph, logits, scores) <= allowed).all():
             self._give_up("the graph that was traced does not give the model's outputs")
 

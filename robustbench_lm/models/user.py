@@ -172,7 +172,7 @@ def _call(reference: str) -> Any:
         if not Path(reference).is_file():
             raise InputError(f"{reference}: no such file")
         raise InputError(
-            f"{reference} can only give weights. Name the architecture too: "
+            f"{reference} is no TorchScript file, so it can only give weights. Name the architecture too: "
             f"model.py:build --weights {reference}, or timm:NAME --weights {reference}"
         )
     if not colon:

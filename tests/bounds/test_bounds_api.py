@@ -79,9 +79,9 @@ def test_an_unsupported_layer_is_named_and_gives_no_number():
 
 
 def test_a_model_that_leaves_its_trace_in_a_later_block_loses_every_certificate():
-    net = nn.Sequential(dense(), Apply(lambda z: 2 * z if len(z) == 2 else z))
-    x = inputs(51)  # blocks of 17, 17 and 17 in batches of 5, which leaves batches of 2
-    found = evaluate(net, x, net(x).argmax(1), eps=1e-4, suite="fgsm", certify=True, batch_size=5)
+    net = nn.Sequential(dense(), Apply(lambda z: 2 * z if len(z) == 5 else z))
+    x = inputs(52)  # blocks of 26 in batches of 7, which leaves batches of 5
+    found = evaluate(net, x, net(x).argmax(1), eps=1e-4, suite="fgsm", certify=True, batch_size=7)
     assert found.certified is None
     assert any("does not give the model's outputs" in w.message for w in found.warnings)
 

@@ -158,7 +158,9 @@ def test_bad_exports(tmp_path):
         load_model(str(tmp_path / "m.pt2"))
 
 
-def test_weights_alone_ask_for_the_architecture():
+def test_weights_alone_ask_for_the_architecture(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save({"weight": torch.ones(1)}, "best.pt")
     with pytest.raises(InputError, match=r"model\.py:build --weights best\.pt"):
         load_model("best.pt")
 
