@@ -35,5 +35,6 @@ def step_to_plane(
     flat, scale = x.flatten(1), LINF.length(gradient).clamp_min(TINY)
     gradient, fall = gradient.flatten(1) / scale[:, None], margin.clamp_min(0) / scale
     box, uphill = threat.box(flat), gradient.sign()
-    move = threat.norm.shortest_move(gradient.abs(), room_downhill(flat, uphill, box), fall, iterations)
-    return flat.addcmul(move, uphill, value=-1).clamp_(*box).view_as(x)
+    pace, time = threat.norm.shortest_move(gradient.abs(), room_downhill(flat, uphill, box), fall, iterations)
+    # In this order the rounding is that of release 0.1.0, on which the weights of stored MMA trainings rest.
+    return flat.addcmul(pace * uphill, -time[:, None]).clamp_(*box).view_as(x)

@@ -63,9 +63,12 @@ class Norm(str, ABC):
         """A radius so much smaller than `eps` that rounding each coordinate keeps a point within `eps`."""
         return eps * (1 - 4e-6) - rounding * size ** (1 / self.p) / 4
 
-    def shortest_move(self, slope: Tensor, room: Tensor, fall: Tensor, iterations: int) -> Tensor:
-        """The shortest move [N, D] that lowers the function by `fall` [N], or else as far as the box allows.
+    def shortest_move(
+        self, slope: Tensor, room: Tensor, fall: Tensor, iterations: int
+    ) -> tuple[Tensor, Tensor]:
+        """The shortest move that lowers the function by `fall` [N], or else as far as the box allows.
 
+        It is a pace [N, D] and a time [N], and the caller stops it at the box.
         Every coordinate moves at its own pace until it meets the box. The fall is concave and piecewise linear in
         the time t, so Newton's method rises to the answer without overshooting, and needs no sort.
         """
@@ -76,7 +79,7 @@ class Norm(str, ABC):
             moved = (pace * t.clamp_max(1e20)[:, None]).minimum(room)
             still_free = (room - moved).sign_().mul_(rate).sum(1)
             t = t + (fall - moved.mul_(slope).sum(1)).clamp_min(0) / still_free.clamp_min(TINY)
-        return (pace * t.clamp_max(1e20)[:, None]).minimum(room)
+        return pace, t.clamp_max(1e20)
 
     def most_fall(self, slope: Tensor, room: Tensor, eps: Tensor, iterations: int) -> Tensor:
         """An upper bound [...] on the fall within `eps` [...], which is differentiable in `slope`."""
@@ -182,8 +185,10 @@ class _L1(Norm):
     def best_move(self, slope: Tensor, room: Tensor, eps: Tensor, iterations: int) -> Tensor:
         return self._greedy(slope, room, eps, by_fall=False)
 
-    def shortest_move(self, slope: Tensor, room: Tensor, fall: Tensor, iterations: int) -> Tensor:
-        return self._greedy(slope, room, fall, by_fall=True)
+    def shortest_move(
+        self, slope: Tensor, room: Tensor, fall: Tensor, iterations: int
+    ) -> tuple[Tensor, Tensor]:
+        return self._greedy(slope, room, fall, by_fall=True), fall.new_ones(len(fall))
 
     @staticmethod
     def _greedy(slope: Tensor, room: Tensor, limit: Tensor, *, by_fall: bool) -> Tensor:
