@@ -32,7 +32,9 @@ class Metric:
     @property
     def pattern(self) -> str:
         """As the options spell it."""
-        return ":".join(filter(None, (self.metric, self.norm, self.eps is not None and format_eps(self.eps))))
+        return ":".join(
+            filter(None, (self.metric, self.norm, None if self.eps is None else format_eps(self.eps)))
+        )
 
     def __str__(self) -> str:
         name = self.metric.replace("_", " ")

@@ -53,7 +53,7 @@ def shared(old: Trials, new: Trials) -> tuple[Trials, Trials, list[str], list[st
 
 def _identities(examples: ExampleResults) -> list[tuple[object, ...]]:
     """Each example's content and label, and which of several copies it is."""
-    seen, found = Counter[tuple[object, ...]](), []
+    seen, found = Counter[tuple[object, ...]](), list[tuple[object, ...]]()
     for identity in zip(() if examples.content is None else examples.content, examples.label, strict=False):
         found.append((*identity, seen[identity]))
         seen[identity] += 1
