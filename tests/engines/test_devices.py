@@ -20,7 +20,7 @@ def test_a_run_says_when_memory_changed_its_batch(study, monkeypatch):
             raise torch.OutOfMemoryError
         return linear(self, x)
 
-    one = ["methods=[stoppable]", "seeds=0", "evaluate.transfer=false"]
+    one = ["methods=[cross-entropy]", "seeds=0", "evaluate.transfer=false"]
     study.run(workers=1, overrides=one)
     monkeypatch.setattr(nn.Linear, "forward", scarce)
     manifest = study.run(workers=1, overrides=[*one, "evaluate.examples=30"]).manifest

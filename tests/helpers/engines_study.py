@@ -27,11 +27,10 @@ HERE = Path(__file__).parent
 
 @register.loss("stoppable")
 def stoppable():
-    seen = []
-
     def loss(model, x, y, *, progress):
-        if not seen and len(x) > 2:  # not the preflight
-            seen.append(progress)
+        # Noted on the model, since the loss's own state is resumed. Two examples are the preflight.
+        if not hasattr(model, "started") and len(x) > 2:
+            model.started = True
             with (HERE / "starts").open("a") as log:
                 print(progress, file=log)
         if progress == 0.5 and (HERE / "hold").exists():
