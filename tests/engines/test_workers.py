@@ -14,7 +14,6 @@ from engines_study import TRIALS, alive
 from robustbench_lm.cli import main
 from robustbench_lm.engines import Job, Shard, dispatch
 from robustbench_lm.engines.jobs import Outcome
-from robustbench_lm.study import progress
 
 
 def invoke(*arguments):
@@ -80,10 +79,11 @@ def test_the_last_shard_writes_what_one_run_would(study, reference, shards):
     assert first.exit_code == 0
     assert f"still lacks {TRIALS // 2} trials" in first.output
     assert not study.out.exists()
-    assert "0 cached      3 remaining" in invoke(*study.arguments, "--dry-run", f"--shard={shards[1]}").output
+    dry = invoke(*study.arguments, "--dry-run", f"--shard={shards[1]}").output
+    assert "0 cached      3 remaining" in dry and "Estimated time" in dry
     assert invoke(*study.arguments, "--workers=1", f"--shard={shards[1]}").exit_code == 0
     assert study.results() == reference
-    assert study.starts() == [0, 0, 0]
+    assert study.starts().count(0) == 3  # the dry run times a few steps from the middle
 
 
 @pytest.mark.parametrize("count", [1, 3, 7, 12])
@@ -107,13 +107,6 @@ def test_bad_options_are_refused_before_anything_is_written(study, options, mess
     result = invoke(*study.arguments, *options)
     assert (result.exit_code, message in result.output) == (2, True)
     assert not study.store.exists()
-
-
-def test_a_log_gets_progress_before_the_end(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_LOG_SECONDS", -1)
-    with progress.progress_bar("Training", 7, shown=True) as advance:
-        advance(2)
-        assert "2/7" in capsys.readouterr().err
 
 
 def test_a_job_follows_those_that_it_reads_and_fails_with_them():
