@@ -26,8 +26,9 @@ from robustbench_lm.threat import NORMS, NormName, Threat
 #: recheck: the same, and what it breaks is evidence that the cascade had not converged.
 #: escalation: runs on the unbroken examples when gradients prove untrustworthy.
 #: follow-up: runs last on the unbroken examples, so adding one cannot change what any other entry finds.
+#: last-resort: a follow-up that runs only if gradients are untrue, or gradient-free attacks have beaten them.
 #: margin: a minimum-norm attack that runs when margins are measured.
-Role = Literal["compare", "cascade", "recheck", "escalation", "follow-up", "margin"]
+Role = Literal["compare", "cascade", "recheck", "escalation", "follow-up", "last-resort", "margin"]
 RESERVED = ("worst_case", "transfer")
 
 

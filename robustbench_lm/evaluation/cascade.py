@@ -85,7 +85,7 @@ class Cascade:
             if threats:
                 self._try_unlimited(threats[-1])
         for entry in suite.entries:
-            if entry.role == "follow-up":
+            if entry.role in ("follow-up", "last-resort"):
                 self._follow_up(entry, safe or {})
         self.evidence[None, None].update(unstable=self.referee.confirm())
         for (_, norm), distance in self.alone.items():
@@ -185,9 +185,12 @@ class Cascade:
             for eps in sorted(set(self.protocol.threats[norm]) - {0}, reverse=True):
                 threat = self.protocol.threat(norm, eps)
                 skipped = settled | (safe[norm] >= eps if norm in safe else False)
-                for view in self._views_for(entry, norm):
-                    broke = self._in_chunks(entry, view, threat, skipped)
-                    self.evidence[norm, eps]["black_box"] += broke if entry.gradient_free else 0
+                counts = self.evidence[norm, eps]
+                misled = distrusts_gradients(Counter({**counts, "recheck": 0}), len(skipped))
+                if misled or entry.role == "follow-up":
+                    for view in self._views_for(entry, norm):
+                        broke = self._in_chunks(entry, view, threat, skipped)
+                        counts["black_box"] += broke if entry.gradient_free else 0
                 settled = self.referee.distance[norm] > eps
 
     def _in_chunks(self, entry: SuiteEntry, view: Target, threat: Threat, skipped: Tensor) -> int:

@@ -35,3 +35,12 @@ def test_a_follow_up_keeps_every_break_at_every_budget(measure):
 def test_only_a_gradient_free_follow_up_casts_doubt(measure, attack, signs):
     found = measure(WEAK, f"last: {{role: follow-up, attack: {attack}}}")
     assert {warning.sign for warning in found.warnings} - {"unlimited-budget"} == signs
+
+
+@pytest.mark.parametrize(
+    ("before", "runs"),
+    [("race: {role: recheck}", False), ("patch-search: {role: cascade, queries: 300}", True)],
+)
+def test_a_last_resort_runs_only_after_gradients_are_beaten(measure, before, runs):
+    found = measure(WEAK, before, "last: {attack: patch-search, role: last-resort, queries: 2}")
+    assert ("last" in found.attacks_run) == runs
