@@ -2,13 +2,8 @@ description: The worst case and its audit alone, with no FGSM or PGD for compari
 version: 1
 attacks:
   annealed-race: {role: cascade}
-  longer-annealed-race:
-    attack: annealed-race
-    role: recheck
-    share: 0.01
-    target_classes: 2
-    rounds: [[25, 2, 0.9, 1.2]]
-  short-search: {attack: patch-search, role: cascade, share: 0.02, queries: 25}
+  another-race: {attack: annealed-race, role: recheck, share: 0.01, target_classes: 1, rounds: [[15, 1, 0.8, 0]]}
+  short-search: {attack: patch-search, role: cascade, share: 0.02, queries: 16}
 
   escalated-race:
     attack: race

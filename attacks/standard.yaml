@@ -19,7 +19,7 @@ attacks:
     attack: annealed-race
     role: follow-up
     share: 0.1
-    rounds: [[3, 9, 0.6, 0], [40, 0.8, 0.5, 1.4]]
-    round_budget: 120
+    rounds: [[1, 9, 1.5, 0], [24, 1, 1.5, 1.2]]
+    round_budget: 72
 
   boundary-walk: {role: margin}

@@ -19,10 +19,18 @@ attacks:
     attack: annealed-race
     role: follow-up
     share: 0.1
-    rounds: [[3, 9, 0.6, 0], [40, 0.8, 0.5, 1.4]]
-    round_budget: 120
+    rounds: [[1, 9, 1.5, 0], [24, 1, 1.5, 1.2]]
+    round_budget: 72
 
-  restarts: {attack: annealed-race, role: follow-up, share: 0.1, patience: 7}
+  restarts:
+    attack: annealed-race
+    role: follow-up
+    target_classes: 20
+    rounds: [[1, 2, 0.5, 0], [5, 0.5, 0.8, 0], [30, 0.1, 0.8, 1.2]]
+    round_budget: 15
+    patience: 5
+  longer-search: {attack: patch-search, role: follow-up, share: 0.01, queries: 1000}
+  longest-search: {attack: patch-search, role: last-resort, share: 0.25, queries: 20000}
 
   boundary-walk: {role: margin}
   longer-walk: {attack: boundary-walk, role: margin, target_classes: 20, rounds: [[20, 4], [40, 2]], steps: 80, smoothing: 0.8}

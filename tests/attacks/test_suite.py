@@ -9,9 +9,9 @@ from robustbench_lm.store import content_key
 
 VERSIONS = {
     "textbook": (1, "e56b9b844732"),
-    "fast": (1, "96177472b71b"),
-    "standard": (2, "3c07a6ffe4b0"),
-    "thorough": (2, "38f8539d845c"),
+    "fast": (1, "ab5ba317ff85"),
+    "standard": (2, "7bfe2d545ba0"),
+    "thorough": (2, "fa199177fc96"),
     "autoattack": (1, "336866594d39"),
 }
 
@@ -31,13 +31,14 @@ def test_a_renamed_setting_keeps_its_released_name_and_key():
         make_entry("race", {"rivals": 2, "target_classes": 3})
 
 
-def test_thorough_starts_every_role_with_the_entries_of_standard():
+def test_thorough_only_appends_to_standard():
     """Seeds derive from an entry's name, so the same entries in the same order break the same examples."""
-    standard, thorough = load_suite("standard"), load_suite("thorough")
-    for roles in (["compare"], ["cascade", "recheck"], ["escalation"], ["follow-up"], ["margin"]):
-        shared = standard.select("linf", *roles)
-        assert thorough.select("linf", *roles)[: len(shared)] == shared
-    assert thorough.select("linf", "cascade", "recheck") == standard.select("linf", "cascade", "recheck")
+    standard, thorough = (
+        [entry for entry in load_suite(name).entries if entry.role != "margin"]
+        for name in ("standard", "thorough")
+    )
+    assert thorough[: len(standard)] == standard
+    assert {entry.role for entry in thorough[len(standard) :]} == {"follow-up", "last-resort"}
 
 
 @pytest.mark.parametrize("name", ["fast", "standard", "thorough"])

@@ -11,6 +11,7 @@ from torch import nn
 from robustbench_lm import EvaluationError, InputError, evaluate, measure_margins, register
 from robustbench_lm.attacks import Target, load_suite
 from robustbench_lm.attacks.race import descend
+from robustbench_lm.attacks.schedule import Schedule
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation import Protocol, measure_model
 from robustbench_lm.threat import Threat, get_norm
@@ -167,7 +168,7 @@ def test_batches_stay_full_as_examples_drop_out(net, sample, around):
     x, y = sample
     target = Target(around(net, before=lambda x: sizes.append(len(x)) or x), x[:8], batch_size=16)
     sizes.clear()
-    *_, broken = descend(target, x, y, (y + 1) % 10, Threat("linf", 0.2), steps=5, smoothing=0.5)
+    *_, broken = descend(target, x, y, (y + 1) % 10, Threat("linf", 0.2), Schedule(5, smoothing=0.5))
     assert 0.3 < broken.float().mean() < 1
     assert sum(size < 16 for size in sizes) <= 6  # at most one short batch for each of the six passes
 
