@@ -17,7 +17,8 @@ from robustbench_lm.models.checkpoint import load_checkpoint
 
 T = TypeVar("T")
 
-#: Linf is each model's published budget. L2 budgets are round numbers that break some examples and not all.
+#: Linf is the budget that each model was published or trained with. L2 budgets are round numbers that break some
+#: examples and not all.
 PUBLISHED = {
     "mnist_mlp_plain": {"linf": 0.03, "l2": 0.5},
     "mnist_mlp_pgd": {"linf": 0.03, "l2": 1.0},
@@ -26,8 +27,8 @@ PUBLISHED = {
     "cifar10_cnn_pgd": {"linf": 2 / 255, "l2": 0.5},
 }
 TRAINED = {
-    "cifar10_resnet20": {"linf": 4 / 255, "l2": 0.5},
-    "mnist_gelu": {"linf": 0.2, "l2": 2.0},
+    "cifar10_resnet20": {"linf": 2 / 255, "l2": 0.5},
+    "mnist_gelu": {"linf": 0.1, "l2": 1.5},
 }
 QUICK = ("cross-entropy", "l-softmax", "large-margin", "large-margin-exact")
 NAMES = (*PUBLISHED, *TRAINED, *QUICK)

@@ -1,0 +1,2 @@
+attacks:
+  apgd-ce: {attack: "torchattacks:APGD", role: cascade, steps: 100, loss: ce}

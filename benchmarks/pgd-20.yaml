@@ -1,0 +1,2 @@
+attacks:
+  pgd: {steps: 20}
