@@ -46,7 +46,7 @@ def main() -> None:
             timed(measure_margins, model, x, y, norm="l1", suite=suite) for suite in ("standard", FOOLBOX)
         )
         # A budget at which about half of the examples break, since there the attacks differ most.
-        eps = float(f"{peer.upper[peer.upper > 0].median():.1g}")
+        eps = float(f"{ours.upper.minimum(peer.upper)[ours.upper > 0].median():.2g}")
         (broken, seconds), (theirs, their_seconds) = (
             timed(evaluate, model, x, y, norm="l1", eps=eps, suite=suite)
             for suite in ("standard", Path(__file__).with_name("apgd-and-pdpgd.yaml"))
