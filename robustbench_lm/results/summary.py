@@ -14,6 +14,7 @@ from robustbench_lm.results.schema import (
     DIRECTION,
     GROUP,
     METRIC,
+    RECORDED,
     TRIAL,
     Row,
     is_share,
@@ -60,15 +61,21 @@ def _resolution(seeds: list[Row]) -> float:
     return 1 / seeds[0]["n"] if seeds and seeds[0]["n"] and is_share(seeds[0]["metric"]) else 0.0
 
 
+def value_range(metric: str) -> tuple[float, float]:
+    """The values that a metric can take, to which its interval is cut. A user's own metric may be negative."""
+    if is_share(metric):
+        return 0.0, 1.0
+    return 0.0 if metric in RECORDED - {"angular_margin"} else -math.inf, math.inf
+
+
 def summarise(results: pd.DataFrame, warnings: Iterable[Row] = ()) -> pd.DataFrame:
     """Each metric's mean over the finished seeds, with its 95% interval and the count of failed seeds."""
     indexed, summary = _ByMetric(results, warnings), []
     for names, seeds in indexed.seeds.items():
         row = dict(zip(GROUP + METRIC, names, strict=True))
         estimate = stats.mean_interval([seed["value"] for seed in seeds], resolution=_resolution(seeds))
-        low, high = estimate.low, estimate.high
-        if is_share(row["metric"]):
-            low, high = max(low, 0.0), min(high, 1.0)
+        least, most = value_range(row["metric"])
+        low, high = max(estimate.low, least), min(estimate.high, most)
         row |= {"mean": estimate.mean, "low": low, "high": high, "seeds": len(seeds)}
         summary.append(
             row | {"failed": indexed.failed[key(row, GROUP)], "warnings": " ".join(indexed.signs(row))}

@@ -104,3 +104,12 @@ def test_every_pair_is_compared_once_under_one_correction():
     assert pairs == [("b", "a"), ("c", "a"), ("c", "b")] and set(found.verdict) == {"better"}
     plain = sorted(scipy.stats.ttest_rel(values[first], values[second]).pvalue for first, second in pairs)
     assert sorted(found.p) == pytest.approx(np.maximum.accumulate(np.multiply(plain, [3, 2, 1])))
+
+
+@pytest.mark.parametrize(
+    ("metric", "cut"), [("median_margin", True), ("train_seconds", True), ("angular_margin", False), ("own", False)]
+)
+def test_an_interval_stays_within_what_the_metric_can_be(metric, cut):
+    rows = [{"method": "a", "seed": seed, "metric": metric, "value": seed, "status": "ok"} for seed in (0, 1)]
+    (low,) = summarise(table("results", rows))["low"]
+    assert low == (0 if cut else pytest.approx(0.5 - 12.706 / 2, abs=1e-3))
