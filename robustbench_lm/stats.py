@@ -43,8 +43,8 @@ def mean_interval(values: ArrayLike, *, resolution: float = 0.0, alpha: float = 
     return Estimate(mean, mean - half, mean + half, float(2 * special.stdtr(count - 1, -abs(mean) / error)))
 
 
-def share_interval(hits: int, total: int, *, alpha: float = ALPHA) -> Estimate:
-    """The exact (Clopper-Pearson) interval for a share."""
+def share_interval(hits: float, total: int, *, alpha: float = ALPHA) -> Estimate:
+    """The exact (Clopper-Pearson) interval for a share. `hits` may be a mean over seeds."""
     if total == 0:
         return Estimate(math.nan, 0.0, 1.0)
     low = special.betaincinv(hits, total - hits + 1, alpha / 2) if hits else 0.0
@@ -86,6 +86,33 @@ def median_interval(values: np.ndarray) -> tuple[float, float]:
         return math.nan, math.nan
     ordered = np.sort(values)
     return float(ordered[rank - 1]), float(ordered[count - rank])
+
+
+def median_difference(a: np.ndarray, b: np.ndarray, *, resamples: int = 400) -> Estimate:
+    """The mean over seeds of one median less another, with a paired bootstrap's interval over the examples.
+
+    Both arrays are [seeds, examples]. There is no interval if a resampled median is infinite.
+    """
+    random, count = np.random.default_rng(0), a.shape[1]
+    middle = (count - 1) // 2
+    draws = (np.arange(count), *(random.integers(count, size=count) for _ in range(resamples)))
+    both = np.stack([a, b])
+    medians = np.array([np.partition(both[..., rows], middle)[..., middle].mean(1) for rows in draws])
+    if not np.isfinite(medians).all():
+        return Estimate(math.nan)
+    mean, *others = (medians[:, 0] - medians[:, 1]).tolist()
+    half = 1.96 * float(np.std(others, ddof=1))
+    return Estimate(mean, mean - half, mean + half)
+
+
+def combined(first: Estimate, second: Estimate) -> Estimate:
+    """`first` with its interval widened by the independent error of `second`: each side adds in squares.
+
+    If `first` has no interval, it gets that of `second`.
+    """
+    below, above = np.nan_to_num([first.mean - first.low, first.high - first.mean])
+    low = first.mean - math.hypot(below, second.mean - second.low)
+    return Estimate(first.mean, low, first.mean + math.hypot(above, second.high - second.mean))
 
 
 def near_chance(accuracy: float, classes: int) -> bool:
