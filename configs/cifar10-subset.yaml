@@ -1,6 +1,7 @@
 description: Four losses on 10,000 CIFAR-10 images, with people's noisy labels. Reads two files in the working folder.
 # reports/README.md says what the files hold.
 dataset: {path: cifar10-subset.npz}
+class_names: [airplane, automobile, bird, cat, deer, dog, frog, horse, ship, truck]
 model: {name: cnn-small, width: 8, features: 64}
 train: {steps: 600, subset_steps: 200, batch_size: 64, optimizer: adam, lr: 0.004}
 validation: {examples: 1000, labels: clean}

@@ -248,6 +248,8 @@ class Config(Settings):
     description: str = ""
     plugins: Several[str] = ()
     dataset: Annotated[Several[Annotated[Choice, BeforeValidator(_as_files)]], Field(min_length=1)]
+    #: Names to show for the classes, in label order: one list, or a list for each data set by its name.
+    class_names: dict[str, tuple[str, ...]] | tuple[str, ...] = ()
     model: Annotated[Several[Choice], Field(min_length=1)] = (Choice(name="cnn-small"),)
     train: TrainSettings = TrainSettings()
     methods: Annotated[dict[str, Method], Field(min_length=1)]
@@ -282,6 +284,20 @@ class Config(Settings):
     @classmethod
     def _blank_description(cls, text: Any) -> Any:
         return "" if text is None else text
+
+    @on_field("class_names", mode="before")
+    @classmethod
+    def _class_names_as_text(cls, given: Any) -> Any:
+        def as_text(names: Any) -> list[str]:
+            if not isinstance(names, list | tuple) or any(
+                isinstance(name, list | dict | None) for name in names
+            ):
+                raise ValueError("give a list of names in label order, or such a list for each data set")
+            return list(map(str, names))
+
+        return (
+            {str(k): as_text(v) for k, v in given.items()} if isinstance(given, Mapping) else as_text(given)
+        )
 
     @on_field("methods", mode="before")
     @classmethod

@@ -17,7 +17,7 @@ from robustbench_lm.registry import Kind, component
 from robustbench_lm.results.schema import AttackMetadata, Manifest, ProtocolMetadata
 from robustbench_lm.store import Store, as_keyed, content_key
 from robustbench_lm.study.methods import tuning_budget
-from robustbench_lm.study.plan import Plan
+from robustbench_lm.study.plan import Plan, named_datasets
 from robustbench_lm.study.specs import Trial
 from robustbench_lm.threat import format_eps
 
@@ -44,7 +44,7 @@ def study_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Sto
         config=_resolved(plan),
         methods=list(plan.methods),
         seeds=list(config.seeds),
-        datasets=plan.datasets,
+        datasets=named_datasets(plan),
         protocol=protocol_metadata(
             config.evaluate.suite, plan.protocol, measured, transfer=config.evaluate.transfer
         ),

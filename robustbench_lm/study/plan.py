@@ -17,7 +17,7 @@ from robustbench_lm.config import (
     ValidationSettings,
 )
 from robustbench_lm.data import load_dataset
-from robustbench_lm.errors import InputError, located
+from robustbench_lm.errors import InputError, located, unknown
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.evaluation.metrics import ALWAYS
 from robustbench_lm.models.classifier import Origin
@@ -119,8 +119,25 @@ def make_plan(loaded: LoadedConfig) -> Plan:
             for title, model in models.items():
                 labels = {"dataset": name, "model": title}
                 plan.groups.extend(cells.groups(labels, model, methods, protocol, metrics))
+        with located("class_names"):
+            named_datasets(plan)
     plan.notes.extend(_notes(config, plan.groups))
     return plan
+
+
+def named_datasets(plan: Plan) -> dict[str, DatasetMetadata]:
+    """The data sets under the config's class names. These are for reading only: no key or checkpoint has them."""
+    given, found = plan.config.class_names, dict(plan.datasets)
+    for name, classes in (given if isinstance(given, dict) else dict.fromkeys(found, given)).items():
+        if name not in found:
+            raise unknown("data set", name, found)
+        names, count = list(classes), len(found[name].classes)
+        if names and not len(set(names)) == len(names) == count:
+            raise InputError(
+                f"{name} has {count} classes, and each needs a name of its own; {len(set(names))} are given"
+            )
+        found[name] = found[name].model_copy(update={"classes": names or found[name].classes})
+    return found
 
 
 def _notes(config: Config, groups: list[Group]) -> Iterator[str]:
