@@ -215,6 +215,10 @@ class Manifest(BaseModel):
     directions: dict[str, int] = {}
     #: By method, what a reader must know to compare it fairly. Each continues a sentence that starts with its name.
     remarks: dict[str, list[str]] = {}
+    #: The git commit of `robustbench-lm` and of the user's `project`, where there is one.
+    commits: dict[str, str] = {}
+    #: By name, the first line of the docstring of each loss that a plug-in registered.
+    descriptions: dict[str, str] = {}
 
 
 def first_columns(name: str) -> list[str]:

@@ -28,6 +28,7 @@ from robustbench_lm.single.inputs import load_inputs
 from robustbench_lm.single.options import EvalOptions
 from robustbench_lm.stats import near_chance
 from robustbench_lm.store import DEFAULT_STORE, Record, Store, content_key
+from robustbench_lm.study.commits import commits
 from robustbench_lm.study.data_description import dataset_metadata, identities, table_metadata
 from robustbench_lm.study.manifest import protocol_metadata, versions
 from robustbench_lm.study.measure import measure
@@ -168,6 +169,7 @@ class _Evaluation:
             datasets={data_name: metadata},
             protocol=protocol_metadata(wanted.suite, self.protocol, [record.metadata], transfer=False),
             models={wanted.name: self.identity},
+            commits=commits(Path.cwd()),
             versions=versions(),
             device=device_name(self.device),
             notes=notes,

@@ -1,5 +1,6 @@
 """Build run.json: the resolved config, the data, the protocol, the machine, and notes on how it was run."""
 
+import inspect
 import platform
 import shlex
 from collections import defaultdict
@@ -16,6 +17,7 @@ from robustbench_lm.evaluation import Protocol
 from robustbench_lm.registry import Kind, component
 from robustbench_lm.results.schema import AttackMetadata, Manifest, ProtocolMetadata
 from robustbench_lm.store import Store, as_keyed, content_key
+from robustbench_lm.study.commits import commits
 from robustbench_lm.study.methods import tuning_budget
 from robustbench_lm.study.plan import Plan, named_datasets
 from robustbench_lm.study.specs import Trial
@@ -51,6 +53,8 @@ def study_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Sto
         models={method: content_key(found) for method, found in weights.items()},
         directions=plan.directions,
         remarks=_remarks(trials, store),
+        commits=commits(plan.loaded.folder),
+        descriptions=_descriptions(plan),
         versions=versions(),
         device="; ".join(sorted(filter(None, devices))) or "unknown",
         notes=[
@@ -94,6 +98,16 @@ def _resolved(plan: Plan) -> dict[str, Any]:
 def _shown(value: object) -> str:
     """Write a setting that JSON cannot hold, with a digest since its text may leave some of it out."""
     return f"{type(value).__name__} {content_key(value)[:12]}"
+
+
+def _descriptions(plan: Plan) -> dict[str, str]:
+    losses = (component("loss", method.settings["loss"]) for method in plan.methods.values())
+    # Not `getdoc`, which would give a class the docstring of torch's Module.
+    return {
+        loss.name: inspect.cleandoc(loss.factory.__doc__ or "A loss from a plug-in.").partition("\n")[0]
+        for loss in losses
+        if not loss.built_in
+    }
 
 
 def _remarks(trials: Sequence[Trial], store: Store) -> dict[str, list[str]]:
