@@ -41,7 +41,7 @@ def write_baseline(run: str | Path, destination: str | Path, *, force: bool = Fa
     with suppress(InputError):  # there is none, or it is damaged
         accepted = list(_changes(read_run(destination), source))
     # Digits do not compress, and the gate never reads these.
-    examples = source.examples.assign(margin_estimate=math.nan)
+    examples = source.examples.assign(margin_estimate=math.nan, adversarial_prediction=None)
     write_run(replace(source, examples=examples, samples=[]), destination, only=("results", "examples"))
     return accepted
 

@@ -25,7 +25,7 @@ _WHERE = ["noise_type", "layer"]
 _VERDICT = ["baseline", "difference", "low", "high", "p", "verdict", "seeds", "note"]
 _MEMORISATION = ["right_label_accuracy", "wrong_label_accuracy", "wrong_label_corrected"]
 #: Written only where they hold something, and absent from the folders of release 0.1.0.
-OPTIONAL_COLUMNS = ("name", "content", "architecture", *_MEMORISATION)
+OPTIONAL_COLUMNS = ("name", "content", "adversarial_prediction", "architecture", *_MEMORISATION)
 COLUMNS = {
     "results": [*_WHO, "seed", *_WHAT, "value", "n", "status", *_WHERE, "architecture"],
     "summary": [*_WHO, *_WHAT, "mean", "low", "high", "seeds", "failed", "warnings", *_WHERE],
@@ -34,6 +34,7 @@ COLUMNS = {
     "examples": [
         *(*_WHO, "seed", "norm", "index", "label", "prediction"),
         *("margin_lower", "margin_estimate", "margin_upper", "noise_type", "name", "content"),
+        "adversarial_prediction",
     ],
     "training_examples": [*TRIAL, "index", "label", "given_label", "mean_margin", "source"],
     "history": [
@@ -83,7 +84,7 @@ WHOLE_COLUMNS = {
     "step",
     "trainings",
 }
-WHOLE_COLUMNS |= {"chosen", "given_label"}
+WHOLE_COLUMNS |= {"chosen", "given_label", "adversarial_prediction"}
 
 
 class TableMetadata(BaseModel):

@@ -203,6 +203,7 @@ def _attack_record(found: Results, protocol: Protocol, sample: Split, index: Ten
     # As float64, since the shortest text for a float32 may read back as a larger number.
     arrays |= {f"margin_lower/{norm}": values.double() for norm, values in found.lower.items()}
     arrays |= {f"margin_estimate/{norm}": values for norm, values in found.estimate.items()}
+    arrays |= {f"adversarial_prediction/{norm}": c for norm, c in found.adversarial_prediction.items()}
     # The names of the arrays, like "figures" below, are part of the stored format.
     for norm, points in found.adversarial.items():
         distance = found.distance[norm][: len(points)]
