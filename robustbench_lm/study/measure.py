@@ -1,5 +1,6 @@
 """Measure a model, and store the result as a record."""
 
+import math
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -27,8 +28,8 @@ from robustbench_lm.study.train import EXAMPLES, trained_model
 
 # The latest source of transferred examples, which remembers them for the trials that follow.
 _transfers: dict[tuple[str, torch.device], Transfer] = {}
-#: How many adversarial examples are kept for the gallery.
-GALLERY = 12
+#: How many adversarial examples are stored for the gallery, and among how many examples they are looked for.
+GALLERY, _CANDIDATES = 12, 64
 #: An evaluation repeats these entries of its training's metadata, and is out of date if they have changed.
 OF_TRAINING = ("weights", "has_mean_margins")
 
@@ -96,7 +97,7 @@ def measure(
     )
     sample, whole, batch_size = test.take(index), test if clean_on_split else None, _batch_size(wanted, test)
     found = measure_model(
-        model, sample, protocol, whole=whole, seed=seed, keep=GALLERY, transfer=transfer, **controls
+        model, sample, protocol, whole=whole, seed=seed, keep=_CANDIDATES, transfer=transfer, **controls
     )
     index = index[: len(found.prediction)]  # a time limit may have left some out
     sample = sample if len(index) == len(sample) else test.take(index)
@@ -208,6 +209,8 @@ def _attack_record(found: Results, protocol: Protocol, sample: Split, index: Ten
     for norm, points in found.adversarial.items():
         distance = found.distance[norm][: len(points)]
         shown = ((distance > 0) & distance.isfinite()).nonzero()[:, 0]
+        over_budget = distance[shown] > max(protocol.threats.get(norm, ()), default=math.inf)
+        shown = shown[over_budget.int().argsort(stable=True)][:GALLERY]
         gallery = {
             "clean": sample.inputs(shown),
             "witness": points[shown],
