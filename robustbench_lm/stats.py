@@ -95,7 +95,7 @@ def median_difference(a: np.ndarray, b: np.ndarray, *, resamples: int = 400) -> 
     """
     random, count = np.random.default_rng(0), a.shape[1]
     middle = (count - 1) // 2
-    draws = (np.arange(count), *(random.integers(count, size=count) for _ in range(resamples)))
+    draws = np.vstack([np.arange(count), random.integers(count, size=(resamples, count))])
     both = np.stack([a, b])
     medians = np.array([np.partition(both[..., rows], middle)[..., middle].mean(1) for rows in draws])
     if not np.isfinite(medians).all():

@@ -53,7 +53,7 @@ def pages_with(language):
 def user(run_bench, monkeypatch, write_named_blocks):
     """A user's folder. Returns a way to run a command there, with studies cut short and no report drawn."""
     monkeypatch.setattr("robustbench_lm.study.publish.write_report", lambda *_: None)
-    monkeypatch.setattr("robustbench_lm.report.write_report", lambda _, folder: folder)
+    monkeypatch.setattr("robustbench_lm.report.write_report", lambda _, folder, **options: folder)
     Path("model.py").write_text(MODEL)
     model, x = runpy.run_path("model.py")["build"](), torch.rand(40, 3, 8, 8)
     model[0].bias.data -= model(x).median(0).values  # so that both classes occur

@@ -1,9 +1,12 @@
 """`run-bench report`."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 
 import click
+
+from robustbench_lm.errors import InputError
 
 _MERGED = Path("reports/merged")
 
@@ -16,13 +19,26 @@ _MERGED = Path("reports/merged")
     metavar="DIR",
     help=f"Where to write. [default: RUN_DIR itself, or {_MERGED.as_posix()} for several]",
 )
-def report(run_dirs: tuple[Path, ...], out: Path | None) -> None:
+@click.option(
+    "--methods",
+    multiple=True,
+    metavar="LIST",
+    help="Show only these methods, in this order. Separate them by commas, or repeat the option.",
+)
+@click.option("--rename", multiple=True, metavar="METHOD=NAME", help="A display name. Can be repeated.")
+@click.option("--deviation", is_flag=True, help="Give tables the mean and standard deviation over seeds.")
+def report(
+    run_dirs: tuple[Path, ...],
+    out: Path | None,
+    methods: tuple[str, ...],
+    rename: tuple[str, ...],
+    deviation: bool,
+) -> None:
     """Rebuild a run's report, or merge several runs into one.
 
     Reads run folders alone: nothing is trained or attacked. Runs with different protocols, data or
     recipes are not merged (exit code 3).
     """
-    from robustbench_lm.errors import InputError
     from robustbench_lm.report import write_report
     from robustbench_lm.report.merging import merge
     from robustbench_lm.results.folder import check_destination, read_run, write_run
@@ -39,11 +55,26 @@ def report(run_dirs: tuple[Path, ...], out: Path | None) -> None:
             )
         words = ["run-bench", "report", *map(str, sources.values()), "--out", str(out)]
         run = merge(runs, command=shlex.join(words))
+    known = run.manifest.methods
+    chosen = [
+        name for text in methods for name in ([text] if text in known else map(str.strip, text.split(",")))
+    ]
+    names = dict(_renaming(text, known) for text in rename)
+    write = partial(write_report, methods=chosen, names=names, deviation=deviation)
     if out.resolve() in sources:
-        write_report(run, out)
+        write(run, out)
     else:
         check_destination(out)
         with replacing(out, "tables", "report") as new:
             write_run(run, new)
-            write_report(run, new)
+            write(run, new)
     click.echo(f"Report: {out / 'report.html'}")
+
+
+def _renaming(text: str, known: list[str]) -> tuple[str, str]:
+    """Split METHOD=NAME, where both may hold an equals sign, as the methods of a sweep do."""
+    if "=" not in text or text in known:
+        raise InputError(f"--rename takes METHOD=NAME, not {text!r}")
+    fitting = (method for method in known if text.startswith(f"{method}="))
+    method = max(fitting, key=len, default=text.rpartition("=")[0])
+    return method, text[len(method) + 1 :]

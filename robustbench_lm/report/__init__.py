@@ -1,26 +1,30 @@
 """Reports for people, built from a run folder alone."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from robustbench_lm.results.folder import Run
 
-__all__ = ["headline", "write_report"]
-
-# Both functions import on first use, so that importing `escaping` loads no plotting library.
+__all__ = ["write_report"]
 
 
-def write_report(run: "Run", folder: str | Path) -> Path:
-    """Write report.html, summary.md, leaderboard.tex and figures/ into `folder`; return the first."""
+def write_report(
+    run: "Run",
+    folder: str | Path,
+    *,
+    methods: Sequence[str] = (),
+    names: Mapping[str, str] | None = None,
+    deviation: bool = False,
+) -> Path:
+    """Write report.html, summary.md, leaderboard.tex and figures/ into `folder`; return the first.
+
+    `methods` chooses and orders the methods, and `names` gives them display names. With `deviation`, tables show
+    the mean ± the standard deviation over seeds in place of intervals.
+    """
+    # Imported here, so that importing `escaping` loads no plotting library.
     from robustbench_lm.report.files import write_files
-
-    return write_files(run, Path(folder))
-
-
-def headline(run: "Run") -> tuple[list[str], list[list[str]]]:
-    """The header and the rows of a short leaderboard in plain text, for a terminal."""
-    from robustbench_lm.report.summary import short_leaderboard
     from robustbench_lm.report.view import RunView
 
-    return short_leaderboard(RunView(run))
+    return write_files(RunView(run, methods=methods, names=names, deviation=deviation), Path(folder))

@@ -1,272 +1,279 @@
-"""The answer: what the metrics say, in sentences."""
+"""The answer of a comparison: who is best on each question, by how much, how surely, and at what cost."""
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-from robustbench_lm.report import wording
-from robustbench_lm.report.blocks import Statement
-from robustbench_lm.report.view import BALANCED, CLEAN, Cell, Measure, RunView, Scope
-from robustbench_lm.report.wording import amount, counted, listed
+from robustbench_lm.report import audit, boards, methods, wording
+from robustbench_lm.report.blocks import Answer, Bar, Card, Claim, Statement
+from robustbench_lm.report.questions import LEAST_TELLING, Question, is_telling, questions, ranking
+from robustbench_lm.report.view import CLEAN, SECONDS, Cell, Comparison, Measure, RunView
+from robustbench_lm.report.wording import amount, listed
 from robustbench_lm.threat import format_eps
 
-#: A budget at which no method keeps this much accuracy is too large to tell methods apart.
-_LEAST_TELLING = 0.1
-_SENTENCES_IN_LEAD = 3
-_METHODS_IN_LEAD = 5
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What was found for one data set and model: the gist, a statement per line, then the metrics."""
-
-    title: str
-    lead: str
-    findings: tuple[Statement, ...]
-
-
-@dataclass(frozen=True)
-class _Topic:
-    """One subject of the answer. `name` heads its finding, and `phrase` completes "is better"."""
-
-    name: str
-    phrase: str
-    cell: Cell
-    measure: Measure
+_MOST_BARS = 9
+_BEATS_ALL = "it beats every other method"
 
 
 def answers(view: RunView) -> list[Answer]:
+    """The answer about attacks, then the one about training data."""
+    asked = [question for scope in view.scopes for question in questions(view, scope)]
+    if not asked:
+        return [Answer("", (Claim("", "Every trial failed, so there is nothing to compare."),))]
     found = []
-    for scope in view.scopes:
-        topics = _topics(view, scope)
-        findings = tuple(
-            Statement(wording.sentence_case(topic.name), _finding(view, topic) + _lost(view, topic.cell))
-            for topic in topics
-        )
-        lead = _lead(view, scope, topics) + (_losses(view, scope) if topics else "")
-        found.append(Answer(wording.scope_name(scope.main), lead, findings))
+    for title, about_attacks in (("Under attack", True), ("By training data", False)):
+        if group := [question for question in asked if question.about_attacks == about_attacks]:
+            topics = defaultdict(list)
+            for question in group:
+                topics[question.topic].append(question)
+            cards = tuple(_card(view, alike) for alike in topics.values())
+            found.append(Answer(title, tuple(_lead(view, group)), cards))
     return found
 
 
-def _topics(view: RunView, scope: Scope) -> list[_Topic]:
-    """Choose the metrics that the answer speaks of, by a rule that never looks at who wins."""
-    main = scope.main
-    topics = [_Topic("clean accuracy", "in clean accuracy", main, CLEAN)]
-    by_norm = defaultdict(list)
-    for measure in view.worst_cases(main):
-        by_norm[measure.norm].append(measure)
-    for measures in by_norm.values():
-        telling = [
-            measure
-            for measure in measures
-            if any(reading.mean >= _LEAST_TELLING for reading in view.readings(main, measure).values())
-        ]
-        chosen = telling[-1] if telling else measures[0]
-        threat = wording.threat_name(chosen.norm, chosen.eps)
-        phrase = f"under {wording.norm_name(chosen.norm)} attack (ε = {format_eps(chosen.eps or 0.0)})"
-        topics.append(_Topic(f"worst case at {threat}", phrase, main, chosen))
-    for measure in view.measures(main, "median_margin"):
-        margin = f"{wording.norm_name(measure.norm)} margin"
-        topics.append(_Topic(f"median {margin}", f"in {margin}", main, measure))
-    noisy = [cell for cell in scope.regimes if cell.noisy]
-    noisy = [cell for cell in noisy if cell.train_size == noisy[0].train_size]  # the largest comes first
-    small = [cell for cell in scope.regimes if not cell.has_regime]
-    by_rate = sorted(noisy, key=lambda cell: cell.label_noise or 0)
-    noisiest = {(cell.noise_type or "").partition(":")[0]: cell for cell in by_rate}
-    for cell in [*noisiest.values(), *small[-1:]]:
-        regime = f"with {wording.regime_name(scope, cell)}"
-        topics.append(_Topic(f"accuracy {regime}", regime, cell, CLEAN))
-    thinned = (
-        cell for cell in scope.regimes if cell.has_regime and not cell.noisy
-    )  # the smallest comes last
-    for kind, cell in {(cell.noise_type or "").partition(":")[0]: cell for cell in thinned}.items():
-        regime = f"with {wording.regime_name(scope, cell)}"
-        name, measure = ("balanced accuracy", BALANCED) if kind == "imbalance" else ("accuracy", CLEAN)
-        topics.append(_Topic(f"{name} {regime}", regime, cell, measure))
-    return [topic for topic in topics if view.readings(topic.cell, topic.measure)]
+def bar(view: RunView, cell: Cell, method: str, measure: Measure, scale: float = 1.0) -> Bar:
+    """A method's value on an axis from 0 to `scale`."""
+    if not (reading := view.readings(cell, measure).get(method)):
+        return Bar(boards.value(view, cell, method, measure).text)
+    length, low, high = (min(value / scale, 1.0) for value in (reading.mean, reading.low, reading.high))
+    masking = audit.masking(view, cell, method, measure)
+    text = amount(measure.metric, reading.mean) + boards.marks(view, cell, method, measure)
+    return Bar(text, length, None if math.isnan(low) else (low, high), masking.pgd if masking else None)
 
 
-def _judged(view: RunView, topic: _Topic, verdict: str) -> list[str]:
-    """The methods with that verdict, from the largest difference to the smallest."""
-    found = {m: view.comparison(topic.cell, m, topic.measure) for m in view.methods(topic.cell)}
-    sizes = {method: abs(c.difference) for method, c in found.items() if c and c.verdict == verdict}
-    return sorted(sizes, key=lambda method: -sizes[method])
+def bar_key(rows: Sequence[tuple[str, Sequence[Bar]]]) -> str:
+    bars = [found for _, row in rows for found in row]
+    meanings = ["Lines are 95% intervals."] * any(found.span for found in bars)
+    meanings += ["○ What PGD alone reports, where it is fooled."] * any(found.pgd for found in bars)
+    return " ".join([*meanings, *boards.mark_meanings(found.text for found in bars)])
 
 
-def _lost(view: RunView, cell: Cell) -> str:
-    return f" Failed: {names}." if (names := listed(view.lost(cell))) else ""
+def _lead(view: RunView, asked: Sequence[Question]) -> Iterator[Claim]:
+    """One claim for each method that leads, with all the places where it does."""
+    by_leader, chosen = defaultdict(list), "chosen " * (len(view.shown) < len(view.run_methods))
+    unbeaten = f"no {chosen}method is shown to beat {view.baseline}"
+    for question in asked:
+        by_leader[ranking(view, question)[0]].append(question)
+    level = []
+    for leader, led in by_leader.items():
+        by_standing = defaultdict(list)
+        for question in led:
+            by_standing[_standing(view, question) or unbeaten].append(question)
+        if list(by_standing) == [unbeaten]:
+            level += led
+        elif all(len(ranking(view, question)) == 1 for question in led):
+            yield from (_alone(view, question) for question in led)
+        elif len(by_standing) == 1:
+            (standing,) = by_standing
+            verb = "is best" if standing.startswith(_BEATS_ALL) else _verb(view, led)
+            yield Claim(leader, f"{verb} {_places(view, led)}.", f"{wording.sentence_case(standing)}.")
+        else:
+            parts = (f"{_places(view, some, led)}, {standing}." for standing, some in by_standing.items())
+            yield Claim(
+                leader,
+                f"{_verb(view, led)} {_places(view, led)}.",
+                " ".join(map(wording.sentence_case, parts)),
+            )
+    if level:
+        yield Claim("", f"{wording.sentence_case(unbeaten)} {_places(view, level, joint='or')}.")
 
 
-def _losses(view: RunView, scope: Scope) -> str:
-    """Name the methods that failed on every seed somewhere, and would otherwise look unbeaten there."""
-    places = defaultdict(list)
-    for method in view.all_methods:
-        if cells := [cell for cell in scope.cells if method in view.lost(cell)]:
-            regimes = listed((f"with {wording.regime_name(scope, cell)}" for cell in cells), most=2)
-            places["" if len(cells) == len(scope.cells) else f" {regimes}"].append(method)
-    return "".join(f"\n{listed(methods)} failed on every seed{where}." for where, methods in places.items())
+def _alone(view: RunView, question: Question) -> Claim:
+    ((method, found),) = view.readings(question.cell, question.measure).items()
+    text = f"reaches {amount(question.measure.metric, found.mean)} {_places(view, [question])}."
+    return Claim(method, text, "A warning puts that in doubt." * bool(found.signs))
 
 
-def _lead(view: RunView, scope: Scope, topics: list[_Topic]) -> str:
-    if not topics:
-        return "Every trial failed, so there is nothing to compare."
-    if not any(view.compares(topic.cell) for topic in topics):
-        return _lead_without_verdicts(view, scope, topics)
-    records: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for verdict in ("better", "worse"):
-        for topic in topics:
-            for method in _judged(view, topic, verdict):
-                records[method][verdict].append(topic.phrase)
-    if not records:
-        return f"No method is shown to be better or worse than {view.baseline} on the metrics below."
-    alike = defaultdict(list)
-    for method in sorted(
-        records, key=lambda m: (-len(records[m].get("better", ())), view.all_methods.index(m))
-    ):
-        alike[
-            tuple((verdict, listed(phrases, most=6)) for verdict, phrases in records[method].items())
-        ].append(method)
-    if len(alike) > _SENTENCES_IN_LEAD or len(records) > _METHODS_IN_LEAD:
-        return _lead_for_many(view, scope, topics)
-    sentences: list[str] = []
-    for ((verdict, where), *others), methods in alike.items():
-        than = "" if sentences else f" than {view.baseline}"
-        but = "".join(f", but {word} {phrases}" for word, phrases in others)
-        sentences.append(
-            f"{listed(methods)} {'is' if len(methods) == 1 else 'are'} {verdict}{than} {where}{but}."
-        )
-    finished = view.readings(topics[0].cell, topics[0].measure)
-    if rest := [method for method in finished if method not in (*records, view.baseline)]:
-        sentences.append(f"For {listed(rest)}, the main metrics give no verdict.")
-    return "\n".join(sentences)
+def _verb(view: RunView, led: Sequence[Question]) -> str:
+    means = (sorted(r.mean for r in view.readings(q.cell, q.measure).values()) for q in led)
+    ties = {found.count(found[-1]) > 1 for found in means}
+    return "leads or ties" if len(ties) > 1 else "ties for the lead" if True in ties else "leads"
 
 
-def _lead_for_many(view: RunView, scope: Scope, topics: list[_Topic]) -> str:
-    """Write the lead for too many methods to name: count them, and name who gains most on each metric."""
-    better, worse = (
-        len({method for topic in topics for method in _judged(view, topic, verdict)})
-        for verdict in ("better", "worse")
-    )
-    others = len({method for cell in scope.cells for method in view.methods(cell)} - {view.baseline})
-    text = (
-        f"Of {counted(others, 'other method')}, {better or 'none'} {'are' if better > 1 else 'is'} better than "
-        f"{view.baseline} on at least one main metric, "
-        f"and {worse or 'none'} {'are' if worse > 1 else 'is'} shown to be worse."
-    )
-    leaders = defaultdict(list)
-    for topic in topics:
-        if winners := _judged(view, topic, "better"):
-            leaders[winners[0]].append(topic.phrase)
-    gains = [f"{method} {listed(phrases, most=6)}" for method, phrases in leaders.items()]
-    return f"{text}\nThe largest gains with a verdict: {'; '.join(gains)}." if gains else text
+def _places(
+    view: RunView, some: Sequence[Question], among: Sequence[Question] = (), *, joint: str = "and"
+) -> str:
+    """Say where these questions were asked. The data sets and models are enough if they tell them `among` others."""
+    scopes = defaultdict(list)
+    for question in some:
+        scopes[question.where].append(wording.scope_label(view, question.cell))
+    labels = dict.fromkeys(label for found in scopes.values() for label in found)
+    if sum(wording.scope_label(view, question.cell) in labels for question in among) == len(some):
+        return f"for {listed(labels)}"
+    wheres = defaultdict(list)
+    for where, found in scopes.items():
+        wheres[listed(found)].append(where)
+    parts = (f" {joint} ".join(found) + f" for {names}" * bool(names) for names, found in wheres.items())
+    return f", {joint} ".join(parts)
 
 
-def _lead_without_verdicts(view: RunView, scope: Scope, topics: list[_Topic]) -> str:
-    topic = next((topic for topic in topics if topic.measure.attack), topics[0])
-    readings = view.readings(topic.cell, topic.measure)
-    method = max(readings, key=lambda name: readings[name].mean)
-    value = amount(topic.measure.metric, readings[method].mean) + wording.WARNED * bool(
-        readings[method].signs
-    )
-    if len(view.methods(scope.main)) == 1:
-        clean = view.readings(topic.cell, CLEAN).get(method)
-        if not clean or not topic.measure.attack:
-            return f"{method} has {value} {topic.name}."
-        threat = wording.threat_name(topic.measure.norm, topic.measure.eps)
-        return (
-            f"{method} classifies {amount(CLEAN.metric, clean.mean)} of clean test examples correctly, "
-            f"and {value} survive every attack tried at {threat}."
-        )
-    text = f"No method scores above {method} on {topic.name}, with {value}."
-    if view.is_eval:
-        return text.replace("No method", "No model", 1)
-    if view.baseline not in readings:
-        return f"{text} There is no verdict, because the baseline, {view.baseline}, has no result here."
-    return f"{text} There is no verdict, because that takes at least two seeds shared with the baseline."
-
-
-def _finding(view: RunView, topic: _Topic) -> str:
-    cell, measure = topic.cell, topic.measure
-    readings = view.readings(cell, measure)
-    ranked = sorted(readings, key=lambda method: -readings[method].mean)
-    others = [
-        method
-        for method in ranked
-        if (found := view.comparison(cell, method, measure)) and not math.isnan(found.p)
-    ]
+def _standing(view: RunView, question: Question) -> str | None:
+    """The most that the statistics allow to be said of the leader. None if no method beats the baseline."""
+    cell, measure = question.cell, question.measure
+    readings, (leader, *others) = view.readings(cell, measure), ranking(view, question)
     if not others:
-        return "; ".join(_standing(view, topic, method) for method in ranked[:3]) + "."
-    better, worse = _judged(view, topic, "better"), _judged(view, topic, "worse")
-    sentences = []
-    if others[0] not in (*better, *worse):
-        ahead = readings[others[0]].mean > readings[view.baseline].mean
-        role = "has the highest mean" if others[0] == ranked[0] else "is ahead" if ahead else "comes closest"
-        sentences.append(
-            f"{others[0]} {role}, {_against(view, topic, others[0])}: {_doubt(view, topic, others[0])}."
-        )
-    if better:
-        sentences.append(f"{better[0]} is better, {_against(view, topic, better[0])}.")
-    if better[1:]:
-        sentences.append(f"Also better: {listed(better[1:])}.")
-    if worse and sentences:
-        sentences.append(f"Worse: {listed(_with_difference(view, topic, method) for method in worse)}.")
-    elif worse:
-        sentences.append(f"{worse[0]} is worse, {_against(view, topic, worse[0])}.")
-        sentences += [f"Also worse: {listed(worse[1:])}."] * (len(worse) > 1)
-    last = view.comparison(cell, others[-1], measure)
-    if others[1:] and last and last.high < 0 and last.verdict == "inconclusive" and not last.note:
-        trailing = _with_difference(view, topic, others[-1])
-        sentences.append(f"{trailing} is furthest behind: {_doubt(view, topic, others[-1])}.")
-    blocked = (m for m in others[1:] if (found := view.comparison(cell, m, measure)) and found.note)
-    if names := listed(f"{method} ({_value(view, topic, method)})" for method in blocked):
-        sentences.append(f"A warning or a failed seed blocks the verdict on {names}.")
-    unpaired = (method for method in ranked if method not in (*others, view.baseline))
-    if names := listed(f"{method} ({_value(view, topic, method)})" for method in unpaired):
-        sentences.append(f"Too few finite results for a verdict: {names}.")
-    return " ".join(sentences)
+        return f"it is the only {view.subject} with a result"
+    if readings[leader].mean == 0:
+        return f"every {view.subject} scores zero"
+    if readings[leader].signs or view.failed(cell, leader):
+        return f"{'a warning' if readings[leader].signs else 'a failed seed'} puts its value in doubt"
+    compared = {other: view.comparison(cell, leader, measure, other) for other in others}
+    if not any(found and not math.isnan(found.p) for found in compared.values()):
+        return _untested(view, compared[others[0]])
+    unbeaten = [other for other, found in compared.items() if not (found and found.wins)]
+    if not unbeaten:
+        return _BEATS_ALL + " ranked here" * (len(readings) < len(view.run_methods))
+    if view.baseline in (leader, *unbeaten):
+        gains = {method: view.comparison(cell, method, measure) for method in others}
+        winners = listed((method for method, found in gains.items() if found and found.wins), most=2)
+        return f"only {winners} can be shown to beat {view.baseline}" if winners else None
+    rivals = "every rival" if len(view.scopes) > 1 else listed(unbeaten, most=2)
+    return f"it {'beats the baseline, but ' * (view.baseline in readings)}is not shown to beat {rivals}"
 
 
-def _doubt(view: RunView, topic: _Topic, method: str) -> str:
-    """Why there is no verdict, which needs saying where the interval seems to give one."""
-    found = view.comparison(topic.cell, method, topic.measure)
-    if found and found.note:
-        return found.note
-    excludes_zero = found and (found.low > 0 or found.high < 0)
-    return "inconclusive after Holm's correction" if excludes_zero else "inconclusive"
-
-
-def _value(view: RunView, topic: _Topic, method: str) -> str:
-    reading = view.readings(topic.cell, topic.measure)[method]
-    marks = wording.WARNED * bool(reading.signs) + wording.FAILED * bool(view.failed(topic.cell, method))
-    return amount(topic.measure.metric, reading.mean) + marks
-
-
-def _standing(view: RunView, topic: _Topic, method: str) -> str:
-    readings, measure = view.readings(topic.cell, topic.measure), topic.measure
-    text = _value(view, topic, method)
-    if span := wording.interval(measure.metric, readings[method].low, readings[method].high):
-        text += f" (interval {span})"
-    if math.isinf(readings[method].mean):
-        text += ", as no attack succeeded on half of the examples"
-    proof = Measure("certified_accuracy", norm=measure.norm, eps=measure.eps)
-    if certified := view.readings(topic.cell, proof).get(method):
-        text += f", with {amount(proof.metric, certified.mean)} proved robust"
-    return text if len(view.methods(topic.cell)) == 1 else f"{method} has {text}"
-
-
-def _against(view: RunView, topic: _Topic, method: str) -> str:
-    found, metric = view.comparison(topic.cell, method, topic.measure), topic.measure.metric
-    text = f"{_value(view, topic, method)} against {_value(view, topic, view.baseline)}"
+def _untested(view: RunView, found: Comparison | None) -> str:
+    if view.is_eval:
+        return "a verdict between models takes run-bench check"
     if not found:
-        return text
-    span = wording.interval(metric, found.low, found.high, signed=True)
-    return f"{text} ({_points(metric, found.difference)}, interval {span})"
+        return "this metric gets no verdict"
+    if found.seeds < 2:
+        return "one seed gives no verdict" if found.seeds else "they have no seed in common"
+    return "an infinite value allows no verdict"
 
 
-def _with_difference(view: RunView, topic: _Topic, method: str) -> str:
-    found = view.comparison(topic.cell, method, topic.measure)
-    return f"{method} ({_points(topic.measure.metric, found.difference)})" if found else method
+def _card(view: RunView, alike: Sequence[Question]) -> Card:
+    first, same = alike[0], len({question.title for question in alike}) == 1
+    labels = [(wording.scope_label(view, q.cell), "" if same else q.title) for q in alike]
+    scale = 1.0
+    if not wording.is_percent(first.measure.metric):
+        readings = [found for q in alike for found in view.readings(q.cell, q.measure).values()]
+        scale = max((v for r in readings for v in (r.mean, r.high) if 0 < v < math.inf), default=1.0)
+    order = _order(view, alike)
+    shown = [method for place, method in enumerate(order) if place < _MOST_BARS or method == view.baseline]
+    rows = tuple((m, tuple(bar(view, q.cell, m, q.measure, scale) for q in alike)) for m in shown)
+    more = f" The tables have {len(order) - len(shown)} more." * (len(order) > len(shown))
+    axis = "Accuracy left by the strongest attack on each example" if first.measure.attack else ""
+    return Card(
+        first.title if same else first.topic,
+        axis or wording.metric_name(first.measure.metric).replace("Clean", "Test"),
+        tuple(": ".join(filter(None, label)) for label in labels),
+        rows,
+        tuple(tuple(_statements(view, question)) for question in alike),
+        (bar_key(rows) + more).strip(),
+    )
 
 
-def _points(metric: str, difference: float) -> str:
-    return wording.number(metric, difference, signed=True) + " points" * wording.is_percent(metric)
+def _order(view: RunView, alike: Sequence[Question]) -> list[str]:
+    """The methods by their places: the best one first, so that every column's leader is among the bars."""
+    places = defaultdict(list)
+    for question in alike:
+        for place, method in enumerate([*ranking(view, question), *view.lost(question.cell)]):
+            places[method].append(place)
+    return sorted(places, key=lambda method: sorted(places[method]))
+
+
+def _statements(view: RunView, question: Question) -> Iterator[Statement]:
+    cell, measure = question.cell, question.measure
+    readings, (leader, *others) = view.readings(cell, measure), ranking(view, question)
+    best = f"{leader}, {wording.with_interval(measure.metric, readings[leader])}"
+    proof = Measure("certified_accuracy", norm=measure.norm, eps=measure.eps)
+    if certified := view.readings(cell, proof).get(leader):
+        best += f", with {amount(proof.metric, certified.mean)} proved robust"
+    yield Statement("Highest" if others else "Result", best + ".")
+    baseline = None if view.is_eval else view.baseline
+    for other in dict.fromkeys([*others[:1], *(m for m in others if m == baseline)]):
+        topic = "Over the baseline" if other == baseline else "Over the runner-up"
+        yield Statement(topic, _against(view, question, leader, other))
+    texts = {
+        "Cost": _cost(view, question, leader),
+        "Other budgets": _other_budgets(view, question, leader),
+        "Note": " ".join(_notes(view, question, leader)),
+    }
+    yield from (Statement(topic, text) for topic, text in texts.items() if text)
+
+
+def _against(view: RunView, question: Question, leader: str, other: str) -> str:
+    cell, measure = question.cell, question.measure
+    found, readings = view.comparison(cell, leader, measure, other), view.readings(cell, measure)
+    if not found or math.isnan(found.p):
+        gap = readings[leader].mean - readings[other].mean
+        ahead = (
+            f"{wording.points(measure.metric, gap)} against"
+            if math.isfinite(gap)
+            else "Not measurable against"
+        )
+        return f"{ahead} {other}; {_untested(view, found)}."
+    verdict = found.verdict
+    if found.note:
+        verdict = f"no verdict, given the {'warning' if 'warning' in found.note else 'failed seeds'}"
+    elif verdict == "inconclusive":
+        verdict += " once corrected for the number of methods" * (not found.low <= 0 <= found.high)
+    elif not found.firm:
+        verdict += " on these test examples only"
+    uneven = found.seeds < max(readings[method].seeds for method in (leader, other))
+    whom = f" against {other}" * (other != view.baseline) + f" on {found.seeds} shared seeds" * uneven
+    return f"{_difference(measure, found)}{whom}: {verdict}, {wording.p_value(found.p)}."
+
+
+def _difference(measure: Measure, found: Comparison) -> str:
+    span = wording.interval(measure.metric, found.low, found.high, signed=True)
+    return wording.points(measure.metric, found.difference) + f" ({span})" * bool(span)
+
+
+def _cost(view: RunView, question: Question, leader: str) -> str:
+    """The leader's accuracy on clean data and its training time, both against the baseline's."""
+    cell, scope = question.cell, view.scope_of(question.cell)
+    if leader == view.baseline or view.is_eval:
+        return ""
+    alike = (c for c in scope.cells if cell.noisy and not c.has_regime and c.train_size == cell.train_size)
+    clean, parts = next(alike, scope.main), []
+    found = view.comparison(clean, leader, CLEAN)
+    if found and not math.isnan(found.difference) and (clean, CLEAN) != (cell, question.measure):
+        what = "on clean data" if clean == cell else "with clean labels" if cell.noisy else "with all data"
+        apart = methods.chosen_settings(view, clean, leader) != methods.chosen_settings(view, cell, leader)
+        parts.append(
+            f"Accuracy {what}{', tuned separately,' * apart} changes by {_difference(CLEAN, found)}."
+        )
+    seconds = view.readings(cell, SECONDS)
+    if {leader, view.baseline} <= seconds.keys() and seconds[view.baseline].mean > 0:
+        ratio = seconds[leader].mean / seconds[view.baseline].mean
+        parts.append(f"Training takes {ratio:.1f}{wording.TIMES} the baseline's time.")
+    return " ".join(parts)
+
+
+def _other_budgets(view: RunView, question: Question, leader: str) -> str:
+    """Say where another eps of the same norm tells another story."""
+    cell, found = question.cell, defaultdict(list)
+    for worst in view.worst_cases(cell):
+        if worst.norm == question.measure.norm and worst != question.measure:
+            means = {m: r.mean for m, r in view.readings(cell, worst).items()}
+            best = max(means, key=means.__getitem__)
+            if not is_telling(view, cell, worst):
+                who = f"no {view.subject}" if means[best] < LEAST_TELLING else "only a collapsed model"
+                found[f"{who} keeps {LEAST_TELLING:.0%}"].append(worst)
+            elif means[best] > means.get(leader, 0):
+                doubt = ", though it is in doubt" * bool(boards.marks(view, cell, best, worst))
+                found[f"{best} has the highest mean{doubt}"].append(worst)
+    return " ".join(
+        f"At ε = {listed(format_eps(m.eps or 0.0) for m in measures)}, {text}."
+        for text, measures in found.items()
+    )
+
+
+def _notes(view: RunView, question: Question, leader: str) -> Iterator[str]:
+    cell = question.cell
+    best = view.readings(cell, question.measure)[leader]
+    if not best.sampled and not math.isnan(best.low):
+        yield f"Intervals of {wording.metric_name(question.measure.metric).lower()} cover the seeds only."
+    if signs := best.signs:
+        yield f"{leader} has a warning: {listed(map(audit.sign_name, signs))}."
+    sound = [m for m in ranking(view, question) if not boards.marks(view, cell, m, question.measure)]
+    if sound and leader not in sound:
+        yield f"Of the values that are not in doubt, that of {sound[0]} is the highest."
+    for remark in view.manifest.remarks.get(view.original[leader], ()):
+        yield f"{leader} {remark}."
+    if lost := listed(view.lost(cell)):
+        yield f"Every seed failed for {lost}."
+    tried = view.methods(cell)
+    if absent := listed((m for m in view.methods(view.scope_of(cell).main) if m not in tried), most=3):
+        yield f"Not run here: {absent}."

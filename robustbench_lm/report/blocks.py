@@ -6,6 +6,8 @@ from typing import ClassVar
 
 @dataclass(frozen=True)
 class Statement:
+    """Text that starts with an emphasised `topic`."""
+
     topic: str
     text: str
 
@@ -18,77 +20,127 @@ class Column:
 
 @dataclass(frozen=True)
 class TableCell:
-    """One value in a table. `value` sorts it, and `hint` explains its marks."""
+    """One value in a table, with lines of `details` beneath it. `value` sorts it."""
 
     text: str
-    detail: str = ""
+    details: tuple[str, ...] = ()
     value: float | None = None
+    #: The mark of a verdict against the baseline.
     verdict: str = ""
-    warned: bool = False
     best: bool = False
-    overstated: bool = False
-    hint: str = ""
+    masked: bool = False
 
 
 @dataclass(frozen=True)
 class Line:
-    """One method's row. `remark` tells of failed or missing seeds."""
+    """One row of a table. `remark` tells of a model of the method's own, or of failed or missing seeds."""
 
-    method: str
+    name: str
     entries: tuple[TableCell, ...]
     remark: str = ""
 
 
 @dataclass(frozen=True)
 class Table:
-    """Values by method. A folded table is shown on request."""
+    """Values by method or class, as `subject` says. `key` explains its marks. A folded table is shown on request."""
 
     kind: ClassVar[str] = "table"
     title: str
+    subject: str
     columns: tuple[Column, ...]
     lines: tuple[Line, ...]
+    key: str = ""
     folded: bool = False
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Rows of prose. The first field of each is a method."""
+    """Rows of text."""
 
     kind: ClassVar[str] = "listing"
     title: str
     header: tuple[str, ...]
     rows: tuple[tuple[str, ...], ...]
+    key: str = ""
     folded: bool = False
 
 
 @dataclass(frozen=True)
+class Bar:
+    """A value and its interval as fractions of the axis. `pgd` is what PGD leaves, where PGD is fooled."""
+
+    text: str
+    length: float | None = None
+    span: tuple[float, float] | None = None
+    pgd: float | None = None
+
+
+@dataclass(frozen=True)
+class Card:
+    """The answer to one question: a row of bars per method, and statements, for each data set and model."""
+
+    title: str
+    axis: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str, tuple[Bar, ...]], ...]
+    statements: tuple[tuple[Statement, ...], ...]
+    key: str = ""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A sentence of the answer, which starts with the emphasised `subject`, and how sure it is."""
+
+    subject: str
+    text: str
+    certainty: str = ""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A few sentences, and the cards that back them."""
+
+    title: str
+    lead: tuple[Claim, ...]
+    cards: tuple[Card, ...] = ()
+
+
+@dataclass(frozen=True)
 class Chart:
-    """One panel: `svg` for the page, and `pdf` for a paper, to be saved under `name`."""
+    """One panel: `svg` to set in the page, and `pdf` for a paper, to be saved under `name`."""
 
     name: str
     title: str
     note: str
-    svg: bytes
+    svg: str
     pdf: bytes
+    #: The methods that the reader can show and hide in it.
+    methods: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Charts:
-    """Panels side by side, beneath one key to the methods in `legend`."""
+    """Panels side by side, beneath one choice of methods."""
 
     kind: ClassVar[str] = "charts"
     charts: tuple[Chart, ...]
-    legend: tuple[str, ...] = ()
     small: bool = False
+    title: str = ""
+    folded: bool = False
 
 
 @dataclass(frozen=True)
 class Exhibit:
-    """A clean input, its adversarial example and their difference, as PNG files; or a table's changed columns."""
+    """One adversarial example: three PNG files with `captions`, or the changed `columns` of a table's row."""
 
-    images: tuple[bytes, ...]
-    change: str
+    name: str
+    truth: str
+    prediction: str
     distance: str
+    budget: str
+    over_budget: bool
+    images: tuple[bytes, ...] = ()
+    captions: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
 
 
@@ -109,7 +161,7 @@ Block = Table | Listing | Charts | Gallery
 
 @dataclass(frozen=True)
 class Part:
-    """What a section shows of one data set and model."""
+    """What a section shows of one data set and model. It has no title if there is only one."""
 
     title: str
     blocks: tuple[Block, ...]
@@ -121,3 +173,4 @@ class Section:
     title: str
     introduction: str
     parts: tuple[Part, ...]
+    folded: bool

@@ -3,26 +3,32 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from robustbench_lm.report import wording
+from robustbench_lm.report import audit, wording
 from robustbench_lm.report.blocks import Column, Line, Table, TableCell
 from robustbench_lm.report.view import (
     BALANCED,
     CLEAN,
-    ITERATIVE,
+    SECONDS,
     TEXTBOOK,
     WORST_CASE,
     Cell,
+    Comparison,
     Measure,
     RunView,
     Scope,
 )
-from robustbench_lm.results import schema
 
 #: More columns of values than this do not fit on a printed page, so the table is continued.
-MAX_COLUMNS = 7
-#: PGD or CW is highlighted if it leaves this much more accuracy than the worst case.
-OVERSTATEMENT = 0.1
+MAX_COLUMNS = 8
+#: The mark of each verdict, by whether it is firm.
+_VERDICTS = {("better", True): "▲", ("worse", True): "▼", ("better", False): "△", ("worse", False): "▽"}
+_MARKS = {
+    wording.WARNED: f"{wording.WARNED}\xa0The audit doubts this value, so it cannot be called better.",
+    wording.FAILED: f"{wording.FAILED}\xa0Some seeds failed and are left out.",
+    "∞": "∞: no attack succeeded on half of the examples.",
+}
 
 
 @dataclass(frozen=True)
@@ -44,11 +50,14 @@ def sources(cell: Cell, measures: Iterable[Measure]) -> list[ColumnSource]:
 def across_cells(view: RunView, scope: Scope, measure: Measure) -> list[ColumnSource]:
     """One measure, with a column for each cell that has it."""
     unit = wording.measure_detail(measure)
-    return [
-        ColumnSource(Column(wording.sentence_case(wording.regime_name(scope, cell)), unit), cell, measure)
-        for cell in scope.cells
-        if view.readings(cell, measure) or measure == CLEAN
-    ]
+    found = []
+    for cell in scope.cells:
+        if view.readings(cell, measure) or measure == CLEAN:
+            detail = ",\xa0".join(filter(None, (f"{cell.train_size:,} examples", unit)))
+            found.append(
+                ColumnSource(Column(wording.sentence_case(wording.noise_name(cell)), detail), cell, measure)
+            )
+    return found
 
 
 def leading_measures(view: RunView, cell: Cell) -> list[Measure]:
@@ -56,36 +65,40 @@ def leading_measures(view: RunView, cell: Cell) -> list[Measure]:
 
 
 def leaderboard(view: RunView, cell: Cell, title: str = "") -> list[Table]:
-    return values(view, title, sources(cell, leading_measures(view, cell)))
+    measures = [*leading_measures(view, cell), *view.measures(cell, SECONDS.metric)]
+    return values(view, title, sources(cell, measures))
 
 
 def regime_boards(view: RunView, scope: Scope) -> list[Table]:
     """Clean accuracy in every cell, then the whole leaderboard of each other cell that was attacked."""
     if not scope.regimes:
         return []
-    found = values(view, "Clean accuracy by training set", across_cells(view, scope, CLEAN))
+    found = values(view, "Test accuracy by training set", across_cells(view, scope, CLEAN))
     if BALANCED.metric in view.directions:
         found += values(view, "Balanced accuracy by training set", across_cells(view, scope, BALANCED))
     for cell in scope.regimes:
         if len(leading_measures(view, cell)) > 1:
-            title = f"Leaderboard with {wording.regime_name(scope, cell)}"
-            found += folded(leaderboard(view, cell, title))
+            found += leaderboard(view, cell, f"Leaderboard with {wording.regime_name(scope, cell)}")
     return found
 
 
 def values(view: RunView, title: str, columns: Sequence[ColumnSource]) -> list[Table]:
-    """Each method's mean and interval."""
-    return _tabulate(view, title, columns, _value)
+    """Each method's mean, with its interval or its standard deviation."""
+    return _tabulate(view, title, columns, partial(value, view), partial(_spread, view))
 
 
 def differences(view: RunView, title: str, columns: Sequence[ColumnSource]) -> list[Table]:
-    """Each method minus the baseline, with the verdict."""
+    """Each method minus the baseline, with both intervals, p and the verdict."""
     columns = [
-        replace(source, column=replace(source.column, detail=_in_points(source.column.detail)))
+        replace(source, column=replace(source.column, detail=source.column.detail.replace("%", "points")))
         for source in columns
-        if view.compares(source.cell)
+        if any(_tested(view.comparison(source.cell, m, source.measure)) for m in view.methods(source.cell))
     ]
-    return _tabulate(view, title, columns, _difference, without=view.baseline)
+    key = (
+        "Beneath each difference: its 95% interval over seeds and test examples, the interval over seeds alone, "
+        "and p. Only p is corrected for the number of methods."
+    )
+    return _tabulate(view, title, columns, partial(_difference, view), lambda _: key, without=view.baseline)
 
 
 def by_attack(view: RunView, cell: Cell, worst: Measure) -> list[Table]:
@@ -95,28 +108,10 @@ def by_attack(view: RunView, cell: Cell, worst: Measure) -> list[Table]:
     measures.sort(key=lambda m: order.index(m.attack) if m.attack in order else len(order))
     if len(measures) < 2:
         return []
-    columns = [ColumnSource(Column(wording.attack_name(m.attack)), cell, m) for m in measures]
-    title = f"Accuracy (%) left by each attack at {wording.threat_name(worst.norm, worst.eps)}"
-    return _tabulate(view, title, columns, _attack)
-
-
-def key(view: RunView, found: Iterable[Table], *, better: str = "▲", worse: str = "▼") -> str:
-    """What the marks in these tables mean. Those that do not occur go unexplained."""
-    entries = [entry for table in found for line in table.lines for entry in line.entries]
-    over = "test examples" if view.is_eval else "seeds"
-    meanings = {
-        f"Ranges are 95% intervals over {over}.": any(e.detail for e in entries),
-        f"{better}\xa0better and {worse}\xa0worse than {view.baseline}.": any(
-            e.verdict in ("better", "worse") for e in entries
-        ),
-        "Bold: the best mean, unless it is in doubt.": any(e.best for e in entries),
-        f"{wording.WARNED}\xa0The audit has a warning on this value.": any(e.warned for e in entries),
-        f"{wording.FAILED}\xa0Some seeds failed and are left out.": any(
-            wording.FAILED in e.text for e in entries
-        ),
-        "∞: no attack succeeded on half of the examples.": any("∞" in e.text for e in entries),
-    }
-    return " ".join(meaning for meaning, occurs in meanings.items() if occurs)
+    columns = [ColumnSource(Column(wording.attack_name(m.attack), "%"), cell, m) for m in measures]
+    title = f"Accuracy left by each attack at {wording.threat_name(worst.norm, worst.eps)}"
+    key = "Beneath each attack's value is its excess over the worst case."
+    return _tabulate(view, title, columns, partial(_attack, view), lambda _: key)
 
 
 def published(view: RunView) -> list[Table]:
@@ -129,33 +124,92 @@ def published(view: RunView) -> list[Table]:
     return found
 
 
-def folded(found: Iterable[Table], when: bool = True) -> list[Table]:
-    return [replace(table, folded=when) for table in found]
+def marks(view: RunView, cell: Cell, method: str, measure: Measure) -> str:
+    """The marks of a value that a warning or a failed seed may flatter."""
+    warned = view.readings(cell, measure)[method].signs
+    return wording.WARNED * bool(warned) + wording.FAILED * bool(view.failed(cell, method))
 
 
-def _failures(view: RunView, cell: Cell, method: str) -> str:
-    failed = view.failed(cell, method)
-    if failed and view.is_eval:
-        return "failed"
-    return f"{failed} of {wording.counted(view.trials(cell, method), 'seed')} failed" if failed else ""
+def mark_meanings(texts: Iterable[str]) -> list[str]:
+    """What each mark that occurs in `texts` means."""
+    joined = "".join(texts)
+    return [meaning for mark, meaning in _MARKS.items() if mark in joined]
+
+
+def verdict_meanings(view: RunView, entries: Iterable[TableCell]) -> list[str]:
+    found = {entry.verdict for entry in entries}
+    meanings = [f"▲\xa0better and ▼\xa0worse than {view.baseline}."] * bool(found & {"▲", "▼"})
+    return meanings + ["△\xa0better and ▽\xa0worse on these test examples only."] * bool(found & {"△", "▽"})
+
+
+def value(view: RunView, cell: Cell, method: str, measure: Measure) -> TableCell:
+    if not (reading := view.readings(cell, measure).get(method)):
+        return _absent(view, cell, method)
+    text, low, high = (wording.number(measure.metric, v) for v in (reading.mean, reading.low, reading.high))
+    span = wording.interval(measure.metric, reading.low, reading.high) * (low != high)
+    if view.deviation:
+        text += f" ± {wording.number(measure.metric, reading.deviation)}" * (
+            not math.isnan(reading.deviation)
+        )
+    flags = marks(view, cell, method, measure)
+    return TableCell(
+        text + flags,
+        (span,) if span and not view.deviation else (),
+        reading.mean,
+        verdict=_verdict(view.comparison(cell, method, measure)),
+        best=not flags and _leads(view, cell, method, measure),
+    )
+
+
+def _tested(found: Comparison | None) -> bool:
+    return bool(found and not math.isnan(found.p))
+
+
+def _verdict(found: Comparison | None) -> str:
+    return _VERDICTS.get((found.verdict, found.firm), "") if found else ""
+
+
+def _leads(view: RunView, cell: Cell, method: str, measure: Measure) -> bool:
+    direction, readings = view.directions.get(measure.metric, 0), view.readings(cell, measure)
+    scores = [direction * reading.mean for reading in readings.values()]
+    return direction * readings[method].mean == max(scores) > min(scores)
+
+
+def _spread(view: RunView, columns: Sequence[ColumnSource]) -> str:
+    """Say what the ranges in these columns cover."""
+    if view.deviation:
+        return "Values are the mean ± the standard deviation over seeds."
+    covered: dict[str, dict[str, None]] = {}
+    for source in columns:
+        readings = view.readings(source.cell, source.measure).values()
+        parts = ["seeds"] * any(r.seeds > 1 for r in readings) + ["test examples"] * any(
+            r.sampled for r in readings
+        )
+        if parts:
+            covered.setdefault(" and ".join(parts), {})[
+                wording.metric_name(source.measure.metric).lower()
+            ] = None
+    if not covered:
+        return ""
+    first, *rest = covered
+    others = "".join(f", and over {what} for {wording.listed(covered[what])}" for what in rest)
+    return f"Ranges are 95% intervals over {first}{others}."
 
 
 def _remark(view: RunView, cells: Sequence[Cell], method: str) -> str:
-    trials = view.trials(cells[0], method)
-    fewer = trials < len(view.manifest.seeds) and not view.is_eval
-    seeds = _failures(view, cells[0], method) or f"only {wording.counted(trials, 'seed')}" * fewer
-    return ", ".join(filter(None, (view.architectures.get(method), seeds * (len(cells) == 1))))
-
-
-def _in_points(detail: str) -> str:
-    return detail.replace("%", "pts")
+    trials, failed, seeds = view.trials(cells[0], method), view.failed(cells[0], method), ""
+    if len(cells) == 1 and not view.is_eval:
+        fewer = f"only {wording.counted(trials, 'seed')}" * (trials < len(view.manifest.seeds))
+        seeds = f"{failed} of {wording.counted(trials, 'seed')} failed" if failed else fewer
+    return ", ".join(filter(None, (view.architectures.get(method), seeds)))
 
 
 def _tabulate(
     view: RunView,
     title: str,
     columns: Sequence[ColumnSource],
-    entry: Callable[[RunView, ColumnSource, str], TableCell],
+    entry: Callable[[Cell, str, Measure], TableCell],
+    key: Callable[[Sequence[ColumnSource]], str],
     *,
     without: str | None = None,
 ) -> list[Table]:
@@ -168,78 +222,55 @@ def _tabulate(
     for start in range(0, len(columns), width):
         part = columns[start : start + width]
         lines = tuple(
-            Line(
-                method,
-                tuple(entry(view, source, method) for source in part),
-                _remark(view, cells, method),
-            )
+            Line(method, tuple(entry(s.cell, method, s.measure) for s in part), _remark(view, cells, method))
             for method in view.all_methods
             if method in tried
         )
+        entries = [cell for line in lines for cell in line.entries]
+        meanings = [key(part), *verdict_meanings(view, entries), *mark_meanings(e.text for e in entries)]
+        meanings += ["Bold: the best mean, unless it is in doubt."] * any(e.best for e in entries)
+        meanings += ["Shaded: the audit finds that PGD is fooled."] * any(e.masked for e in entries)
         name = f"{title or 'Leaderboard'}, continued" if start else title
-        found.append(Table(name, tuple(source.column for source in part), lines))
+        headings = tuple(source.column for source in part)
+        found.append(Table(name, view.subject.title(), headings, lines, " ".join(filter(None, meanings))))
     return found
 
 
 def _absent(view: RunView, cell: Cell, method: str) -> TableCell:
-    return TableCell("failed" if method in view.lost(cell) else "n/a")
+    if method not in view.methods(cell):
+        return TableCell("not run")
+    return TableCell("failed" if method in view.lost(cell) else "not measured")
 
 
-def _value(view: RunView, source: ColumnSource, method: str) -> TableCell:
-    cell, measure = source.cell, source.measure
-    readings = view.readings(cell, measure)
-    if not (reading := readings.get(method)):
+def _difference(view: RunView, cell: Cell, method: str, measure: Measure) -> TableCell:
+    found, metric = view.comparison(cell, method, measure), measure.metric
+    if method not in view.readings(cell, measure):
         return _absent(view, cell, method)
-    comparison = view.comparison(cell, method, measure)
-    remark = _failures(view, cell, method)
-    hints = [f"Audit warning: {', '.join(reading.signs)}" if reading.signs else "", remark]
-    # None of our own metrics is negative but an angular margin, whatever a t interval says.
-    low = max(reading.low, 0.0) if measure.metric in schema.RECORDED - {"angular_margin"} else reading.low
-    varies = wording.number(measure.metric, low) != wording.number(measure.metric, reading.high)
-    return TableCell(
-        wording.number(measure.metric, reading.mean) + (wording.FAILED if remark else ""),
-        wording.interval(measure.metric, low, reading.high) if varies else "",
-        reading.mean,
-        verdict=comparison.verdict if comparison and comparison.verdict != "inconclusive" else "",
-        warned=bool(reading.signs),
-        best=_is_best(view, source, method),
-        hint="; ".join(filter(None, hints)),
-    )
-
-
-def _is_best(view: RunView, source: ColumnSource, method: str) -> bool:
-    """Whether a value is set in bold. One that a warning or a lost seed may flatter is not, nor a full tie."""
-    direction = view.directions.get(source.measure.metric, 0)
-    readings = view.readings(source.cell, source.measure)
-    scores = [direction * reading.mean for reading in readings.values()]
-    leads = direction * readings[method].mean == max(scores) > min(scores)
-    return leads and not readings[method].signs and not view.failed(source.cell, method)
-
-
-def _difference(view: RunView, source: ColumnSource, method: str) -> TableCell:
-    found, metric = view.comparison(source.cell, method, source.measure), source.measure.metric
     if not found or math.isnan(found.difference):
-        return _absent(view, source.cell, method)
-    readings = view.readings(source.cell, source.measure)
-    p = "" if math.isnan(found.p) else f"Holm-corrected p = {found.p:.2g}"
+        return TableCell("not paired")
+    details = [wording.interval(metric, found.low, found.high, signed=True) if found.sampled else ""]
+    if _tested(found):
+        details += [
+            f"seeds: {wording.interval(metric, *found.over_seeds, signed=True)}",
+            wording.p_value(found.p),
+        ]
+    flags = dict.fromkeys("".join(marks(view, cell, name, measure) for name in (method, view.baseline)))
     return TableCell(
-        wording.number(metric, found.difference, signed=True),
-        wording.interval(metric, found.low, found.high, signed=True),
+        wording.number(metric, found.difference, signed=True) + "".join(flags),
+        tuple(filter(None, details)),
         found.difference,
-        verdict=found.verdict,
-        warned=any(readings[name].signs for name in (method, view.baseline) if name in readings),
-        hint="; ".join(filter(None, (p, found.note))),
+        verdict=_verdict(found),
     )
 
 
-def _attack(view: RunView, source: ColumnSource, method: str) -> TableCell:
-    entry = replace(_value(view, source, method), verdict="", best=False)
-    worst = view.readings(source.cell, source.measure._replace(attack=WORST_CASE)).get(method)
-    if entry.value is None or not worst or source.measure.attack == WORST_CASE:
-        return entry
-    gap = entry.value - worst.mean
-    return replace(
-        entry,
-        detail=wording.number(source.measure.metric, gap, signed=True),
-        overstated=source.measure.attack in ITERATIVE and gap >= OVERSTATEMENT,
+def _attack(view: RunView, cell: Cell, method: str, measure: Measure) -> TableCell:
+    reading = view.readings(cell, measure).get(method)
+    worst = view.readings(cell, measure._replace(attack=WORST_CASE)).get(method)
+    if not reading or not worst or measure.attack == WORST_CASE:
+        return replace(value(view, cell, method, measure), details=(), verdict="", best=False)
+    return TableCell(
+        wording.number(measure.metric, reading.mean),
+        (wording.number(measure.metric, reading.mean - worst.mean, signed=True),),
+        reading.mean,
+        masked=measure.attack == "pgd" and bool(audit.masking(view, cell, method, measure)),
     )

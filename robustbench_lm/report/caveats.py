@@ -1,110 +1,134 @@
-"""How far the answer can be trusted, in sentences."""
+"""How far the answer can be trusted: in sentences, and the list of failed trials."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
-from robustbench_lm.report import wording
-from robustbench_lm.report.blocks import Statement
-from robustbench_lm.report.view import ITERATIVE, RunView
-from robustbench_lm.report.wording import amount, counted, listed
-from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
+from robustbench_lm.report import audit, wording
+from robustbench_lm.report.blocks import Listing, Statement
+from robustbench_lm.report.view import CLEAN, RunView, Scope
+from robustbench_lm.report.wording import counted, listed
+from robustbench_lm.signs import ADVICE, TEXTBOOK_ONLY, UNPROVED
+
+_MOST_DOUBTS = 4
 
 
 def caveats(view: RunView) -> list[Statement]:
-    """How far the answer can be trusted."""
-    texts = {"Audit": _audit(view), "Certificates": _unproved(view)}
-    texts |= {"Methods": _remarks(view), "Failed trials": _failures(view), "How sure": certainty(view)}
-    return [Statement(topic, text) for topic, text in texts.items() if text]
+    found = [*_doubts(view)]
+    texts = {
+        "Masked gradients": _masking(view),
+        "Certificates": _messages(view, UNPROVED),
+        "Threat model": _messages(view, ADVICE),
+        "Failed trials": _failures(view),
+        "Unequal terms": _remarks(view),
+        "Left out": _left_out(view),
+        "How sure": certainty(view),
+    }
+    return found + [Statement(topic, text) for topic, text in texts.items() if text]
 
 
 def certainty(view: RunView) -> str:
     """What the intervals and verdicts mean."""
-    if view.is_eval:
-        text = "Intervals are 95% intervals over test examples; they say nothing about retraining the model."
-        if len(view.all_methods) > 1:
-            text += " For a verdict between two models, paired by example, use run-bench check."
-        return text
-    counts = {
-        view.trials(cell, m) for scope in view.scopes for cell in scope.cells for m in view.methods(cell)
-    }
-    if max(counts, default=0) < 2:
-        return "One seed gives no interval and no verdict. Run three or more to compare methods."
-    seeds = " to ".join(map(str, sorted({min(counts), max(counts)})))  # merged runs may be uneven
-    text = f"Intervals are 95% t intervals over {seeds} seeds."
-    if any(view.compares(scope.main) for scope in view.scopes):
+    groups = [
+        (cell, method) for scope in view.scopes for cell in scope.cells for method in view.methods(cell)
+    ]
+    attacked = {view.count(c, m, worst) for c, m in groups for worst in view.worst_cases(c)} - {None}
+    clean = {view.count(cell, method, CLEAN) for cell, method in groups} - {None}
+    examples = " ".join(filter(None, (_range(attacked or clean), "test examples")))
+    if attacked and attacked != clean:
+        examples += f" ({_range(clean)} for accuracy without attack)"
+    seeds = {view.trials(*group) for group in groups}
+    if view.is_eval or max(seeds, default=0) < 2:
+        text = (
+            f"Ranges are 95% intervals for the choice of {examples}. They say nothing about training again."
+        )
+        advice = " One seed gives no verdict: run three or more to compare methods."
+        return text + advice * (not view.is_eval and len(view.all_methods) > 1)
+    text = f"Ranges are 95% intervals for the luck of both the {_range(seeds)} seeds and the {examples}."
+    if len(view.all_methods) > 1:
         text += (
-            f" Verdicts pair each method with {view.baseline} by seed, and are Holm-corrected across "
-            "methods but not across metrics. Inconclusive does not mean equal."
+            " p is from a t-test paired by seed, Holm-corrected across methods but not across metrics. "
+            "To beat a method takes p < 0.05 and an interval without zero. Inconclusive does not mean equal."
         )
     return text
 
 
+def failure_listing(view: RunView, scope: Scope) -> list[Listing]:
+    groups = defaultdict(list)
+    for cell, method, failure in view.located(view.manifest.failures):
+        if cell in scope.cells:
+            groups[method, wording.regime_name(scope, cell), failure["reason"]].append(str(failure["seed"]))
+    rows = tuple(
+        (method, wording.sentence_case(regime), ", ".join(seeds), reason)
+        for (method, regime, reason), seeds in groups.items()
+    )
+    return [Listing("", (view.subject.title(), "Trained with", "Seeds", "Reason"), rows)] if rows else []
+
+
+def _range(counts: set[int] | set[int | None]) -> str:
+    known = sorted(count for count in counts if count)
+    return " to ".join(f"{count:,}" for count in dict.fromkeys(known[:1] + known[-1:]))
+
+
+def _doubts(view: RunView) -> Iterator[Statement]:
+    """Name each model whose worst case is in doubt, with what was found."""
+    doubts = [found for found in audit.findings(view) if found.doubts_worst_case]
+    for found in doubts[:_MOST_DOUBTS]:
+        who = ", ".join(filter(None, (wording.trained_name(view, found.cell, found.method), found.how_often)))
+        yield Statement(f"Warning {wording.WARNED}", f"{who}: {found.text}")
+    if rest := doubts[_MOST_DOUBTS:]:
+        names = listed(dict.fromkeys(wording.trained_name(view, found.cell, found.method) for found in rest))
+        yield Statement(f"Warning {wording.WARNED}", f"The audit has {len(rest)} more, on {names}.")
+    cells = (cell for scope in view.scopes for cell in scope.cells)
+    if not doubts and any(view.measures(cell, "robust_accuracy", "median_margin") for cell in cells):
+        suites = listed(view.manifest.protocol.suite)
+        yield Statement(
+            "Audit",
+            f"No warning found on the worst case (attacks: {suites}). A stronger attack may still lower it.",
+        )
+
+
+def _masking(view: RunView) -> str:
+    weak = [found for found in audit.findings(view) if found.sign in TEXTBOOK_ONLY]
+    fooled, sentences = [found for found in weak if found.pgd is not None], []
+    if fooled:
+        fooled.sort(key=lambda found: -found.overstatement)
+        widest, (_, *rest) = fooled[0], dict.fromkeys(found.method for found in fooled)
+        who = wording.trained_name(view, widest.cell, widest.method)
+        often = f", flagged in {widest.how_often}" * bool(widest.how_often)
+        sentences += [f"PGD alone would overstate {who}{often}.", widest.text]
+        sentences += [f"It also overstates {listed(rest, most=3)}."] * bool(rest)
+    if others := [found for found in weak if found.method not in {known.method for known in fooled}]:
+        signs = listed(dict.fromkeys(audit.sign_name(found.sign) for found in others))
+        who = listed(dict.fromkeys(wording.trained_name(view, found.cell, found.method) for found in others))
+        sentences.append(f"Textbook attacks may be weak on {who}: {signs}.")
+    if fooled and not any(found.sign == "weak-suite" for found in audit.findings(view)):
+        sentences.append("The worst case does not rest on PGD.")
+    return " ".join(sentences)
+
+
+def _messages(view: RunView, signs: frozenset[str]) -> str:
+    methods: dict[str, dict[str, None]] = defaultdict(dict)
+    for found in audit.findings(view):
+        if found.sign in signs:
+            name = wording.trained_name(view, view.scope_of(found.cell).main, found.method)
+            methods[found.text][name] = None
+    return " ".join(f"{listed(names)}: {text}" for text, names in methods.items())
+
+
 def _remarks(view: RunView) -> str:
     methods = defaultdict(list)
-    for method, remarks in view.manifest.remarks.items():
-        for remark in remarks:
-            methods[remark].append(method)
+    for method, name in view.shown.items():
+        for remark in view.manifest.remarks.get(method, ()):
+            methods[remark].append(name)
     return " ".join(
         f"{'Each of ' * (len(names) > 1)}{listed(names)} {text}." for text, names in methods.items()
     )
 
 
-def _audit(view: RunView) -> str:
-    attacked = any(
-        view.measures(cell, "robust_accuracy", "median_margin")
-        for scope in view.scopes
-        for cell in scope.cells
-    )
-    warnings = [warning for warning in view.manifest.warnings if warning["sign"] not in UNPROVED]
-    if not warnings:
-        return "No warning found. A stronger attack may still lower these values." if attacked else ""
-    signs: dict[str, set[str]] = defaultdict(set)
-    for warning in warnings:
-        signs[warning["method"]].add(warning["sign"])
-    methods = [method for method in view.all_methods if method in signs]
-    doubted = listed(
-        f"{m} ({', '.join(sorted(found))})" for m in methods if (found := signs[m] - TEXTBOOK_ONLY)
-    )
-    fooling = listed(method for method in methods if signs[method] & TEXTBOOK_ONLY)
-    sentences = [
-        f"Distrust the values marked {wording.WARNED}: there are warnings on {doubted}."
-        if doubted
-        else "No warning casts doubt on the worst case.",
-        f"Textbook attacks are weak on {fooling}; the worst case does not rest on them." * bool(fooling),
-    ]
-    return " ".join(filter(None, sentences)) + _widest_gap(view)
-
-
-def _unproved(view: RunView) -> str:
-    return " ".join(dict.fromkeys(w["message"] for w in view.manifest.warnings if w["sign"] in UNPROVED))
-
-
-def _widest_gap(view: RunView) -> str:
-    """Describe the plainest case of masked gradients: where PGD or CW misses the most."""
-    widest, text = 0.0, ""
-    for cell in (scope.main for scope in view.scopes):
-        for worst in view.worst_cases(cell):
-            attacks = {name: view.readings(cell, worst._replace(attack=name)) for name in ITERATIVE}
-            for method, reading in view.readings(cell, worst).items():
-                left = [(found[method].mean, name) for name, found in attacks.items() if method in found]
-                if (
-                    not any(
-                        "masked-gradients" in found[method].signs
-                        for found in attacks.values()
-                        if method in found
-                    )
-                    or not left
-                    or max(left)[0] - reading.mean <= widest
-                ):
-                    continue
-                accuracy, attack = max(left)
-                widest = accuracy - reading.mean
-                where = f" for {wording.scope_name(cell)}" * (len(view.scopes) > 1)
-                text = (
-                    f" At {wording.threat_name(worst.norm, worst.eps)}{where}, {wording.attack_name(attack)} "
-                    f"leaves {method} {amount(worst.metric, accuracy)}, and the worst case only "
-                    f"{amount(worst.metric, reading.mean)}."
-                )
-    return text
+def _left_out(view: RunView) -> str:
+    if not (absent := listed(method for method in view.run_methods if method not in view.shown)):
+        return ""
+    return f"The run also has {absent}. This report ranks only the others; p is still corrected across all."
 
 
 def _failures(view: RunView) -> str:

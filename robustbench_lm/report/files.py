@@ -6,21 +6,20 @@ from pathlib import Path
 
 from robustbench_lm.report import page, summary, tex
 from robustbench_lm.report.blocks import Chart, Charts, Gallery, Section
+from robustbench_lm.report.opening import opening
 from robustbench_lm.report.sections import sections
 from robustbench_lm.report.view import RunView
 from robustbench_lm.results.files import write_index
-from robustbench_lm.results.folder import Run
 from robustbench_lm.results.replacing import replacing
 from robustbench_lm.store import write_atomically
 
 
-def write_files(run: Run, folder: Path) -> Path:
-    view = RunView(run)
-    contents = sections(view)
+def write_files(view: RunView, folder: Path) -> Path:
+    answer, contents = opening(view), sections(view)
     texts = {
-        "summary.md": summary.render_markdown(view),
+        "summary.md": summary.render(view, answer),
         "leaderboard.tex": tex.render(view),
-        "report.html": page.render(view, contents),
+        "report.html": page.render(view, answer, contents),
     }
     figures = _figures(contents)
     with replacing(folder, "report") as new:

@@ -156,6 +156,8 @@ def _manifest(runs: Sequence[Run], command: str) -> Manifest:
                 for found in manifests
                 for method in found.remarks
             },
+            "commits": {},
+            "descriptions": {name: text for found in manifests for name, text in found.descriptions.items()},
             "directions": {name: sign for found in manifests for name, sign in found.directions.items()},
             "device": "; ".join(_distinct(found.device for found in manifests)),
             "notes": _distinct(note for found in manifests for note in found.notes),

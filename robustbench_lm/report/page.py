@@ -2,55 +2,59 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
 
-from robustbench_lm.report import boards, palette, provenance
-from robustbench_lm.report.answer import answers
-from robustbench_lm.report.blocks import Section, Table
-from robustbench_lm.report.caveats import caveats
+from robustbench_lm.report import provenance
+from robustbench_lm.report.blocks import Section
+from robustbench_lm.report.opening import Opening
+from robustbench_lm.report.palette import styles
 from robustbench_lm.report.view import RunView
 
+_UNBROKEN = re.compile(r"(?:L[∞12] )?ε = |\bp [=<] ")
+_COMMAND = re.compile(r"((?<![\w-])--[a-z]+(?:-[a-z]+)?\b|run-bench (?:check|baseline))")
 
-def render(view: RunView, sections: Sequence[Section]) -> str:
+
+def render(view: RunView, opening: Opening, sections: Sequence[Section]) -> str:
     environment = Environment(
-        autoescape=True,
-        finalize=_keep_together,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["base64"] = _base64
+    environment.filters |= {
+        "base64": _base64,
+        "unbroken": _unbroken,
+        "commands": _commands,
+        "percent": lambda part: f"{part:.2%}",
+    }
     script = _source("report.js")
-    blocks = [block for section in sections[:1] for part in section.parts for block in part.blocks]
     return environment.from_string(_source("report.html.j2")).render(
         manifest=view.manifest,
-        subject="Model" if view.is_eval else "Method",
         baseline=view.baseline if len(view.all_methods) > 1 and not view.is_eval else None,
-        several=len(view.scopes) > 1,
         overview=provenance.overview(view),
-        answers=answers(view),
-        caveats=caveats(view),
+        opening=opening,
         sections=sections,
-        key=boards.key(view, [block for block in blocks if isinstance(block, Table)]),
         metadata=provenance.metadata(view),
         recipes=provenance.recipes(view.manifest),
-        styles=palette.styles(view.all_methods),
-        css=_source("report.css"),
-        script=script,
+        report_options=provenance.report_options(view),
+        styles=styles(view),
+        css=Markup(_source("report.css")),
+        script=Markup(script),
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
     )
 
 
-def _keep_together(value: object) -> object:
-    """Make the spaces inside a budget non-breaking."""
-    return (
-        value.replace(" ε = ", "\xa0ε\xa0=\xa0").replace("(ε = ", "(ε\xa0=\xa0")
-        if isinstance(value, str)
-        else value
-    )
+def _unbroken(text: str) -> str:
+    """Make the spaces inside a budget or a p-value non-breaking."""
+    return _UNBROKEN.sub(lambda found: found[0].replace(" ", "\xa0"), text)
+
+
+def _commands(text: str) -> Markup:
+    """Set options and commands as code, which is not broken across lines."""
+    parts = _COMMAND.split(_unbroken(text))
+    return Markup().join(Markup("<code>{}</code>").format(p) if i % 2 else p for i, p in enumerate(parts))
 
 
 def _source(name: str) -> str:

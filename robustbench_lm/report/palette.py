@@ -1,7 +1,9 @@
 """Each method's colour and marker, the same in every table and plot."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+
+from robustbench_lm.report.questions import by_prominence
+from robustbench_lm.report.view import RunView
 
 # Grey for the baseline, then colours from Okabe and Ito's and Paul Tol's colour-blind-safe sets. No twelve
 # colours are distinct to every reader, so each also has its own marker.
@@ -24,22 +26,30 @@ SHAPES = {
     "^": "M0-5 5 4.5H-5z",
     "v": "M0 5 5-4.5H-5z",
 }
+#: Plots start with every method of a run that has at most the first number, and else with the second number.
+_ALL_LINES, _SOME_LINES = 9, 6
 
 
 @dataclass(frozen=True)
 class Style:
+    """`tag` is the class of a method's lines in the page, and `shown` whether plots start with them."""
+
     colour: str
     marker: str
+    tag: str
+    shown: bool
 
     @property
     def path(self) -> str:
         return SHAPES[self.marker]
 
 
-def styles(methods: Iterable[str]) -> dict[str, Style]:
-    """Styles by position in the run. 12 colours and 11 markers give 132 pairs before one repeats."""
-    markers = list(SHAPES)
-    return {
-        method: Style(COLOURS[i % len(COLOURS)], markers[i % len(markers)])
-        for i, method in enumerate(methods)
+def styles(view: RunView) -> dict[str, Style]:
+    """Style each method. Among many, the most prominent get the first colours, so that those shown never share one."""
+    few, markers = len(view.all_methods) <= _ALL_LINES, list(SHAPES)
+    order = view.all_methods if few else by_prominence(view)
+    found = {
+        method: Style(COLOURS[i % len(COLOURS)], markers[i % len(markers)], f"m{i}", few or i < _SOME_LINES)
+        for i, method in enumerate(order)
     }
+    return {method: found[method] for method in view.all_methods}

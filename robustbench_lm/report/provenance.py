@@ -1,6 +1,7 @@
 """How the run was made, and how to make it again."""
 
 import io
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,36 +9,71 @@ from ruamel.yaml import YAML
 
 from robustbench_lm.report import wording
 from robustbench_lm.report.view import RunView
+from robustbench_lm.results.files import file_name
 from robustbench_lm.results.schema import Manifest
 from robustbench_lm.threat import format_eps
 
-#: The only key in the config of a merged run. It lists each source's `name`, `command` and `config`.
+#: The only key in the config of a merged run. It lists each source's `name`, `command`, `commits` and `config`.
 MERGED = "merged"
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """What makes one run again. A study's `config` is to be saved as `file`; an eval needs only its `command`."""
+
     name: str
+    commit: str
+    instruction: str
     command: str
     config: str
+    file: str | None
 
 
 def origins(manifest: Manifest) -> list[dict[str, Any]]:
     """The runs that the results came from: the run itself, unless it is a merger."""
-    own = {"name": manifest.name, "command": manifest.command, "config": manifest.config}
+    own = manifest.model_dump(include={"name", "command", "commits", "config"})
     return manifest.config.get(MERGED) or [own]
 
 
 def recipes(manifest: Manifest) -> list[Recipe]:
-    return [Recipe(found["name"], found["command"], _yaml(found["config"])) for found in origins(manifest)]
+    found = []
+    for origin in origins(manifest):
+        commits = "; ".join(f"{commit} ({of})" for of, commit in origin.get("commits", {}).items())
+        instruction, command, file = (
+            "Run this in a folder that has the same model and data.",
+            origin["command"],
+            None,
+        )
+        if manifest.kind == "run":
+            file = f"{file_name(origin['name'])}.yaml"
+            instruction = (
+                f"Save the config as {file} and run this. Relative paths in it start from its folder."
+            )
+            command = shlex.join(["run-bench", file])
+        commit = commits or "None was recorded."
+        found.append(Recipe(origin["name"], commit, instruction, command, _yaml(origin["config"]), file))
+    return found
+
+
+def report_options(view: RunView) -> str:
+    """The options of `run-bench report` that give this choice of methods, names and spread."""
+    words = []
+    if list(view.shown) != view.run_methods:
+        words += [word for method in view.shown for word in ("--methods", method)]
+    for method, name in view.shown.items():
+        words += ["--rename", f"{method}={name}"] * (name != method)
+    return shlex.join(words + ["--deviation"] * view.deviation)
 
 
 def overview(view: RunView) -> list[str]:
     """The size of the study, in a few words."""
-    names = [wording.listed(wording.scope_name(scope.main) for scope in view.scopes)]
+    datasets = wording.listed(dict.fromkeys(scope.main.dataset for scope in view.scopes))
+    models = wording.listed(dict.fromkeys(scope.main.model for scope in view.scopes if scope.main.model))
+    names = [f"{models} on {datasets}" if models else datasets]
     if not view.is_eval:
         names += [wording.counted(len(view.all_methods), "method")]
         names += [wording.counted(len(view.manifest.seeds), "seed")]
+        names += [f"baseline: {view.baseline}"] * (len(view.all_methods) > 1)
     sizes = sorted({metadata.examples for metadata in view.manifest.datasets.values()})
     if sizes and any(view.worst_cases(scope.main) for scope in view.scopes):
         names.append(
@@ -50,13 +86,14 @@ def metadata(view: RunView) -> list[tuple[str, str]]:
     manifest, protocol = view.manifest, view.manifest.protocol
     found = []
     for name, data in manifest.datasets.items():
-        shape = " \N{MULTIPLICATION SIGN} ".join(map(str, data.input_shape))
+        shape = f" {wording.TIMES} ".join(map(str, data.input_shape))
         trained = f"{data.train_size:,} training examples, " if data.train_size else ""
+        roles = f" Constraints on columns: {data.table.roles()}." if data.table else ""
         found.append(
             (
                 f"Data: {name}",
                 f"{len(data.classes)} classes, inputs of {shape}, {trained}{data.examples:,} test examples "
-                f"attacked. ε is in {data.eps_unit}. "
+                f"attacked. ε is in {data.eps_unit}.{roles} "
                 f"Fingerprints: test {data.test[:12]}, sample {data.sample[:12]}.",
             )
         )
@@ -72,6 +109,7 @@ def metadata(view: RunView) -> list[tuple[str, str]]:
         ("Seeds", ", ".join(map(str, manifest.seeds))),
         ("Device", manifest.device),
         ("Versions", ", ".join(f"{name} {version}" for name, version in manifest.versions.items())),
+        ("Started as", manifest.command * (not view.is_eval)),
     ]
     return [(name, text) for name, text in found if text]
 

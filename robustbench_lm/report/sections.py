@@ -1,11 +1,14 @@
-"""The report's table of contents: what each section shows, and what it tells the reader."""
+"""The page's table of contents: what each section beneath the answer shows, and which start folded."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from robustbench_lm.report import boards, incidents, wording
+from robustbench_lm.report import audit, boards, caveats, labels, methods, one_model, wording
 from robustbench_lm.report.blocks import Block, Chart, Charts, Part, Section
-from robustbench_lm.report.plots import attacks, budget, curves, features, gallery, margins
+from robustbench_lm.report.opening import is_one_model
+from robustbench_lm.report.plots import attacks, budget, cost, curves, features, gallery, margins, sweeps
 from robustbench_lm.report.plots.canvas import Canvas, theme
 from robustbench_lm.report.view import BALANCED, CLEAN, Measure, RunView, Scope
 from robustbench_lm.results.schema import RECORDED
@@ -19,59 +22,100 @@ _BY_REGIME = {
     "wrong_label_auc": "How well a low mean margin picks out the wrong labels (AUC)",
     "realised_noise": "Training labels that are actually wrong",
 }
-#: In a view with more rows than this, supporting tables are folded away.
-_FEW_ROWS = 8
+#: The sections that show every data set and model together.
+_ACROSS_SCOPES = ("methods", "sweeps")
+
+
+class _Entry(NamedTuple):
+    anchor: str
+    title: str
+    blocks: Callable[[Scope], Sequence[Block]]
+    introduction: str
 
 
 def sections(view: RunView) -> list[Section]:
     """The sections that have anything to show."""
-    contents = _Contents(view)
-    outline: list[tuple[str, str, Callable[[Scope], Sequence[Block]], str]] = [
-        (
+    opened = {"leaderboard", "sweeps" if sweeps.sweeps(view) or len(view.scopes) > 1 else "budget"}
+    if is_one_model(view):
+        opened = {"leaderboard", "classes", "weakest", "witnesses"}
+    found = []
+    with theme():
+        for anchor, title, blocks, introduction in _outline(_Contents(view)):
+            if anchor in _ACROSS_SCOPES:
+                parts = [Part("", tuple(blocks(scope))) for scope in view.scopes[:1]]
+            else:
+                parts = [Part(wording.scope_label(view, s.main), tuple(blocks(s))) for s in view.scopes]
+            if filled := tuple(part for part in parts if part.blocks):
+                found.append(Section(anchor, title, introduction, filled, folded=anchor not in opened))
+    return sorted(found, key=lambda section: section.folded)
+
+
+def _outline(contents: "_Contents") -> list[_Entry]:
+    view = contents.view
+    return [
+        _Entry(
             "leaderboard",
             "Leaderboard",
             contents.leaderboard,
-            "Worst case is the share of examples that no attack broke within the budget. A margin is the "
-            "distance to the closest misclassified point found. Both are upper bounds: a stronger attack can "
-            "only lower them.",
+            "Worst case is the share of examples that no attack broke within the budget ε. A margin is the distance "
+            "to the closest misclassified point found. A stronger attack can only lower them.",
         ),
-        (
-            "attacks",
-            "Textbook attacks and the worst case",
-            contents.attacks,
-            "Papers often report FGSM, PGD or CW alone. Where PGD or CW leaves clearly more accuracy than "
-            "the worst case, it overstates the method: suspect masked gradients. Each plot shows the "
-            "budget with the widest such gap. In the tables, the small value is the excess over the worst "
-            f"case, shaded for PGD and CW from {100 * boards.OVERSTATEMENT:g} points.",
+        _Entry(
+            "classes",
+            "Classes",
+            partial(contents.per_model, one_model.class_tables),
+            "The weakest come first.",
         ),
-        (
-            "audit",
-            "Audit warnings",
-            lambda scope: incidents.warnings(view, scope),
-            f"Signs that a value may be too high. A warning marks the values that it affects with "
-            f"{wording.WARNED}, and keeps a method from being called better on them.",
+        _Entry(
+            "weakest",
+            "Weakest examples",
+            partial(contents.per_model, one_model.example_listings),
+            "An example without a file name or a row id goes by its position, counted from 0.",
         ),
-        (
+        _Entry("sweeps", "Sweeps", contents.sweeps, "Methods that differ in one number, as a curve over it."),
+        _Entry(
             "budget",
-            "Accuracy against the budget",
+            "Accuracy by budget" + " and training time" * (not view.is_eval),
             contents.budget,
-            "The accuracy that is left as the attacker may move each input further.",
+            "",
         ),
-        (
+        _Entry("methods", "What each method is", lambda _: methods.descriptions(view), ""),
+        _Entry(
             "regimes",
-            "Label noise and small training sets",
+            "Label noise and little data",
             contents.regimes,
             "Accuracy on the clean test set. For a given seed, every method sees the same examples and the "
             "same wrong labels.",
         ),
-        (
+        _Entry(
+            "labels",
+            "Most suspicious training labels",
+            partial(labels.suspicious_labels, view),
+            "The margin is the given label's logit less the best other, averaged over the training. The lowest "
+            "belong to wrong labels and to hard examples. Examples count from 0.",
+        ),
+        _Entry(
+            "audit",
+            "Masked gradients and other warnings",
+            contents.audit,
+            "Papers often report FGSM, PGD or CW alone. The audit flags a model if, with 95% confidence, more than a "
+            "tenth of the examples survive PGD and fall to another attack. That faults PGD, not the worst case.",
+        ),
+        _Entry(
+            "witnesses",
+            "Adversarial examples",
+            contents.adversarial_examples,
+            "Each is the closest misclassified point found for a correctly classified input. Only those within "
+            "a budget count against the accuracy at that budget.",
+        ),
+        _Entry(
             "margins",
             "Margins",
             contents.margins,
             "The measured margin comes from an attack. The first-order estimate divides the difference of two "
             "logits by the length of its gradient, and is exact only for a linear model.",
         ),
-        (
+        _Entry(
             "features",
             "Feature geometry",
             contents.features,
@@ -79,41 +123,34 @@ def sections(view: RunView) -> list[Section]:
             f"here are classes, at most {features.MOST_CLASSES}. Two axes hide much, so trust the angles, "
             "which use every dimension.",
         ),
-        (
-            "witnesses",
-            "Adversarial examples",
-            contents.adversarial_examples,
-            "Each is a misclassified point near a correctly classified input. Each triple shows the "
-            "input, the adversarial example, and their difference stretched to full contrast, above the true and the "
-            "predicted class and the distance.",
-        ),
-        (
+        _Entry(
             "training",
-            "Training and cost",
+            "Training curves, time and memory",
             contents.training,
             "Curves are means over the seeds that finished. "
             "Times depend on what else the machine was doing, and memory counts tensors only.",
         ),
-        (
+        _Entry(
             "tuning",
             "Tuning",
-            lambda scope: incidents.tuning(view, scope),
+            partial(methods.tuning, view),
             "Settings were chosen on validation data, never on the test set.",
         ),
-        (
+        _Entry(
             "failures",
             "Failed trials",
-            lambda scope: incidents.failures(view, scope),
+            partial(caveats.failure_listing, view),
             "These trials are in no mean. A method that lost a seed cannot be called better.",
         ),
     ]
-    found = []
-    with theme():
-        for anchor, title, blocks, introduction in outline:
-            parts = (Part(wording.scope_name(scope.main), tuple(blocks(scope))) for scope in view.scopes)
-            if filled := tuple(part for part in parts if part.blocks):
-                found.append(Section(anchor, title, introduction, filled))
-    return found
+
+
+def _folded(blocks: Iterable[Block]) -> list[Block]:
+    return [replace(block, folded=True) for block in blocks]
+
+
+def _charts(charts: Iterable[Chart], *, small: bool = False) -> list[Block]:
+    return [Charts(found, small)] if (found := tuple(charts)) else []
 
 
 class _Contents:
@@ -121,30 +158,29 @@ class _Contents:
 
     def __init__(self, view: RunView) -> None:
         self.view, self.canvas = view, Canvas(view)
-        self.large = sum(len(view.methods(scope.main)) for scope in view.scopes) > _FEW_ROWS
 
     def leaderboard(self, scope: Scope) -> list[Block]:
         view, cell = self.view, scope.main
+        further = self._table(scope, "Further metrics", *self._further())
+        if is_one_model(view):  # the answer has every value
+            return further
         columns = boards.sources(cell, boards.leading_measures(view, cell))
-        differences = boards.differences(view, f"Difference from {view.baseline}, paired by seed", columns)
-        blocks: list[Block] = [*boards.leaderboard(view, cell), *boards.folded(differences, self.large)]
-        return blocks + self._table(scope, "Further metrics", *self._further())
+        differences = boards.differences(view, f"Differences from {view.baseline}, with p-values", columns)
+        return [*boards.leaderboard(view, cell), *further, *_folded(differences)]
 
-    def attacks(self, scope: Scope) -> list[Block]:
-        view, cell = self.view, scope.main
-        telling = attacks.most_telling(view, cell)
-        charts = (attacks.beside_worst_case(self.canvas, cell, worst) for worst in telling)
-        blocks = self._charts(scope, charts, legend=False)
-        for worst in sorted(view.worst_cases(cell), key=lambda worst: worst not in telling):
-            blocks += boards.folded(boards.by_attack(view, cell, worst), self.large or worst not in telling)
-        return blocks
+    def per_model(self, blocks: Callable[..., Sequence[Block]], scope: Scope) -> list[Block]:
+        models = self.view.methods(scope.main) if self.view.is_eval else []
+        return [block for model in models for block in blocks(self.view, scope.main, model)]
+
+    def sweeps(self, _: Scope) -> list[Block]:
+        return _charts(c for scope in self.view.scopes for c in sweeps.against_setting(self.canvas, scope))
 
     def budget(self, scope: Scope) -> list[Block]:
         canvas, cell = self.canvas, scope.main
         charts = budget.against_eps(canvas, cell) + budget.against_gaussian_noise(canvas, cell)
         return [
-            *self._charts(scope, charts),
-            *self._table(scope, "Under Gaussian noise", "gaussian_accuracy"),
+            *_charts(charts + cost.against_training_time(canvas, scope)),
+            *_folded(self._table(scope, "Under Gaussian noise", "gaussian_accuracy")),
         ]
 
     def regimes(self, scope: Scope) -> list[Block]:
@@ -152,49 +188,45 @@ class _Contents:
             return []
         view, canvas = self.view, self.canvas
         charts = curves.against_label_noise(canvas, scope) + curves.against_train_size(canvas, scope)
-        title = f"Difference in clean accuracy from {view.baseline}, paired by seed"
-        differences = boards.differences(view, title, boards.across_cells(view, scope, CLEAN))
-        blocks = [
-            *self._charts(scope, charts),
-            *boards.regime_boards(view, scope),
-            *boards.folded(differences),
-        ]
+        title = f"Differences in test accuracy from {view.baseline}, with p-values"
+        first, *tables = boards.regime_boards(view, scope)
+        tables += boards.differences(view, title, boards.across_cells(view, scope, CLEAN))
         further = {name: wording.metric_name(name) for name in self._further() if name != BALANCED.metric}
         for metric, title in (_BY_REGIME | further).items():
-            found = boards.values(view, title, boards.across_cells(view, scope, Measure(metric)))
-            blocks += boards.folded(found, self.large or metric.endswith("_noise"))
-        return blocks
+            tables += boards.values(view, title, boards.across_cells(view, scope, Measure(metric)))
+        return [*_charts(charts + curves.memorisation(canvas, scope)), first, *_folded(tables)]
 
-    def margins(self, scope: Scope) -> list[Block]:
-        canvas, cell = self.canvas, scope.main
+    def audit(self, scope: Scope) -> list[Block]:
+        view, cell = self.view, scope.main
         return [
-            *self._charts(scope, margins.at_the_input(canvas, cell) + margins.at_hidden_layers(canvas, cell)),
-            *self._table(
-                scope,
-                "Median margins at the input",
-                "median_margin_lower",
-                "median_margin",
-                "median_margin_estimate",
-                fold=True,
-            ),
-            *self._table(scope, "Median margins by layer", "layer_margin", fold=True),
-            *self._table(scope, "Median margins by layer, normalised", "normalised_layer_margin", fold=True),
+            *audit.masking_listing(view, scope),
+            *audit.warning_listing(view, scope),
+            *_charts(attacks.beside_worst_case(self.canvas, cell)),
+            *_folded(t for worst in view.worst_cases(cell) for t in boards.by_attack(view, cell, worst)),
         ]
-
-    def features(self, scope: Scope) -> list[Block]:
-        charts = tuple(features.projections(self.canvas, scope.main))
-        table = self._table(scope, "Angles and pair verification", *_GEOMETRY, *_VERIFICATION)
-        return [Charts(charts, small=True), *table] if charts else table
 
     def adversarial_examples(self, scope: Scope) -> list[Block]:
         found = gallery.galleries(self.canvas, scope.main)
-        first = scope == self.view.scopes[0] or not self.large
-        return [replace(one, folded=position > 0 or not first) for position, one in enumerate(found)]
+        return [*found[:1], *_folded(found[1:])]
+
+    def margins(self, scope: Scope) -> list[Block]:
+        canvas, cell = self.canvas, scope.main
+        at_input = ("median_margin_lower", "median_margin", "median_margin_estimate")
+        tables = self._table(scope, "Median margins at the input", *at_input)
+        tables += self._table(scope, "Median margins by layer", "layer_margin")
+        tables += self._table(scope, "Median margins by layer, normalised", "normalised_layer_margin")
+        return _charts(margins.at_the_input(canvas, cell) + margins.at_hidden_layers(canvas, cell)) + _folded(
+            tables
+        )
+
+    def features(self, scope: Scope) -> list[Block]:
+        table = self._table(scope, "Angles and pair verification", *_GEOMETRY, *_VERIFICATION)
+        return _charts(features.projections(self.canvas, scope.main), small=True) + table
 
     def training(self, scope: Scope) -> list[Block]:
         checkpoints = () if scope.regimes else ("last_accuracy", "selected_accuracy")
         return [
-            *self._charts(scope, curves.training_curves(self.canvas, scope)),
+            *_charts(curves.training_curves(self.canvas, scope)),
             *self._table(scope, "Test accuracy by stopping rule", *checkpoints),
             *self._table(scope, "Cost of one training", "train_seconds", "train_steps", "peak_memory_mb"),
         ]
@@ -205,12 +237,6 @@ class _Contents:
         unasked = {BALANCED.metric} - self.view.directions.keys()
         return [name for name in found if name not in (*RECORDED, *_BY_REGIME, *unasked)]
 
-    def _charts(self, scope: Scope, charts: Iterable[Chart], *, legend: bool = True) -> list[Block]:
-        view, charts = self.view, tuple(charts)
-        finished = {method for cell in scope.cells for method in view.readings(cell, CLEAN)}
-        methods = tuple(method for method in view.all_methods if legend and method in finished)
-        return [Charts(charts, methods)] if charts else []
-
-    def _table(self, scope: Scope, title: str, *metrics: str, fold: bool = False) -> list[Block]:
+    def _table(self, scope: Scope, title: str, *metrics: str) -> list[Block]:
         columns = boards.sources(scope.main, self.view.measures(scope.main, *metrics))
-        return [*boards.folded(boards.values(self.view, title, columns), fold or self.large)]
+        return [*boards.values(self.view, title, columns)]

@@ -1,98 +1,89 @@
-"""The results as short text: summary.md, and the table that is printed when a run ends."""
+"""summary.md: the answer and the leaderboards, for a pull request or a message."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from robustbench_lm.report import boards, incidents, provenance, wording
-from robustbench_lm.report.answer import answers
-from robustbench_lm.report.blocks import Statement, Table, TableCell
-from robustbench_lm.report.caveats import caveats
-from robustbench_lm.report.escaping import markdown, one_line
-from robustbench_lm.report.view import CLEAN, Cell, Measure, RunView
-from robustbench_lm.threat import format_eps
-
-_VERDICTS = {"better": " ▲", "worse": " ▼"}
-WARNED = "!"
+from robustbench_lm.report import audit, boards, caveats, one_model, provenance, wording
+from robustbench_lm.report.blocks import Listing, Statement, Table, TableCell
+from robustbench_lm.report.escaping import markdown
+from robustbench_lm.report.opening import Opening, is_one_model
+from robustbench_lm.report.view import RunView
 
 
-def render_markdown(view: RunView) -> str:
+def render(view: RunView, opening: Opening) -> str:
     parts = [f"# {markdown(view.manifest.name)}", markdown(" · ".join(provenance.overview(view)))]
-    for answer in answers(view):
-        parts += [f"## {markdown(answer.title)}", markdown(answer.lead), _bullets(answer.findings)]
-    parts += ["## How far to trust it", _bullets(caveats(view))]
-    published = boards.published(view)
-    for table in published:
-        parts += [f"## {markdown(table.title)}", _table(view, table)]
-    parts.append(markdown(boards.key(view, published)))
-    for title, listings in (("Audit warnings", incidents.warnings), ("Failed trials", incidents.failures)):
-        for scope in view.scopes:
-            for listing in listings(view, scope):
-                rows = [[markdown(field) for field in row] for row in listing.rows]
+    for answer in opening.answers:
+        parts.append(f"## {answer.title or 'The answer'}")
+        for line in answer.lead:
+            parts.append(
+                f"**{markdown(line.subject)}** " * bool(line.subject)
+                + markdown(f"{line.text} {line.certainty}")
+            )
+        for card in answer.cards:
+            for column, statements in zip(card.columns, card.statements, strict=True):
                 parts += [
-                    f"## {title}: {markdown(wording.scope_name(scope.main))}",
-                    _grid(listing.header, rows),
+                    f"### {markdown(': '.join(filter(None, (card.title, column))))}",
+                    _bullets(statements),
                 ]
-    commands = "\n".join(recipe.command for recipe in provenance.recipes(view.manifest))
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", commands)), default=0))
-    parts += ["## Reproduce", *map(markdown, view.manifest.notes), f"{fence}sh\n{commands}\n{fence}"]
+    parts += ["## How far to trust it", _bullets(opening.caveats)]
+    parts += ["## What to try next", _bullets(opening.next_steps)] * bool(opening.next_steps)
+    for title, block in _blocks(view):
+        parts += [f"## {markdown(title)}", _table(block) if isinstance(block, Table) else _listing(block)]
+        parts.append(markdown(block.key))
+    parts += ["## Make it again", *map(markdown, view.manifest.notes), *_recipes(view)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def _blocks(view: RunView) -> Iterator[tuple[str, Table | Listing]]:
+    if is_one_model(view):
+        cell, model = view.scopes[0].main, view.all_methods[0]
+        yield from (("Classes", table) for table in one_model.class_tables(view, cell, model)[:1])
+        yield from ((found.title, found) for found in one_model.example_listings(view, cell, model)[:1])
+    else:
+        yield from ((table.title, table) for table in boards.published(view))
+    for listings in (audit.masking_listing, audit.warning_listing, caveats.failure_listing):
+        for scope in view.scopes:
+            for listing in listings(view, scope):
+                yield f"{listing.title or 'Failed trials'}: {wording.scope_name(scope.main)}", listing
+
+
+def _recipes(view: RunView) -> Iterator[str]:
+    for recipe in provenance.recipes(view.manifest):
+        yield markdown(f"Commit: {recipe.commit}")
+        yield from (markdown(recipe.instruction), _fenced("sh", recipe.command))
+        if recipe.file:
+            yield from ("<details><summary>Config</summary>", _fenced("yaml", recipe.config), "</details>")
+    if options := provenance.report_options(view):
+        yield from ("Then give these options to run-bench report:", _fenced("sh", options))
+
+
+def _fenced(language: str, code: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
+    return f"{fence}{language}\n{code.rstrip()}\n{fence}"
+
+
 def _bullets(found: Iterable[Statement]) -> str:
-    return "\n".join(f"- **{markdown(finding.topic)}.** {markdown(finding.text)}" for finding in found)
+    return "\n".join(f"- **{markdown(line.topic)}:** {markdown(line.text)}" for line in found)
 
 
-def _table(view: RunView, table: Table) -> str:
+def _table(table: Table) -> str:
     header = [markdown(f"{c.name} ({c.detail})" if c.detail else c.name) for c in table.columns]
     rows = [
-        [markdown(line.method) + f" ({line.remark})" * bool(line.remark), *map(_entry, line.entries)]
+        [markdown(line.name + f" ({line.remark})" * bool(line.remark)), *map(_entry, line.entries)]
         for line in table.lines
     ]
-    return _grid(["Model" if view.is_eval else "Method", *header], rows, align="--:")
+    return _grid([table.subject, *header], rows, align="--:")
+
+
+def _listing(listing: Listing) -> str:
+    return _grid(listing.header, ([markdown(field) for field in row] for row in listing.rows))
 
 
 def _entry(entry: TableCell) -> str:
-    text = f"**{entry.text}**" if entry.best else entry.text
-    text += wording.WARNED * entry.warned + _VERDICTS.get(entry.verdict, "")
-    return f"{text} ({entry.detail})" if entry.detail else text
+    text = f"**{markdown(entry.text)}**" if entry.best else markdown(entry.text)
+    return " ".join(filter(None, (text, entry.verdict, *(f"({markdown(line)})" for line in entry.details))))
 
 
 def _grid(header: Sequence[str], rows: Iterable[Sequence[str]], *, align: str = "---") -> str:
     rule = ["---", *[align] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
-
-
-def short_leaderboard(view: RunView) -> tuple[list[str], list[list[str]]]:
-    """A row for each method in the main cell of each data set and model. ASCII, but for users' names."""
-    cells = [scope.main for scope in view.scopes]
-    others = ("certified_accuracy", "median_margin")
-    found = (m for cell in cells for m in (*view.worst_cases(cell), *view.measures(cell, *others)))
-    measures = [CLEAN, *dict.fromkeys(found)]
-    header = ["model" if view.is_eval else "method", *map(_heading, measures)]
-    any_failed = any(
-        view.failed(cell, m) for s in view.scopes for cell in s.cells for m in view.methods(cell)
-    )
-    rows = []
-    for scope in view.scopes:
-        for method in view.all_methods:
-            if not (trials := sum(view.trials(cell, method) for cell in scope.cells)):
-                continue
-            row = [one_line(method), *(_text(view, scope.main, method, measure) for measure in measures)]
-            if any_failed:
-                failed = sum(view.failed(cell, method) for cell in scope.cells)
-                row.append(f"{failed} of {trials}" if failed else "")
-            rows.append([wording.scope_name(scope.main), *row] if len(cells) > 1 else row)
-    return ["setting"] * (len(cells) > 1) + header + ["failed trials"] * any_failed, rows
-
-
-def _heading(measure: Measure) -> str:
-    if measure == CLEAN:
-        return "clean"
-    threat = f"{measure.norm} {'margin' if measure.eps is None else format_eps(measure.eps)}"
-    return f"certified {threat}" if measure.metric == "certified_accuracy" else threat
-
-
-def _text(view: RunView, cell: Cell, method: str, measure: Measure) -> str:
-    if not (reading := view.readings(cell, measure).get(method)):
-        return "-"
-    return wording.amount(measure.metric, reading.mean).replace("∞", "inf") + WARNED * bool(reading.signs)

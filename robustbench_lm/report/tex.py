@@ -1,39 +1,39 @@
 """leaderboard.tex: the leaderboards as tables for a paper."""
 
-from robustbench_lm.report import boards, wording
+from robustbench_lm.report import boards
 from robustbench_lm.report.blocks import Table, TableCell
 from robustbench_lm.report.escaping import latex
 from robustbench_lm.report.view import RunView
 
 _PREAMBLE = r"% Written by run-bench. Needs \usepackage{booktabs,graphicx}."
-_ARROWS = {"better": "↑", "worse": "↓"}
 # Shrinks a table that is wider than the text, and leaves a narrower one at its size.
 _FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 
 def render(view: RunView) -> str:
-    return "\n\n".join([_PREAMBLE, *(_table(view, table) for table in boards.published(view))]) + "\n"
+    return "\n\n".join([_PREAMBLE, *(_table(table) for table in boards.published(view))]) + "\n"
 
 
-def _table(view: RunView, table: Table) -> str:
-    key = boards.key(view, [table], better=_ARROWS["better"], worse=_ARROWS["worse"])
+def _table(table: Table) -> str:
     rows: list[str] = []
     for line in table.lines:
         rows += [r"\addlinespace[2pt]"] * bool(rows)
-        rows.append(_row(latex(line.method), *map(_entry, line.entries)))
-        if line.remark or any(entry.detail for entry in line.entries):
+        rows.append(_row(latex(line.name), *map(_entry, line.entries)))
+        if line.remark or any(entry.details for entry in line.entries):
             rows[-1] += "[-3pt]"  # an interval belongs to the value above it
-            rows.append(_row(*map(_small, (line.remark, *(entry.detail for entry in line.entries)))))
+            rows.append(
+                _row(*map(_small, (line.remark, *(" ".join(entry.details) for entry in line.entries))))
+            )
     return "\n".join(
         [
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{latex(f'{table.title}. {key}'.strip())}}}",
+            rf"\caption{{{latex(f'{table.title}. {table.key}'.strip())}}}",
             r"\smallskip",
             _FIT,
             rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",
             r"\toprule",
-            _row("Model" if view.is_eval else "Method", *(latex(column.name) for column in table.columns)),
+            _row(table.subject, *(latex(column.name) for column in table.columns)),
             _row("", *(_small(column.detail) for column in table.columns)),
             r"\midrule",
             *rows,
@@ -54,4 +54,4 @@ def _small(text: str) -> str:
 
 def _entry(entry: TableCell) -> str:
     text = rf"\textbf{{{latex(entry.text)}}}" if entry.best else latex(entry.text)
-    return latex(_ARROWS.get(entry.verdict, "")) + text + latex(wording.WARNED * entry.warned)
+    return latex(entry.verdict) + text

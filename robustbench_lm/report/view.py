@@ -1,8 +1,8 @@
 """A run, indexed the way that a report asks about it."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,15 +11,16 @@ import numpy as np
 import pandas as pd
 
 from robustbench_lm import stats
+from robustbench_lm.errors import InputError, unknown
+from robustbench_lm.report import sampling
 from robustbench_lm.results import schema
-from robustbench_lm.results.folder import Run
+from robustbench_lm.results.folder import Run, Samples
 from robustbench_lm.results.schema import Row
+from robustbench_lm.results.summary import compare, compare_pairs, value_range
 from robustbench_lm.threat import NORMS
 
 WORST_CASE = "worst_case"
 TEXTBOOK = ("fgsm", "pgd", "cw")
-#: The textbook attacks that should come close to the worst case. One step of FGSM seldom does.
-ITERATIVE = ("pgd", "cw")
 
 
 class Cell(NamedTuple):
@@ -34,12 +35,17 @@ class Cell(NamedTuple):
     @property
     def noisy(self) -> bool:
         """Whether some of its training labels are wrong."""
-        return self.has_regime and (bool(self.label_noise) or str(self.noise_type).startswith("file:"))
+        return self.has_regime and (bool(self.label_noise) or self.kind == "file")
 
     @property
     def has_regime(self) -> bool:
         """Whether its examples were relabelled or some left out, as they are for class imbalance."""
         return self.noise_type not in (None, "none")
+
+    @property
+    def kind(self) -> str:
+        """The kind of regime, without its settings."""
+        return (self.noise_type or "").partition(":")[0]
 
 
 class Measure(NamedTuple):
@@ -54,29 +60,51 @@ class Measure(NamedTuple):
 
 CLEAN = Measure("clean_accuracy")
 BALANCED = Measure("balanced_accuracy")
+SECONDS = Measure("train_seconds")
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A method's mean and 95% interval on one measure, with the audit's signs against it."""
+    """A method's mean and 95% interval on one measure, with the audit's signs against it.
+
+    The interval covers the seeds, if there are several, and the choice of test examples if `sampled`.
+    """
 
     mean: float
-    low: float
-    high: float
-    seeds: int
-    signs: tuple[str, ...]
+    low: float = math.nan
+    high: float = math.nan
+    seeds: int = 0
+    signs: tuple[str, ...] = ()
+    deviation: float = math.nan
+    sampled: bool = False
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """A method minus the baseline. `note` says why there is no verdict."""
+    """One method minus another.
+
+    `over_seeds`, `p`, `verdict` and `note` are as in the run's tables. `low` to `high` adds the choice of test
+    examples, if `sampled`.
+    """
 
     difference: float
     low: float
     high: float
+    over_seeds: tuple[float, float]
     p: float
     verdict: str
     note: str | None
+    seeds: int
+    sampled: bool
+
+    @property
+    def firm(self) -> bool:
+        """Whether there is a verdict that the choice of test examples cannot explain."""
+        return self.verdict != "inconclusive" and not self.low <= 0 <= self.high
+
+    @property
+    def wins(self) -> bool:
+        return self.firm and self.verdict == "better"
 
 
 @dataclass(frozen=True)
@@ -105,57 +133,91 @@ def _norm_then_eps(measure: Measure) -> tuple[int, float]:
 
 
 class RunView:
-    """Readings, comparisons and per-example results by cell and method."""
+    """Readings, comparisons and per-example results by cell and method.
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.manifest = run.manifest
+    It has the chosen `methods` only, under their display `names`. P-values stay corrected across all the methods
+    of the run, so that leaving a rival out cannot create a verdict.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        *,
+        methods: Sequence[str] = (),
+        names: Mapping[str, str] | None = None,
+        deviation: bool = False,
+    ) -> None:
+        self.run, self.manifest, self.deviation = run, run.manifest, deviation
         self.is_eval = run.manifest.kind == "eval"
-        self.baseline = run.manifest.methods[0]
         self.directions = schema.DIRECTION | run.manifest.directions
+        self.run_methods = list(dict.fromkeys([*run.manifest.methods, *run.results["method"].unique()]))
+        #: The display name of each chosen method, and the reverse.
+        self.shown = _display_names(self.run_methods, methods, names or {})
+        self.original = {name: method for method, name in self.shown.items()}
+        self.all_methods = list(self.original)
+        self.baseline = self.shown.get(self.run_methods[0], self.all_methods[0])
         #: The methods that train a model of their own, each with its name.
-        self.architectures = dict(
-            run.results[["method", "architecture"]].dropna().drop_duplicates().to_numpy()
-        )
+        self.architectures: dict[str, str] = {}
         self._seeds: dict[tuple[Cell, str], set[int]] = defaultdict(set)
         self._failed: dict[tuple[Cell, str], set[int]] = defaultdict(set)
-        self._counts: dict[tuple[Cell, str, Measure], int] = {}
-        for row in schema.rows(run.results):
-            group = (self.cell(row), row["method"])
-            self._seeds[group].add(row["seed"])
-            if row["status"] != "ok":
-                self._failed[group].add(row["seed"])
-            elif row["n"]:
-                self._counts[*group, _measure(row)] = row["n"]
-        self.all_methods = list(dict.fromkeys([*run.manifest.methods, *(name for _, name in self._seeds)]))
+        self._results: dict[tuple[Cell, str, Measure], list[Row]] = defaultdict(list)
+        for cell, method, row in self.located(schema.rows(run.results)):
+            self._seeds[cell, method].add(row["seed"])
+            if row["architecture"]:
+                self.architectures[method] = row["architecture"]
+            if row["status"] == "ok":
+                self._results[cell, method, _measure(row)].append(row)
+            else:
+                self._failed[cell, method].add(row["seed"])
         self._readings: dict[Cell, dict[Measure, dict[str, Reading]]] = defaultdict(dict)
-        for row in schema.rows(run.summary):
+        for cell, method, row in self.located(schema.rows(run.summary)):
             if row["mean"] is not None:
-                found = self._readings[self.cell(row)].setdefault(_measure(row), {})
-                found[row["method"]] = self._read(row)
+                self._readings[cell].setdefault(_measure(row), {})[method] = self._read(cell, method, row)
         self.scopes = _scopes(dict.fromkeys(cell for cell, _ in self._seeds))
+        self._compared: dict[tuple[Cell, str, Measure, str], Comparison | None] = {}
+        if deviation and not any(len(seeds) > 1 for seeds in self._seeds.values()):
+            raise InputError("a standard deviation needs at least two seeds, and this run has one")
 
-    def cell(self, row: Row) -> Cell:
-        cell = Cell(*schema.key(row, Cell._fields))
-        return Cell(cell.dataset, None, None, None, None) if self.is_eval else cell
+    def located(self, rows: Iterable[Row]) -> Iterator[tuple[Cell, str, Row]]:
+        """Yield the rows of the chosen methods, each with its cell and its method's display name."""
+        for row in rows:
+            if row["method"] in self.shown:
+                cell = Cell(*schema.key(row, Cell._fields))
+                cell = Cell(cell.dataset, None, None, None, None) if self.is_eval else cell
+                yield cell, self.shown[row["method"]], row
+
+    @property
+    def subject(self) -> str:
+        return "model" if self.is_eval else "method"
+
+    def scope_of(self, cell: Cell) -> Scope:
+        return next(scope for scope in self.scopes if scope.main[:2] == cell[:2])
+
+    def class_name(self, cell: Cell, number: int) -> str:
+        classes = self.manifest.datasets[cell.dataset].classes
+        name = classes[number] if 0 <= number < len(classes) else str(number)
+        return f"class {name}" if name.isdecimal() else name
 
     def methods(self, cell: Cell) -> list[str]:
-        """The methods that were tried in the cell, failed or not, in the run's order."""
+        """The methods that were tried in the cell, failed or not."""
         return [method for method in self.all_methods if (cell, method) in self._seeds]
 
     def trials(self, cell: Cell, method: str) -> int:
         return len(self._seeds.get((cell, method), ()))
+
+    def finished(self, cell: Cell, method: str) -> list[int]:
+        return sorted(self._seeds.get((cell, method), set()) - self._failed.get((cell, method), set()))
 
     def failed(self, cell: Cell, method: str) -> int:
         return len(self._failed.get((cell, method), ()))
 
     def lost(self, cell: Cell) -> list[str]:
         """The methods of which every seed failed."""
-        return [m for m in self.methods(cell) if self.failed(cell, m) == self.trials(cell, m)]
+        return [method for method in self.methods(cell) if not self.finished(cell, method)]
 
     def count(self, cell: Cell, method: str, measure: Measure) -> int | None:
         """How many examples the metric was measured on."""
-        return self._counts.get((cell, method, measure))
+        return next((row["n"] for row in self._results.get((cell, method, measure), ())), None)
 
     def measures(self, cell: Cell, *metrics: str) -> list[Measure]:
         """The cell's measures of those metrics: by metric, then by norm and eps."""
@@ -166,82 +228,140 @@ class RunView:
         return [found for found in self.measures(cell, "robust_accuracy") if found.attack == WORST_CASE]
 
     def readings(self, cell: Cell, measure: Measure) -> dict[str, Reading]:
-        """The methods that have this metric, in the run's order."""
+        """The methods that have this metric."""
         found = self._readings[cell].get(measure, {})
         return {method: found[method] for method in self.all_methods if method in found}
 
-    def comparison(self, cell: Cell, method: str, measure: Measure) -> Comparison | None:
-        return self._comparisons.get((cell, method, measure))
+    def comparison(
+        self, cell: Cell, method: str, measure: Measure, other: str | None = None
+    ) -> Comparison | None:
+        """`method` minus `other`, by default the baseline."""
+        key = (cell, method, measure, other or self.baseline)
+        if key not in self._compared:
+            self._compared[key] = None if self.is_eval else self._compare(*key)
+        return self._compared[key]
 
-    def compares(self, cell: Cell) -> bool:
-        """Whether any method in the cell can be paired with the baseline over seeds."""
-        found = (self.comparison(cell, method, CLEAN) for method in self.methods(cell))
-        return any(comparison and not math.isnan(comparison.p) for comparison in found)
+    def examples(self, cell: Cell, method: str, norm: str | None) -> dict[int, pd.DataFrame]:
+        """The per-example results by seed."""
+        return self._examples.get((cell, method, norm), {})
 
-    def examples(self, cell: Cell, method: str, norm: str | None) -> list[pd.DataFrame]:
-        """The per-example results, one frame for each seed."""
-        return self._examples.get((cell, method, norm), [])
+    def history(self, cell: Cell, method: str) -> dict[int, pd.DataFrame]:
+        """The training history of each seed that finished."""
+        return self._history.get((cell, method), {})
 
-    def history(self, cell: Cell, method: str) -> list[pd.DataFrame]:
-        """The training history, one frame for each seed that finished."""
-        return self._history.get((cell, method), [])
-
-    def samples(self, cell: Cell, method: str) -> dict[str, np.ndarray]:
+    def samples(self, cell: Cell, method: str) -> Samples | None:
         """The arrays for pictures, of the first trial that has any."""
-        found = (s for s in self.run.samples if (self.cell(s.trial), s.trial["method"]) == (cell, method))
-        return next((samples.arrays for samples in found), {})
+        for samples in self.run.samples:
+            if any(found[:2] == (cell, method) for found in self.located([samples.trial])):
+                return samples
+        return None
 
-    def _read(self, row: Row) -> Reading:
-        mean, low, high = row["mean"], _number(row["low"]), _number(row["high"])
-        if self.is_eval:
-            low, high = self._interval_over_examples(row)
-        return Reading(mean, low, high, row["seeds"], tuple((row["warnings"] or "").split()))
+    def _sample(self, cell: Cell, method: str, measure: Measure) -> sampling.Sample:
+        rows = self._results[cell, method, measure]
+        examples = self.examples(cell, method, measure.norm) if measure.attack in (None, WORST_CASE) else {}
+        values = {row["seed"]: _number(row["value"]) for row in rows}
+        return sampling.Sample(measure.metric, measure.eps, rows[0]["n"], values, examples)
 
-    def _interval_over_examples(self, row: Row) -> tuple[float, float]:
-        """The interval of an evaluated model's value, which is over test examples since it has no training seeds."""
-        cell, measure = self.cell(row), _measure(row)
-        count = self.count(cell, row["method"], measure)
-        if count and measure.metric.endswith("_accuracy"):
-            share = stats.share_interval(round(row["mean"] * count), count)
-            return share.low, share.high
-        if measure.metric == "median_margin" and (seeds := self.examples(cell, row["method"], measure.norm)):
-            return stats.median_interval(seeds[0]["margin_upper"].to_numpy())
-        return math.nan, math.nan
+    def _read(self, cell: Cell, method: str, row: Row) -> Reading:
+        sample = self._sample(cell, method, _measure(row))
+        estimate = stats.Estimate(row["mean"], _number(row["low"]), _number(row["high"]))
+        if over_examples := sampling.interval(sample):
+            estimate = stats.combined(estimate, over_examples)
+        (least, most), values = value_range(row["metric"]), list(sample.values.values())
+        return Reading(
+            estimate.mean,
+            max(estimate.low, least),
+            min(estimate.high, most),
+            row["seeds"],
+            tuple((row["warnings"] or "").split()),
+            float(np.std(values, ddof=1)) if len(values) > 1 and np.isfinite(values).all() else math.nan,
+            sampled=bool(over_examples),
+        )
+
+    def _compare(self, cell: Cell, method: str, measure: Measure, other: str) -> Comparison | None:
+        table = self._against_baseline if self.baseline in (method, other) else self._pairs
+        if not {method, other} <= self.readings(cell, measure).keys():
+            return None
+        if not (row := table.get((cell, method, measure, other))):
+            if not (row := table.get((cell, other, measure, method))):
+                return None
+            row = _reversed(row)
+        over_seeds = stats.Estimate(*(_number(row[name]) for name in ("difference", "low", "high")))
+        both, over_examples = over_seeds, None
+        if not math.isnan(over_seeds.low):
+            over_examples = sampling.difference(*(self._sample(cell, m, measure) for m in (method, other)))
+            both = stats.combined(over_seeds, over_examples) if over_examples else over_seeds
+        return Comparison(
+            both.mean,
+            both.low,
+            both.high,
+            (over_seeds.low, over_seeds.high),
+            _number(row["p"]),
+            row["verdict"],
+            row["note"],
+            row["seeds"],
+            sampled=bool(over_examples),
+        )
 
     @cached_property
-    def _comparisons(self) -> dict[tuple[Cell, str, Measure], Comparison]:
-        if self.is_eval:
-            return {}
+    def _against_baseline(self) -> dict[tuple[Any, ...], Row]:
+        found, baseline = self.manifest, self.original[self.baseline]
+        return self._by_pair(compare(self.run.results, baseline, found.warnings, found.directions))
+
+    @cached_property
+    def _pairs(self) -> dict[tuple[Any, ...], Row]:
+        """The rows of pairwise.csv for the metrics by which the answer ranks methods."""
+        found, results = self.manifest, self.run.results
+        ranked = results["metric"].isin([CLEAN.metric, BALANCED.metric, "median_margin"])
+        results = results[ranked | (results["attack"] == WORST_CASE)]
+        return self._by_pair(compare_pairs(results, found.methods, found.warnings, found.directions))
+
+    def _by_pair(self, comparisons: pd.DataFrame) -> dict[tuple[Any, ...], Row]:
         return {
-            (self.cell(row), row["method"], _measure(row)): Comparison(
-                difference=_number(row["difference"]),
-                low=_number(row["low"]),
-                high=_number(row["high"]),
-                p=_number(row["p"]),
-                verdict=row["verdict"],
-                note=row["note"],
-            )
-            for row in schema.rows(self.run.comparisons)
+            (cell, method, _measure(row), self.shown.get(row["baseline"])): row
+            for cell, method, row in self.located(schema.rows(comparisons))
         }
 
     @cached_property
-    def _examples(self) -> dict[tuple[Any, ...], list[pd.DataFrame]]:
+    def _examples(self) -> dict[tuple[Any, ...], dict[int, pd.DataFrame]]:
         return self._by_trial(self.run.examples, ["norm"])
 
     @cached_property
-    def _history(self) -> dict[tuple[Any, ...], list[pd.DataFrame]]:
+    def _history(self) -> dict[tuple[Any, ...], dict[int, pd.DataFrame]]:
         return self._by_trial(self.run.history, [])
 
-    def _by_trial(self, frame: pd.DataFrame, extra: list[str]) -> dict[tuple[Any, ...], list[pd.DataFrame]]:
-        found, columns = defaultdict(list), [*schema.TRIAL, *extra]
+    def _by_trial(
+        self, frame: pd.DataFrame, extra: list[str]
+    ) -> dict[tuple[Any, ...], dict[int, pd.DataFrame]]:
+        found: dict[tuple[Any, ...], dict[int, pd.DataFrame]] = defaultdict(dict)
+        columns = [*schema.TRIAL, *extra]
         for names, part in frame.groupby(columns, dropna=False, sort=False):
-            row: Row = {
+            trial: Row = {
                 column: None if pd.isna(name) else name for column, name in zip(columns, names, strict=True)
             }
-            group = (self.cell(row), row["method"])
-            if row["seed"] not in self._failed.get(group, ()):
-                found[*group, *schema.key(row, extra)].append(part)
+            for cell, method, row in self.located([trial]):
+                if row["seed"] not in self._failed.get((cell, method), ()):
+                    found[cell, method, *schema.key(row, extra)][row["seed"]] = part
         return dict(found)
+
+
+def _reversed(row: Row) -> Row:
+    """A comparison with its two methods exchanged."""
+    difference, low, high = (-_number(row[name]) for name in ("difference", "high", "low"))
+    verdict = {"better": "worse", "worse": "better"}.get(row["verdict"], row["verdict"])
+    return row | {"difference": difference, "low": low, "high": high, "verdict": verdict}
+
+
+def _display_names(known: Sequence[str], chosen: Sequence[str], names: Mapping[str, str]) -> dict[str, str]:
+    chosen = [chosen] if isinstance(chosen, str) and chosen else chosen
+    for method in (*chosen, *names):
+        if method not in known:
+            raise unknown("method", method, known)
+    shown = {method: names.get(method, method) for method in chosen or known}
+    for name, count in Counter(shown.values()).items():
+        if count > 1 or not name.strip():
+            raise InputError(f"each method needs a display name of its own, and {name!r} is not one")
+    return shown
 
 
 def _scopes(cells: Iterable[Cell]) -> list[Scope]:

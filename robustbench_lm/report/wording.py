@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterable
 
-from robustbench_lm.report.view import WORST_CASE, Cell, Measure, Scope
+from robustbench_lm.report.view import WORST_CASE, Cell, Measure, Reading, RunView, Scope
 from robustbench_lm.results import schema
-from robustbench_lm.threat import format_eps
+from robustbench_lm.threat import format_eps, get_norm
 
 WARNED = "†"
 FAILED = "‡"
 MINUS = "\N{MINUS SIGN}"
 SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
+TIMES = "\N{MULTIPLICATION SIGN}"
 
 _NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
-_ATTACKS = {"fgsm": "FGSM", "pgd": "PGD", "cw": "CW", WORST_CASE: "Worst case"}
+_ATTACKS = {"fgsm": "FGSM", "pgd": "PGD", "cw": "CW", "transfer": "Transfer", WORST_CASE: "Worst case"}
 _NOISES = {"symmetric": "label", "instance": "instance-dependent", "transition": "transition-matrix"}
 _METRICS = {
     "wrong_label_auc": "Wrong-label AUC",
@@ -68,16 +69,23 @@ def scope_name(cell: Cell) -> str:
     return cell.dataset if cell.model is None else f"{cell.model} on {cell.dataset}"
 
 
+def scope_label(view: RunView, cell: Cell) -> str:
+    """What tells the cell's data set and model from the run's others. Empty if there are none."""
+    datasets, models = (len({scope.main[part] for scope in view.scopes}) > 1 for part in (0, 1))
+    return (
+        scope_name(cell) if datasets and models else cell.dataset if datasets else (cell.model or "") * models
+    )
+
+
 def noise_name(cell: Cell) -> str:
-    kind, _, detail = (cell.noise_type or "").partition(":")
-    rate = f"{100 * (cell.label_noise or 0):.4g}%"
+    detail, rate = (cell.noise_type or "").partition(":")[2], f"{100 * (cell.label_noise or 0):.4g}%"
     if not cell.has_regime:
         return "clean labels"
-    if kind == "file":
+    if cell.kind == "file":
         return f"labels from {detail}"
-    if kind == "imbalance":
+    if cell.kind == "imbalance":
         return f"{detail}:1 class imbalance"
-    name = f"{rate} {_NOISES.get(kind, kind)} noise" if cell.noisy else kind
+    name = f"{rate} {_NOISES.get(cell.kind, cell.kind)} noise" if cell.noisy else cell.kind
     return f"{name} ({detail})" if detail else name
 
 
@@ -86,13 +94,22 @@ def regime_name(scope: Scope, cell: Cell) -> str:
     parts = [noise_name(cell)] if cell.has_regime else []
     if cell.train_size != scope.main.train_size:
         parts.append(f"{cell.train_size:,} training examples")
-    return ", ".join(parts) or "clean labels, all data"
+    return " and ".join(parts) or "clean labels and all data"
+
+
+def trained_name(view: RunView, cell: Cell, method: str) -> str:
+    """A method with whatever else it takes to tell which trained models are meant."""
+    scope = view.scope_of(cell)
+    model = view.architectures.get(method, cell.model)
+    parts = [scope_name(cell._replace(model=model))] * (len(view.scopes) > 1)
+    parts += [regime_name(scope, cell)] * (cell != scope.main)
+    return f"{method} ({', '.join(parts)})" if parts else method
 
 
 def number(metric: str, value: float, *, signed: bool = False) -> str:
     """A value without its unit: a share in percent to one decimal, anything else to three digits."""
     if math.isnan(value):
-        return "n/a"
+        return "undefined"
     size = abs(value)
     if math.isinf(value):
         digits = "∞"
@@ -117,6 +134,29 @@ def interval(metric: str, low: float, high: float, *, signed: bool = False) -> s
 def amount(metric: str, value: float) -> str:
     """A value as it stands in a sentence."""
     return number(metric, value) + ("%" if is_percent(metric) else "")
+
+
+def with_interval(metric: str, reading: Reading) -> str:
+    span = interval(metric, reading.low, reading.high)
+    return amount(metric, reading.mean) + f" ({span})" * bool(span)
+
+
+def points(metric: str, difference: float) -> str:
+    return number(metric, difference, signed=True) + " points" * is_percent(metric)
+
+
+def distance(view: RunView, norm: str | None, length: float) -> str:
+    """A distance, in pixel levels if the budgets are."""
+    budgets = view.manifest.protocol.threats.get(norm or "", ())
+    in_levels = norm and get_norm(norm).is_box and any("/" in format_eps(eps) for eps in budgets)
+    return f"{255 * length:.3g}/255" if in_levels else f"{length:.3g}"
+
+
+def p_value(p: float) -> str:
+    if p < 0.001:
+        return "p < 0.001"
+    # Near 0.05, two decimals could seem to contradict the verdict.
+    return f"p = {math.floor(1000 * p) / 1000:.3f}" if p < 0.1 else f"p = {p:.2f}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -56,11 +56,28 @@ def pack_training_examples(trials: Iterable[tuple[Row, pd.DataFrame]]) -> bytes:
     with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=3, mtime=0) as file:
         file.write(to_csv(table("training_examples")))
         for labels, rows in trials:
-            start = to_csv(table("training_examples", [labels])[TRIAL], header=False)[:-1] + b","
+            start = _line_start(labels)
             lines = to_csv(rows.reindex(columns=columns[len(TRIAL) :]), header=False)
             file.write(start + lines[:-1].replace(b"\n", b"\n" + start) + b"\n")
             empty = False
     return b"" if empty else content.getvalue()
+
+
+def unpack_training_examples(content: bytes, trials: Iterable[Row]) -> pd.DataFrame:
+    """The rows of those trials in the content of training_examples.csv.gz. The others are not parsed."""
+    name, starts = "training_examples", tuple(map(_line_start, trials))
+    if not content:
+        return table(name)
+    try:
+        with io.BufferedReader(gzip.GzipFile(fileobj=io.BytesIO(content))) as file:
+            lines = [file.readline(), *(line for line in file if line.startswith(starts))]
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{name}.csv.gz is damaged: {describe(error)}") from None
+    return from_csv(b"".join(lines), name, Path(f"{name}.csv"))
+
+
+def _line_start(trial: Row) -> bytes:
+    return to_csv(table("training_examples", [trial])[TRIAL], header=False)[:-1] + b","
 
 
 def _escape(text: str) -> str:

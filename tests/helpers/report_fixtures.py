@@ -2,6 +2,8 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,10 @@ def make_run(
     extras: bool = True,
     lr: float = 0.002,
 ) -> Run:
-    """A method called `masking` fools the textbook attacks. Without `extras`, only accuracy is measured."""
+    """A method called `masking` fools PGD in all seeds but 1, and is doubted.
+
+    Without `extras`, only accuracy is measured.
+    """
     rows: dict[str, list[Any]] = {name: [] for name in ("results", "examples", "history")}
     samples, warnings, failures, failed = [], [], [], set(failed)
     cells = [(None, None, None)] if kind == "eval" else CELLS if extras else CELLS[:1]
@@ -56,8 +61,14 @@ def make_run(
             figures += _attack(trial, rng, strength, threats, certified, rows["examples"])
             if method == "masking":
                 message = "PGD leaves 30 points more accuracy than the worst case."
-                for sign in ("masked-gradients", "unreliable-gradients"):
-                    warnings.append(trial | {"sign": sign, "message": message, "norm": "linf", "eps": None})
+                for eps in threats.get("linf", ()) if seed != 1 else ():
+                    warnings.append(
+                        trial | {"sign": "masked-gradients", "message": message, "norm": "linf", "eps": eps}
+                    )
+                message = f"For the linf margins, no gradient predicts the outputs (cosine 0.{seed + 1}0)."
+                warnings.append(
+                    trial | {"sign": "unreliable-gradients", "message": message, "norm": "linf", "eps": None}
+                )
             if extras:
                 figures += _measures(rng, strength)
                 samples += [Samples(trial, _arrays(rng, strength, shape))] * (seed == seeds[0])
@@ -68,7 +79,9 @@ def make_run(
             for step in range(60, 601, 60):
                 fall = np.exp(-step / (100 + 100 * strength))
                 rows["history"].append(
-                    trial | {"step": step, "loss": 2 * fall + 0.02, "train_accuracy": clean - fall / 2}
+                    trial
+                    | {"step": step, "loss": 2 * fall + 0.02, "train_accuracy": clean - fall / 2}
+                    | {"wrong_label_accuracy": None if cell[0] == "none" else 0.3 * (1 - fall)}
                 )
         rows["results"] += [trial | figure | {"status": "ok"} for figure in figures]
     metadata = {"train": "a" * 32, "test": "b" * 32, "sample": "c" * 32, "examples": EXAMPLES}
@@ -98,6 +111,29 @@ def make_run(
     return Run(manifest, samples=samples, **{name: table(name, found) for name, found in rows.items()})
 
 
+@cache
+def hostile_run() -> Run:
+    """Eleven methods with awkward names, a sweep and failures."""
+    failed = [("=1+1", 1), *(("a|b", seed) for seed in range(3))]
+    run = make_run(
+        [*METHODS, *HOSTILE, "long" * 20, "swept m=1", "swept m=4"], failed=failed, shape=(3, 32, 32)
+    )
+    return replace(run, samples=run.samples[2:5])
+
+
+def edited(run: Run, **changes: Any) -> Run:
+    """The run with other fields in its manifest."""
+    return replace(run, manifest=run.manifest.model_copy(update=changes))
+
+
+def with_values(run: Run, query: str, **values: Sequence[float] | float) -> Run:
+    """The run with each named method's values, by seed, in the results that `query` selects."""
+    results = run.results.copy()
+    for method, by_seed in values.items():
+        results.loc[results.query(f"({query}) and method == '{method}'").index, "value"] = by_seed
+    return replace(run, results=results)
+
+
 def _attack(trial, rng, strength, threats, certified, examples):
     figures, masking = [], trial["method"] == "masking"
     for norm, budgets in threats.items():
@@ -109,7 +145,9 @@ def _attack(trial, rng, strength, threats, certified, examples):
         for i in range(EXAMPLES):
             margins = {"margin_upper": upper[i], "margin_estimate": estimate[i], "margin_lower": lower[i]}
             examples.append(
-                trial | {"norm": norm, "index": i, "label": i % 10, "prediction": i % 10} | margins
+                trial
+                | {"norm": norm, "index": i, "label": i % 10, "prediction": (i + (upper[i] == 0)) % 10}
+                | margins
             )
         for eps in budgets:
             where = {"norm": norm, "eps": eps, "n": EXAMPLES}

@@ -1,18 +1,23 @@
 """The page as a browser shows it."""
 
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 from report_fixtures import HOSTILE
+
+from robustbench_lm import read_run, write_report
 
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 
+SCREEN = {"width": 1280, "height": 800}
 UNFOLD = "document.querySelectorAll('details').forEach(details => details.open = true)"
-#: Elements that reach past the right edge, but for those inside a table's own scrolling box.
+#: Elements that reach past the right edge, but for those inside a plot or a table's own scrolling box.
 OVERFLOWING = """[...document.querySelectorAll('body *')]
-    .filter(e => !e.parentElement.closest('.scroll') && e.getBoundingClientRect().right > innerWidth)
+    .filter(e => !e.parentElement.closest('.scroll, svg') && e.getBoundingClientRect().right > innerWidth)
     .map(e => e.outerHTML.slice(0, 80))"""
 
 
@@ -25,7 +30,7 @@ def browser():
 @pytest.fixture
 def page(browser, full_report):
     """The open report. Any console message, script error, dialog or request fails the test."""
-    page, events = browser.new_page(offline=True), []
+    page, events = browser.new_page(offline=True, viewport=SCREEN), []
     for name in ("console", "pageerror", "dialog"):
         page.on(name, lambda event: events.append(event))
     page.on("request", lambda request: events.append(request.url))
@@ -43,11 +48,53 @@ def names(page):
     return leaderboard(page).locator("tbody .method").all_text_contents()
 
 
-def test_every_picture_loads_and_every_link_has_a_target(page):
+def test_every_picture_loads_and_every_reference_has_a_target(page):
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
     assert len(widths) > 20
     assert min(widths) > 0
-    assert page.evaluate("[...document.links].filter(a => !document.querySelector(a.hash)).length") == 0
+    ids = page.evaluate("[...document.querySelectorAll('[id]')].map(element => element.id)")
+    assert len(ids) == len(set(ids))
+    assert set(re.findall(r'(?:href="|url\()#([^")]*)', page.content())) <= set(ids)
+    assert page.evaluate("[...document.links].map(link => link.protocol)") == ["data:"]
+
+
+def test_the_first_screen_answers_and_the_page_takes_five(page):
+    assert page.evaluate("document.documentElement.scrollHeight") <= 5 * SCREEN["height"]
+    for part in (".lead", ".bars", "dt:text('Over the runner-up')", "dt:text('Cost') + dd"):
+        box = page.locator(part).first.bounding_box()
+        assert box["y"] + box["height"] <= SCREEN["height"], part
+
+
+def test_methods_are_chosen_and_details_unfold_without_scripts(browser, full_report):
+    page = browser.new_page(java_script_enabled=False, offline=True)
+    page.goto(full_report.as_uri())
+    page.locator("#training > summary").click()
+    for box in (page.locator(f"#training input{state}").first for state in (":checked", ":not(:checked)")):
+        tag, before = box.get_attribute("class"), box.is_checked()
+        line = page.locator(f"#training g.{tag}").first
+        assert line.is_visible() == before
+        page.locator(f"#training input.{tag}").click()
+        assert line.is_visible() != before
+    page.close()
+
+
+def test_headings_stay_in_view(page):
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 300})
+        leaderboard(page).locator("tbody th").last.evaluate("row => row.scrollIntoView({block: 'end'})")
+        assert leaderboard(page).locator("tbody th").first.bounding_box()["y"] < 0
+        assert -1 <= leaderboard(page).locator("thead th").nth(1).bounding_box()["y"] < 100
+
+
+def test_a_run_folder_of_format_1_opens_whole(browser, tmp_path):
+    run = read_run(Path(__file__).parents[1] / "formats/1/run")
+    page = browser.new_page(java_script_enabled=False, offline=True)
+    page.goto(write_report(run, tmp_path).as_uri())
+    best = run.results.query("attack == 'worst_case'").nlargest(1, "value").iloc[0]
+    assert page.locator(".card dd").first.inner_text().startswith(f"{best.method}, {best.value:.1%} (")
+    for section in ("budget", "witnesses", "margins", "features", "training"):
+        assert page.locator(f"#{section} figure").count()
+    page.close()
 
 
 def test_names_stay_text(page):
@@ -65,7 +112,7 @@ def test_sorting_is_numeric_and_keeps_failed_methods_last(page):
         assert heading.get_attribute("aria-sort") == direction
         assert names(page)[-1] == "a|b"
     leaderboard(page).locator("thead th").first.click()
-    assert names(page)[-3:] == ["masking", "plain", "wide"]
+    assert names(page)[-4:] == ["plain", "swept m=1", "swept m=4", "wide"]
 
 
 def test_nothing_overflows_on_a_phone(page):
@@ -78,8 +125,9 @@ def test_nothing_overflows_on_a_phone(page):
 def test_print_unfolds_everything_and_cuts_off_no_table(page):
     page.emulate_media(media="print")
     page.set_viewport_size({"width": 688, "height": 1000})  # A4 less its margins
+    opened = page.locator("details[open]").count()
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     assert page.locator("details:not([open])").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == 688
     page.evaluate("dispatchEvent(new Event('afterprint'))")
-    assert page.locator("details[open]").count() == 0
+    assert page.locator("details[open]").count() == opened

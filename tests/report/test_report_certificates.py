@@ -8,9 +8,9 @@ import pytest
 from report_fixtures import make_run
 
 from robustbench_lm.gate.checking import new_warnings
+from robustbench_lm.report import terminal
 from robustbench_lm.report.caveats import caveats
 from robustbench_lm.report.plots.budget import estimate_note
-from robustbench_lm.report.summary import short_leaderboard
 from robustbench_lm.report.view import RunView
 from robustbench_lm.results.schema import TRIAL, rows
 
@@ -22,7 +22,7 @@ def test_a_missing_proof_is_explained_and_casts_no_doubt(sign):
     warnings = [trial | finding for trial in rows(plain.results[TRIAL].drop_duplicates())]
     run = replace(plain, manifest=plain.manifest.model_copy(update={"warnings": warnings}))
     said = {found.topic: found.text for found in caveats(RunView(run))}
-    assert said["Certificates"] == "It has a GELU."
+    assert said["Certificates"] == "plain and wide: It has a GELU."
     assert said["Audit"].startswith("No warning found")
     assert run.comparisons.equals(plain.comparisons) and "better" in set(run.comparisons["verdict"])
     doubts, remarks = new_warnings(plain.manifest, run.manifest)
@@ -31,9 +31,8 @@ def test_a_missing_proof_is_explained_and_casts_no_doubt(sign):
 
 def test_the_terminal_shows_certified_accuracy():
     run = make_run(["plain"], seeds=[0], threats={"linf": [0.05]}, certified=True, extras=False)
-    header, (row,) = short_leaderboard(RunView(run))
     value = run.results.query("metric == 'certified_accuracy'")["value"].item()
-    assert row[header.index("certified linf 0.05")] == f"{value:.1%}"
+    assert f"with {value:.1%} proved robust" in terminal.render(run)
 
 
 def test_the_estimate_is_placed_against_both_bounds():

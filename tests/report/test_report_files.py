@@ -1,4 +1,3 @@
-import base64
 import re
 import shutil
 import subprocess
@@ -11,24 +10,23 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 from matplotlib import pyplot
-from report_fixtures import HOSTILE, METHODS, make_run
+from report_fixtures import HOSTILE, METHODS, hostile_run, make_run
 
 from robustbench_lm.report import boards, palette, write_report
-from robustbench_lm.report.plots import budget, curves, gallery
+from robustbench_lm.report.plots import budget, curves, gallery, sweeps
 from robustbench_lm.report.plots.canvas import Canvas, row_label, theme
 from robustbench_lm.report.view import RunView
 from robustbench_lm.results.schema import table
 
 
 def anchors(page):
-    return re.findall(r'<section id="(\w+)"', page.read_text(encoding="utf-8"))
+    return re.findall(r'<(?:section|details class="section") id="(\w+)"', page.read_text(encoding="utf-8"))
 
 
 def plots(page):
-    found = re.findall(
-        r'alt="Plot: ([^"]*)" src="data:image/svg\+xml;base64,([^"]*)"', page.read_text(encoding="utf-8")
+    return dict(
+        re.findall(r'aria-label="Plot: ([^"]*)">(<svg.*?</svg>)', page.read_text(encoding="utf-8"), re.DOTALL)
     )
-    return {title: base64.b64decode(content).decode() for title, content in found}
 
 
 def small_run(**changes):
@@ -39,20 +37,21 @@ def small_run(**changes):
 
 def test_a_full_run_has_every_section_and_stays_small(full_report):
     assert anchors(full_report) == [
-        *("answer", "leaderboard", "attacks", "audit", "budget", "regimes", "margins"),
-        *("features", "witnesses", "training", "failures", "reproduce"),
+        *("answer", "trust", "leaderboard", "sweeps", "budget", "methods", "regimes", "audit"),
+        *("witnesses", "margins", "features", "training", "failures", "reproduce"),
     ]
     assert full_report.stat().st_size < 5_000_000
     figures = {path.stem: path.read_bytes() for path in (full_report.parent / "figures").glob("*.pdf")}
     assert {"accuracy-eps-l2", "accuracy-symmetric-noise", "accuracy-train-size", "witnesses-l2"} <= set(
         figures
     )
+    assert {"training-time-linf", "sweep-swept-m", "wrong-labels-memorised-50-label-noise"} <= set(figures)
     assert all(content.startswith(b"%PDF") and b"/Type3" not in content for content in figures.values())
 
 
 def test_a_section_with_no_data_is_left_out(tmp_path):
     page = write_report(small_run(threats={}), tmp_path)
-    assert anchors(page) == ["answer", "leaderboard", "reproduce"]
+    assert anchors(page) == ["answer", "trust", "leaderboard", "methods", "reproduce"]
     assert not (tmp_path / "figures").exists()
 
 
@@ -82,7 +81,11 @@ def test_names_stay_text_in_markdown(full_report):
         "strong_open",
         "strong_close",
     }
-    assert set(HOSTILE) <= {children[0].content for children in inlines if children}
+    assert [token.content.strip() for token in tokens if token.type == "html_block"] == [
+        "<details><summary>Config</summary>",
+        "</details>",
+    ]
+    assert set(HOSTILE) - {"=1+1", "a|b"} <= {children[0].content for children in inlines if children}
 
 
 def test_names_stay_text_in_latex(full_report):
@@ -90,7 +93,7 @@ def test_names_stay_text_in_latex(full_report):
     assert r"\$x\_1\$ & " in text
     assert r"\_hidden \textbackslash{}frac\{ \& 100\% & " in text
     body = text.split(r"\toprule")[1].split(r"\bottomrule")[0]
-    assert {len(re.findall(r"(?<!\\)&", line)) for line in body.splitlines() if " \\\\" in line} == {6}
+    assert {len(re.findall(r"(?<!\\)&", line)) for line in body.splitlines() if " \\\\" in line} == {7}
     assert len(re.findall(r"(?<!\\)\{", text)) == len(re.findall(r"(?<!\\)\}", text))
 
 
@@ -121,28 +124,43 @@ def test_crossed_regimes_get_a_curve_for_each_noise_and_size():
         f"accuracy-{kind}-noise{size}" for kind in ("symmetric", "asymmetric") for size in ("", "-100")
     }
     names = [
-        column.name for found in boards.regime_boards(study, study.scopes[0]) for column in found.columns
+        (column.name, column.detail.partition(" ")[0])
+        for found in boards.regime_boards(study, study.scopes[0])
+        for column in found.columns
     ]
     assert len(set(names)) == len(rows)
-    assert "Labels from worst, 100 training examples" in names
+    assert ("Labels from worst", "100") in names
 
 
-def test_a_method_keeps_its_colour_when_an_earlier_one_failed(full_report):
-    styles = palette.styles([*METHODS, *HOSTILE])
-    for title in (
-        "Under L∞ attacks",
-        "Against symmetric label noise",
-        "Measured L2 margins",
-        "Training loss",
-    ):
-        drawing = plots(full_report)[title]
-        assert styles["$x_1$"].colour in drawing
-        assert styles["a|b"].colour not in drawing
+def test_a_method_keeps_its_colour_and_class_in_every_plot(full_report):
+    styles = palette.styles(RunView(hostile_run()))
+    for title in ("Under L∞ attacks", "Against symmetric label noise", "Training loss"):
+        lines = re.findall(r'<g class="(m\d+)"><path [^>]*stroke: (#\w+)', plots(full_report)[title])
+        assert set(lines) == {(style.tag, style.colour) for name, style in styles.items() if name != "a|b"}
 
 
-def test_twelve_methods_have_twelve_colours_and_long_names_stay_apart():
-    assert len({style.colour for style in palette.styles(map(str, range(12))).values()}) == 12
+def test_many_methods_start_with_the_baseline_and_the_best_in_distinct_colours():
+    styles = palette.styles(RunView(make_run([f"m{i}" for i in range(19)], seeds=[0], extras=False)))
+    shown = {name: style.colour for name, style in styles.items() if style.shown}
+    assert {"m0", "m18"} <= set(shown) and "m1" not in shown
+    assert len(set(shown.values())) == len(shown) == 6
     assert row_label("large-margin gamma=100 norm=linf") == "large-margin\ngamma=100 norm=linf"
+
+
+def test_a_sweep_is_a_curve_over_its_number(monkeypatch):
+    grid = [f"b k={k} lr={lr}" for k in (1, 2) for lr in ("1e-05", "0.1", "0.001")]
+    run = make_run(["a m=4", "a m=1.5", "c layers=all", "c layers=input", *grid], seeds=[0], extras=False)
+    study = RunView(run, names={"a m=4": "ours"})
+    assert [(found.name, found.setting, list(found.methods)) for found in sweeps.sweeps(study)] == [
+        ("b k=1", "lr", [1e-5, 0.001, 0.1]),
+        ("b k=2", "lr", [1e-5, 0.001, 0.1]),
+        ("a", "m", [1.5, 4]),
+    ]
+    monkeypatch.setattr(Canvas, "finish", lambda self, ax, *names, **rest: ax)
+    wide, _, ax = sweeps.against_setting(Canvas(study), study.scopes[0])
+    worst = run.results.query("attack == 'worst_case' and eps == 0.1").set_index("method").value
+    assert ax.lines[1].get_ydata().tolist() == (100 * worst[["a m=1.5", "a m=4"]]).tolist()
+    assert (wide.get_xscale(), ax.get_xscale()) == ("log", "linear")
 
 
 def test_the_budget_curve_passes_through_the_leaderboard_and_shows_the_proved_band(monkeypatch):
@@ -162,8 +180,25 @@ def test_the_gallery_takes_any_input_shape(shape):
     with theme():
         found = gallery.galleries(Canvas(study), study.scopes[0].main)[0]
     exhibits = found.rows[0][1]
-    assert (found.title, len(exhibits), exhibits[0].change) == ("L2 adversarial examples", 4, "0 → 1")
-    assert all(image.startswith(b"\x89PNG") and len(image) < 30_000 for image in exhibits[0].images)
+    assert len(exhibits) == 6 and len(exhibits[0].images) == 3
+    assert all(image.startswith(b"\x89PNG") and len(image) < 160_000 for image in exhibits[0].images)
+
+
+def test_the_gallery_names_examples_and_classes_and_says_what_is_over_the_budget():
+    run = make_run(["net"], kind="eval", seeds=[0], threats={"linf": [2 / 255, 4 / 255]})
+    examples = run.examples.assign(name=[f"{index}.png" for index in run.examples["index"]])
+    examples.loc[:5, "margin_upper"] = np.array([34, 2, 3, 4.01, 1, 1]) / 255
+    run.manifest.datasets["digits"].classes[1:3] = ["cat", "dog"]
+    study = RunView(replace(run, examples=examples))
+    with theme():
+        ((_, exhibits),) = gallery.galleries(Canvas(study), study.scopes[0].main)[0].rows
+    assert exhibits[0].captions[:2] == ("Clean: cat", "Adversarial: dog")
+    assert [(found.name, found.distance[12:], found.budget) for found in (*exhibits[:2], *exhibits[-2:])] == [
+        ("1.png", "2/255", "within the budget ε = 2/255"),
+        ("2.png", "3/255", "within the budget ε = 4/255, but over 2/255"),
+        ("0.png", "34/255", "over the budget ε = 4/255, 8.5\N{MULTIPLICATION SIGN} as far"),
+        ("3.png", "4.01/255", "over the budget ε = 4/255"),
+    ]
 
 
 @pytest.mark.parametrize("margin", [0.0, np.inf, 1.0, None])

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 from pandas.testing import assert_frame_equal
-from report_fixtures import make_run
+from report_fixtures import edited, make_run
 
 from robustbench_lm.cli.report import report
 from robustbench_lm.errors import InputError, NotComparableError
-from robustbench_lm.report import boards, headline
+from robustbench_lm.report import boards
 from robustbench_lm.report.caveats import certainty
 from robustbench_lm.report.merging import merge
 from robustbench_lm.report.view import RunView
@@ -21,10 +21,6 @@ def small(methods=("plain", "masking"), **changes):
 
 def merged(*runs):
     return merge(runs, command="run-bench report")
-
-
-def edited(run, **changes):
-    return replace(run, manifest=run.manifest.model_copy(update=changes))
 
 
 def with_facts(run, **changes):
@@ -50,8 +46,8 @@ def test_methods_and_data_sets_merge_under_the_first_baseline():
 
 
 def test_evaluated_models_share_one_leaderboard():
-    header, rows = headline(merged(small(["plain"], kind="eval"), small(["wide"], kind="eval")))
-    assert [row[0] for row in (header, *rows)] == ["model", "plain", "wide"]
+    (board,) = boards.published(RunView(merged(small(["plain"], kind="eval"), small(["wide"], kind="eval"))))
+    assert [board.subject, *(line.name for line in board.lines)] == ["Model", "plain", "wide"]
 
 
 def test_costs_may_differ_between_copies_of_a_trial():
@@ -100,7 +96,7 @@ def test_seeds_that_were_tuned_to_different_settings_are_not_averaged():
 
 def test_uneven_seeds_are_owned_up_to():
     study = RunView(merged(small(["plain"], seeds=[0, 1, 2]), small(["wide"], seeds=[0, 1])))
-    assert "over 2 to 3 seeds" in certainty(study)
+    assert "the 2 to 3 seeds" in certainty(study)
     assert [line.remark for line in boards.published(study)[0].lines] == ["", "only 2 seeds"]
 
 
@@ -140,3 +136,36 @@ def test_the_command_overwrites_neither_a_source_nor_a_strange_folder(folders, t
         invoke(tmp_path / "absent")
     assert read_run(folders[1]).manifest.seeds == [1]
     assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_the_command_takes_a_choice_of_methods_their_names_and_deviations(tmp_path):
+    run = small(["plain", "a,b", "ours m=2", "ours m=2.5"], seeds=[0, 1, 2], threats={})
+    write_run(run, tmp_path)
+    invoke(
+        tmp_path, "--methods=ours m=2, plain", "--methods=a,b", "--rename=ours m=2=Ours (m=2)", "--deviation"
+    )
+    tex = (tmp_path / "leaderboard.tex").read_text().split(r"\midrule")[1]
+    assert [line.split(" & ")[0] for line in tex.splitlines() if " & " in line] == [
+        "Ours (m=2)",
+        "plain",
+        "a,b",
+    ]
+    values = 100 * run.results.query("method == 'plain'").value
+    assert f"{values.mean():.1f} $\\pm$ {values.std():.1f}" in tex
+    text = (tmp_path / "summary.md").read_text(encoding="utf-8")
+    assert "The run also has ours m=2.5" in text and "--rename 'ours m=2=Ours (m=2)' --deviation" in text
+    assert len(read_run(tmp_path).manifest.methods) == 4
+
+
+def test_bad_options_for_a_paper_are_refused(folders):
+    messages = {
+        "--methods=plian": "Did you mean 'plain'",
+        "--rename=plian=x": "Did you mean 'plain'",
+        "--rename=plain": "METHOD=NAME",
+        "--rename=plain=masking": "a display name of its own",
+        "--rename=plain=": "a display name of its own",
+        "--deviation": "at least two seeds",
+    }
+    for option, message in messages.items():
+        with pytest.raises(InputError, match=message):
+            invoke(folders[0], option)

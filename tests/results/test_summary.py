@@ -107,9 +107,10 @@ def test_every_pair_is_compared_once_under_one_correction():
 
 
 @pytest.mark.parametrize(
-    ("metric", "cut"), [("median_margin", True), ("train_seconds", True), ("angular_margin", False), ("own", False)]
+    ("metric", "cut"),
+    [("median_margin", True), ("train_seconds", True), ("angular_margin", False), ("own", False)],
 )
 def test_an_interval_stays_within_what_the_metric_can_be(metric, cut):
     rows = [{"method": "a", "seed": seed, "metric": metric, "value": seed, "status": "ok"} for seed in (0, 1)]
-    (low,) = summarise(table("results", rows))["low"]
+    (low,) = summary.summarise(table("results", rows))["low"]
     assert low == (0 if cut else pytest.approx(0.5 - 12.706 / 2, abs=1e-3))

@@ -79,7 +79,7 @@ def test_the_run_reports_its_choices_and_its_config_repeats_it(study, large):
     watched = run.history.query("method == 'plain' and train_size == 300 and label_noise == 0 and seed == 0")
     assert 0 < chosen.score["plain"] < watched.validation_score.iloc[-1] - 0.05
     assert "tuned on a subset of 300" in " ".join(run.manifest.notes)
-    assert any("40% label noise" in found.topic for found in answers(RunView(run))[0].findings)
+    assert any("40% label noise" in card.title for card in answers(RunView(run))[-1].cards)
     assert all(cached == total for cached, total in dry_run(run.manifest.config).stages.values())
 
 

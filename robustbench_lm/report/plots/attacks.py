@@ -1,42 +1,37 @@
 """Each textbook attack beside the worst case."""
 
-from collections import defaultdict
-
 from matplotlib.patches import Patch
 
-from robustbench_lm.report import wording
+from robustbench_lm.report import audit, wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import INK, Canvas, name_rows, rows_panel
-from robustbench_lm.report.view import ITERATIVE, TEXTBOOK, Cell, Measure, Reading, RunView
+from robustbench_lm.report.plots.curves import warned_note
+from robustbench_lm.report.questions import questions
+from robustbench_lm.report.view import TEXTBOOK, Cell, Measure, Reading, RunView
 
-_MARKERS = {"fgsm": "o", "pgd": "x", "cw": "|"}
+_MARKERS = {"fgsm": "s", "pgd": "o", "cw": "|"}
 
 
-def most_telling(view: RunView, cell: Cell) -> list[Measure]:
-    """For each norm, the worst case at the budget where PGD or CW misses the most."""
-    by_norm = defaultdict(list)
-    for worst in view.worst_cases(cell):
-        if _textbook(view, cell, worst):
-            by_norm[worst.norm].append(worst)
-    return [max(found, key=lambda worst: _gap(view, cell, worst)) for found in by_norm.values()]
+def beside_worst_case(canvas: Canvas, cell: Cell) -> list[Chart]:
+    """A panel for each norm, at the budget where PGD is most fooled, or else at that of the answer."""
+    view = canvas.view
+    chosen = {q.measure.norm: q.measure for q in questions(view, view.scope_of(cell)) if q.measure.attack}
+    for found in sorted(audit.findings(view), key=lambda found: found.overstatement):
+        if found.cell == cell and found.pgd is not None:
+            chosen[found.norm] = chosen[found.norm]._replace(eps=found.eps)
+    return [_chart(canvas, cell, worst) for worst in chosen.values() if _textbook(view, cell, worst)]
 
 
 def _textbook(view: RunView, cell: Cell, worst: Measure) -> dict[str, dict[str, Reading]]:
     return {name: found for name in TEXTBOOK if (found := view.readings(cell, worst._replace(attack=name)))}
 
 
-def _gap(view: RunView, cell: Cell, worst: Measure) -> float:
-    floor = view.readings(cell, worst)
-    attacks = (view.readings(cell, worst._replace(attack=name)) for name in ITERATIVE)
-    return max((found[m].mean - floor[m].mean for found in attacks for m in found if m in floor), default=0.0)
-
-
-def beside_worst_case(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
+def _chart(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
     readings, attacks = canvas.view.readings(cell, worst), _textbook(canvas.view, cell, worst)
     names = [method + f" {wording.WARNED}" * bool(reading.signs) for method, reading in readings.items()]
     ax, rows = rows_panel(names, above=0.25), range(len(readings))
     floor = [100 * reading.mean for reading in readings.values()]
-    ax.barh(rows, floor, height=0.56, color=list(canvas.colours(readings).values()), linewidth=0)
+    ax.barh(rows, floor, height=0.56, color=list(canvas.colours(readings).values()), linewidth=0, alpha=0.62)
     furthest = [
         100 * max((a[m].mean for a in attacks.values() if m in a), default=r.mean)
         for m, r in readings.items()
@@ -70,4 +65,7 @@ def beside_worst_case(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
     name_rows(ax, names)
     threat = wording.threat_name(worst.norm, worst.eps)
     ax.set(xlim=(0, 100), xlabel=f"Accuracy (%) at {threat}")
-    return canvas.finish(ax, canvas.name(cell, "attacks", worst.norm), f"At {threat}")
+    note = warned_note(canvas.view, cell, [worst])
+    return canvas.finish(
+        ax, canvas.name(cell, "attacks", worst.norm), f"Textbook attacks at {threat}", note=note
+    )

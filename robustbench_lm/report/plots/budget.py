@@ -10,17 +10,12 @@ from robustbench_lm import stats
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import Canvas, panel
-from robustbench_lm.report.plots.curves import (
-    MOST_WITH_INTERVALS,
-    bars_note,
-    draw_points,
-    tick_at,
-    warned_note,
-)
-from robustbench_lm.report.view import CLEAN, Cell, Measure, Reading, RunView
+from robustbench_lm.report.plots.curves import bars_note, draw_points, tick_at, warned_note
+from robustbench_lm.report.view import CLEAN, Cell, Measure, Reading
 from robustbench_lm.threat import format_eps
 
 _GRID_POINTS = 81
+_MOST_BANDS = 4
 
 
 def against_eps(canvas: Canvas, cell: Cell) -> list[Chart]:
@@ -39,28 +34,30 @@ def against_gaussian_noise(canvas: Canvas, cell: Cell) -> list[Chart]:
     methods = draw_points(canvas, ax, {0.0: view.readings(cell, CLEAN)} | points)
     ax.set(xlabel=f"Standard deviation {wording.SIGMA} of the noise", ylabel="Accuracy (%)")
     name = canvas.name(cell, "accuracy-gaussian-noise")
-    return [canvas.finish(ax, name, "Under Gaussian noise", note=bars_note(methods), legend=methods)]
+    return [canvas.finish(ax, name, "Under Gaussian noise", note=bars_note(canvas, methods))]
 
 
 def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
     view, ax = canvas.view, panel()
     measures = [measure for measure in view.worst_cases(cell) if measure.norm == norm]
     points = {measure.eps or 0.0: view.readings(cell, measure) for measure in measures}
-    examples = {m: found for m in view.methods(cell) if (found := view.examples(cell, m, norm))}
+    examples = {
+        m: list(found.values()) for m in view.methods(cell) if (found := view.examples(cell, m, norm))
+    }
     if examples and norm in view.manifest.protocol.margins:
         grid = np.linspace(0, _reach(examples, max(points, default=0.0)), _GRID_POINTS)
         grid = np.union1d(grid, list(points))
-        methods = _draw_survival(canvas, ax, examples, grid, marked=list(points))
+        _draw_survival(canvas, ax, examples, grid, marked=list(points))
         note = "The whole curve, from each example's smallest attack."
-        note += " Bands are 95% intervals." * (len(methods) <= MOST_WITH_INTERVALS and _has_intervals(view))
+        note += " Bands are 95% intervals." * (len(examples) <= _MOST_BANDS)
     elif points:
         # The curve starts from the accuracy on the attacked examples, which may not be all of them.
-        start = {method: _reading(view, seeds, 0.0) for method, seeds in examples.items()}
+        start = {method: _reading(seeds, 0.0) for method, seeds in examples.items()}
         points = {0.0: start or view.readings(cell, CLEAN)} | points
         grid = np.array(sorted(points))
         methods = draw_points(canvas, ax, points, dodge=False)
         tick_at(ax, {eps: format_eps(eps) for eps in points})
-        note = f"Measured at the marked budgets only. {bars_note(methods) * _has_intervals(view)}"
+        note = f"Measured at the marked budgets only. {bars_note(canvas, methods)}"
     else:
         return None
     if _draw_certified(canvas, ax, examples, grid):
@@ -70,11 +67,7 @@ def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
     ax.set(xlabel=f"{wording.norm_name(norm)} budget ε", ylabel="Worst-case accuracy (%)", ylim=(-2, 102))
     note += " " + warned_note(view, cell, [*measures, Measure("median_margin", norm=norm)])
     name, title = canvas.name(cell, "accuracy-eps", norm), f"Under {wording.norm_name(norm)} attacks"
-    return canvas.finish(ax, name, title, note=note.strip(), legend=methods)
-
-
-def _has_intervals(view: RunView) -> bool:
-    return view.is_eval or len(view.manifest.seeds) > 1
+    return canvas.finish(ax, name, title, note=note.strip())
 
 
 def _reach(examples: Mapping[str, list[pd.DataFrame]], largest_eps: float) -> float:
@@ -92,15 +85,12 @@ def _shares(seeds: list[pd.DataFrame], column: str, grid: np.ndarray) -> np.ndar
     return np.array([(seed[column].to_numpy()[:, None] > grid).mean(0) for seed in seeds])
 
 
-def _estimate(view: RunView, shares: np.ndarray, count: int) -> stats.Estimate:
-    if view.is_eval:
-        return stats.share_interval(round(shares.mean() * count), count)
-    return stats.mean_interval(shares, resolution=1 / count)
-
-
-def _reading(view: RunView, seeds: list[pd.DataFrame], eps: float) -> Reading:
-    found = _estimate(view, _shares(seeds, "margin_upper", np.array([eps]))[:, 0], len(seeds[0]))
-    return Reading(found.mean, max(found.low, 0.0), min(found.high, 1.0), len(seeds), ())
+def _reading(seeds: list[pd.DataFrame], eps: float) -> Reading:
+    """The accuracy at any budget, with the interval that the tables would give it."""
+    shares, count = _shares(seeds, "margin_upper", np.array([eps]))[:, 0], len(seeds[0])
+    over_seeds = stats.mean_interval(shares, resolution=1 / count)
+    found = stats.combined(over_seeds, stats.share_interval(over_seeds.mean * count, count))
+    return Reading(found.mean, max(found.low, 0.0), min(found.high, 1.0))
 
 
 def _draw_survival(
@@ -109,17 +99,15 @@ def _draw_survival(
     examples: Mapping[str, list[pd.DataFrame]],
     grid: np.ndarray,
     marked: list[float],
-) -> list[str]:
+) -> None:
     marks = np.flatnonzero(np.isin(grid, marked or grid[::20])).tolist()
     for method, seeds in examples.items():
-        style, shares = canvas.styles[method], _shares(seeds, "margin_upper", grid)
-        ax.plot(grid, 100 * shares.mean(0), color=style.colour, marker=style.marker, markevery=marks)
-        if len(examples) <= MOST_WITH_INTERVALS:
-            found = [_estimate(canvas.view, column, len(seeds[0])) for column in shares.T]
-            low, high = 100 * np.clip([[e.low for e in found], [e.high for e in found]], 0, 1)
-            ax.fill_between(grid, low, high, color=style.colour, alpha=0.13, linewidth=0)
+        canvas.line(ax, method, grid, 100 * _shares(seeds, "margin_upper", grid).mean(0), markevery=marks)
+        if len(examples) <= _MOST_BANDS:
+            low, high = 100 * np.array([(r.low, r.high) for r in (_reading(seeds, eps) for eps in grid)]).T
+            colour = canvas.styles[method].colour
+            canvas.tag(method, ax.fill_between(grid, low, high, color=colour, alpha=0.13, linewidth=0))
     ax.set_xlim(0, grid[-1])
-    return list(examples)
 
 
 def _draw_certified(
@@ -133,10 +121,11 @@ def _draw_certified(
         lower, upper = (
             100 * _shares(seeds, column, grid).mean(0) for column in ("margin_lower", "margin_upper")
         )
-        ax.plot(grid, lower, color=colour, linestyle=":")
-        ax.fill_between(
+        canvas.line(ax, method, grid, lower, linestyle=":", marker="")
+        band = ax.fill_between(
             grid, lower, upper, facecolor="none", edgecolor=colour, hatch="///", alpha=0.25, linewidth=0
         )
+        canvas.tag(method, band)
     return bool(proved)
 
 
@@ -146,7 +135,7 @@ def _draw_estimates(
     """Draw the accuracy that first-order margins would promise, and say where they fall."""
     for method, seeds in examples.items():
         shares = 100 * _shares(seeds, "margin_estimate", grid).mean(0)
-        ax.plot(grid, shares, color=canvas.styles[method].colour, linestyle="-.", linewidth=0.8)
+        canvas.line(ax, method, grid, shares, linestyle="-.", linewidth=0.8, marker="")
     pooled = pd.concat([seed for seeds in examples.values() for seed in seeds])
     return " Dash-dotted lines take the first-order estimate for the margin." + estimate_note(pooled)
 

@@ -10,10 +10,11 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 import seaborn as sns
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -24,6 +25,7 @@ from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from matplotlib.transforms import Bbox
+from numpy.typing import ArrayLike
 
 from robustbench_lm.report import palette, wording
 from robustbench_lm.report.blocks import Chart
@@ -50,7 +52,8 @@ _THEME = {
     "svg.fonttype": "none",
     "svg.hashsalt": "robustbench-lm",
 }
-_PAGE_FONT = b"text{font-family:system-ui,'Segoe UI',Helvetica,Arial,sans-serif!important}</style>"
+_TAG = re.compile(r"<[^>]*>")
+_ID = re.compile(r'( id="|url\(#|href="#)')
 
 
 @contextmanager
@@ -93,8 +96,15 @@ def _slug(*parts: object) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:120]
 
 
-def panel(*, height: float = HEIGHT, left: float = 0.58, bottom: float = 0.47) -> Axes:
-    box = (left / WIDTH, bottom / height, (WIDTH - left - 0.18) / WIDTH, (height - bottom - 0.1) / height)
+def panel(*, height: float = HEIGHT, left: float = 0.58, bottom: float = 0.47, above: float = 0.0) -> Axes:
+    """Axes on a figure of their own, with `above` inches of room for a legend."""
+    height += above
+    box = (
+        left / WIDTH,
+        bottom / height,
+        (WIDTH - left - 0.18) / WIDTH,
+        (height - bottom - above - 0.1) / height,
+    )
     ax = Figure(figsize=(WIDTH, height)).add_axes(box)
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
@@ -104,11 +114,8 @@ def panel(*, height: float = HEIGHT, left: float = 0.58, bottom: float = 0.47) -
 
 def rows_panel(names: Sequence[str], *, above: float = 0.0) -> Axes:
     """A panel with a labelled row for each name. Call `name_rows` once it is drawn."""
-    height = 0.6 + above + max(1.0, len(names) * min(0.5, max(0.3, 2 / len(names))))
-    ax = panel(height=height, left=min(text_width(map(row_label, names)) + 0.2, WIDTH / 2))
-    box = ax.get_position()
-    ax.set_position((box.x0, box.y0, box.width, box.height - above / height))
-    return ax
+    height = 0.6 + max(1.0, len(names) * min(0.5, max(0.3, 2 / len(names))))
+    return panel(height=height, left=min(text_width(map(row_label, names)) + 0.2, WIDTH / 2), above=above)
 
 
 def name_rows(ax: Axes, names: Sequence[str]) -> None:
@@ -130,6 +137,15 @@ def log_ticks(axis: Axis, low: float, high: float) -> None:
     axis.set_minor_locator(NullLocator())
 
 
+def log_if_wide(ax: Axes, name: Literal["x", "y"], values: Sequence[float]) -> bool:
+    """Make that axis logarithmic if the values are positive and span more than a factor of 20."""
+    if not 0 < 20 * min(values) < max(values):
+        return False
+    ax.set(**{f"{name}scale": "log"})
+    log_ticks(ax.xaxis if name == "x" else ax.yaxis, *(ax.get_xlim() if name == "x" else ax.get_ylim()))
+    return True
+
+
 def _plain(value: float, _: object) -> str:
     size = abs(value)
     return (wording.MINUS if value < 0 else "") + (f"{size:,.0f}" if 1000 <= size < 1e6 else f"{size:.4g}")
@@ -149,7 +165,21 @@ class Canvas:
 
     def __init__(self, view: RunView) -> None:
         self.view = view
-        self.styles = palette.styles(view.all_methods)
+        self.styles = palette.styles(view)
+        self._charts = 0
+
+    def tag(self, method: str, *artists: Artist) -> None:
+        """Mark artists as a method's, so that the reader can show and hide them."""
+        for artist in artists:
+            artist.set_gid(self.styles[method].tag)
+
+    def line(self, ax: Axes, method: str, x: ArrayLike, y: ArrayLike, **options: Any) -> None:
+        style = self.styles[method]
+        options = {"color": style.colour, "marker": style.marker} | options
+        self.tag(method, *ax.plot(x, y, **options))
+
+    def bars(self, ax: Axes, method: str, x: ArrayLike, low: ArrayLike, high: ArrayLike) -> None:
+        self.tag(method, ax.vlines(x, low, high, color=self.styles[method].colour, linewidth=1.1, alpha=0.7))
 
     def colours(self, methods: Iterable[str]) -> dict[str, str]:
         return {method: self.styles[method].colour for method in methods}
@@ -157,17 +187,34 @@ class Canvas:
     def name(self, cell: Cell, *parts: object) -> str:
         return _slug(*parts, *(cell[:2] if len(self.view.scopes) > 1 else ()))
 
-    def finish(self, ax: Axes, name: str, title: str, *, note: str = "", legend: Sequence[str] = ()) -> Chart:
-        """Render a panel as a chart. The PDF gets a legend of its own, since the page has one above its panels."""
-        figure, svg = ax.figure, io.BytesIO()
+    def finish(self, ax: Axes, name: str, title: str, *, note: str = "") -> Chart:
+        """Render a panel as a chart. The PDF has the methods that the page starts with, and a legend of its own."""
+        figure, svg = ax.figure, io.StringIO()
         assert isinstance(figure, Figure)
         figure.savefig(
             svg, format="svg", dpi=130, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
         )
-        page = svg.getvalue().replace(b"</style>", _PAGE_FONT, 1)
+        by_tag = {style.tag: method for method, style in self.styles.items()}
+        artists = [(by_tag[tag], a) for a in ax.get_children() if (tag := a.get_gid() or "") in by_tag]
+        for method, artist in artists:
+            artist.set_visible(self.styles[method].shown)
+        drawn = tuple(dict.fromkeys(method for method, _ in artists))
+        legend = [method for method in drawn if self.styles[method].shown]
         width, height = figure.get_size_inches()
         box = Bbox.from_extents(0, -self._add_legend(figure, legend), width, height)
-        return Chart(name, title, note, page, as_pdf(figure, bbox_inches=box))
+        return Chart(name, title, note, self._inline(svg.getvalue()), as_pdf(figure, bbox_inches=box), drawn)
+
+    def _inline(self, svg: str) -> str:
+        """Make an SVG file fit to stand in the page: no style sheet, methods as classes, and ids of its own."""
+        self._charts += 1
+
+        def rewritten(tag: re.Match[str]) -> str:
+            if group := re.fullmatch(r'<g id="(?:(m\d+)|[^"]*)"', tag[0].rstrip("/>")):
+                return tag[0].replace(group[0], f'<g class="{group[1]}"' if group[1] else "<g")
+            return _ID.sub(rf"\g<1>c{self._charts}-", " ".join(tag[0].split()))
+
+        svg = re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], count=1, flags=re.DOTALL)
+        return _TAG.sub(rewritten, re.sub(r">\s+<", "><", svg))
 
     def _add_legend(self, figure: Figure, methods: Sequence[str]) -> float:
         """Put the key beneath the figure, and return its height in inches."""

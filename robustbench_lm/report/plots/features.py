@@ -16,7 +16,9 @@ _SIDE = 2.3
 def projections(canvas: Canvas, cell: Cell) -> list[Chart]:
     view, charts = canvas.view, []
     classes = view.manifest.datasets[cell.dataset].classes
-    found = {m: arrays for m in view.methods(cell) if "features" in (arrays := view.samples(cell, m))}
+    found = {
+        m: s.arrays for m in view.methods(cell) if (s := view.samples(cell, m)) and "features" in s.arrays
+    }
     # One scale for all, so that methods can be compared by eye.
     extents = (
         np.abs(np.nan_to_num(arrays["features"], posinf=0, neginf=0)).max(initial=0)

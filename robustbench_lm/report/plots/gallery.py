@@ -2,7 +2,9 @@
 
 import io
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,74 +13,85 @@ from PIL import Image
 
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Exhibit, Gallery
+from robustbench_lm.report.one_model import example_name
 from robustbench_lm.report.plots.canvas import Canvas, as_pdf, label, row_label, text_width
-from robustbench_lm.report.view import Cell
-from robustbench_lm.threat import NORMS, get_norm
+from robustbench_lm.report.view import Cell, RunView
+from robustbench_lm.threat import NORMS, format_eps, get_norm
 
-_MOST_EXAMPLES, _MOST_COLUMNS = 4, 12
-_LONGEST_SIDE = 96
-#: Uncompressed bytes of pictures in a whole report. Noise hardly compresses, and the page must stay small.
-_BUDGET = 900_000
-
-
-@dataclass(frozen=True)
-class _Triple:
-    images: tuple[Image.Image, ...]
-    change: str
-    distance: str
-    columns: tuple[str, ...] = ()
+_MOST_COLUMNS = 12
+#: How many examples of a model are shown, and at how many pixels at most: if it is alone, and among others.
+_ALONE, _AMONG_OTHERS = (6, 224), (2, 96)
 
 
 def galleries(canvas: Canvas, cell: Cell) -> list[Gallery]:
     view, found = canvas.view, []
+    count, side = _ALONE if len(view.run.samples) == 1 else _AMONG_OTHERS
     for norm in NORMS:
-        rows = {method: _triples(canvas, cell, method, norm) for method in view.methods(cell)}
-        if not (rows := {method: triples for method, triples in rows.items() if triples}):
-            continue
-        exhibits = tuple(
-            (
-                method,
-                tuple(Exhibit(tuple(map(_png, t.images)), t.change, t.distance, t.columns) for t in triples),
-            )
-            for method, triples in rows.items()
-        )
-        tight = norm in view.manifest.protocol.margins
-        title = f"{wording.norm_name(norm)} adversarial examples" + ", found at the budgets tried" * (
-            not tight
-        )
-        found.append(
-            (not tight, Gallery(canvas.name(cell, "witnesses", norm), title, exhibits, _sheet(rows)))
-        )
-    return [gallery for _, gallery in sorted(found, key=lambda pair: pair[0])]
+        rows = {m: tuple(islice(_exhibits(view, cell, m, norm, side), count)) for m in view.methods(cell)}
+        if rows := {method: exhibits for method, exhibits in rows.items() if exhibits}:
+            name, title = canvas.name(cell, "witnesses", norm), f"{wording.norm_name(norm)} attacks"
+            found.append(Gallery(name, title, tuple(rows.items()), _sheet(rows)))
+    return found
 
 
-def _triples(canvas: Canvas, cell: Cell, method: str, norm: str) -> list[_Triple]:
-    view, triples = canvas.view, []
-    arrays = view.samples(cell, method)
-    if f"{norm}/clean" not in arrays:
-        return []
-    classes, (low, high) = view.manifest.datasets[cell.dataset].classes, view.manifest.protocol.bounds
-    fields = [arrays[f"{norm}/{name}"] for name in ("clean", "witness", "label", "witness_prediction")]
-    for clean, adversarial, truth, prediction in zip(*fields, strict=True):
+def _exhibits(view: RunView, cell: Cell, method: str, norm: str, side: int) -> Iterator[Exhibit]:
+    """Yield the examples that were kept for pictures, those within a budget first."""
+    samples = view.samples(cell, method)
+    if not samples or f"{norm}/clean" not in samples.arrays:
+        return
+    names = ("clean", "witness", "index", "label", "witness_prediction")
+    budgets = sorted(view.manifest.protocol.threats.get(norm, ()))
+    frame, found = view.examples(cell, method, norm).get(samples.trial["seed"]), []
+    for clean, adversarial, index, truth, prediction in zip(
+        *(samples.arrays[f"{norm}/{n}"] for n in names), strict=True
+    ):
         change = adversarial.astype(float) - clean
         if truth == prediction or not change.any() or not np.isfinite(change).all():
             continue
-        pictures = [_as_picture((values - low) / (high - low)) for values in (clean, adversarial)]
-        images = (*map(_image, pictures), _image(_tinted(_as_picture(change / np.abs(change).max()))))
-        distance = np.linalg.norm(change.ravel(), get_norm(norm).p)
-        names = [label(classes[i] if i < len(classes) else str(i)) for i in (truth, prediction)]
-        triple = _Triple(images, " → ".join(names), f"{wording.norm_name(norm)} {distance:.3g}")
-        if table := view.manifest.datasets[cell.dataset].table:
-            lines = [
-                f"{label(name)}: {label(a)} → {label(b)}" for name, a, b in table.changes(clean, adversarial)
-            ]
-            more = [f"and {len(lines) - _MOST_COLUMNS} more columns"] * (len(lines) > _MOST_COLUMNS)
-            triple = replace(triple, images=(), columns=(*lines[:_MOST_COLUMNS], *more))
-        triples.append(triple)
-        cost = sum(len(image.tobytes()) for image in images) * len(view.run.samples) * _norms_shown(arrays)
-        if len(triples) >= min(_MOST_EXAMPLES, _BUDGET // cost):
-            break
-    return triples
+        name, distance = f"test example {index}", float(np.linalg.norm(change.ravel(), get_norm(norm).p))
+        if frame is not None and len(rows := frame[frame["index"] == index]):
+            # The referee's distance decides the accuracy, and the rounded picture's may fall across a budget.
+            name, distance = example_name(rows.iloc[0]), rows["margin_upper"].iloc[0]
+        exhibit = Exhibit(
+            name,
+            view.class_name(cell, truth),
+            view.class_name(cell, prediction),
+            f"{wording.norm_name(norm)} distance {wording.distance(view, norm, distance)}",
+            _budget(distance, budgets),
+            over_budget=distance > max(budgets, default=math.inf),
+        )
+        found.append((exhibit, clean, adversarial))
+    for exhibit, clean, adversarial in sorted(found, key=lambda parts: parts[0].over_budget):
+        yield _illustrated(view, cell, exhibit, clean, adversarial, side)
+
+
+def _budget(distance: float, budgets: list[float]) -> str:
+    if not budgets:
+        return "no budget was set"
+    exceeded = [eps for eps in budgets if distance > eps]
+    if len(exceeded) < len(budgets):
+        smaller = f", but over {format_eps(exceeded[-1])}" if exceeded else ""
+        return f"within the budget ε = {format_eps(budgets[len(exceeded)])}{smaller}"
+    largest = budgets[-1]
+    times = f", {distance / largest:.1f}{wording.TIMES} as far" if distance >= 1.05 * largest > 0 else ""
+    return f"over the budget ε = {format_eps(largest)}{times}"
+
+
+def _illustrated(
+    view: RunView, cell: Cell, exhibit: Exhibit, clean: np.ndarray, adversarial: np.ndarray, side: int
+) -> Exhibit:
+    if table := view.manifest.datasets[cell.dataset].table:
+        changes = table.changes(clean.tolist(), adversarial.tolist())
+        lines = [f"{label(name)}: {label(a)} → {label(b)}" for name, a, b in changes]
+        more = [f"and {len(lines) - _MOST_COLUMNS} more columns"] * (len(lines) > _MOST_COLUMNS)
+        return replace(exhibit, columns=(*lines[:_MOST_COLUMNS], *more))
+    (low, high), change = view.manifest.protocol.bounds, adversarial.astype(float) - clean
+    if not math.isfinite(high - low):
+        low, high = min(clean.min(), adversarial.min()), max(clean.max(), adversarial.max())
+    pictures = [_as_picture((values - low) / (high - low)) for values in (clean, adversarial)]
+    pictures.append(_tinted(_as_picture(change / np.abs(change).max())))
+    captions = (f"Clean: {exhibit.truth}", f"Adversarial: {exhibit.prediction}", "Difference, amplified")
+    return replace(exhibit, images=tuple(_png(picture, side) for picture in pictures), captions=captions)
 
 
 def _as_picture(values: np.ndarray) -> np.ndarray:
@@ -97,43 +110,39 @@ def _tinted(change: np.ndarray) -> np.ndarray:
     return shifted if change.ndim == 3 else colormaps["RdBu_r"](shifted)[..., :3]
 
 
-def _image(picture: np.ndarray) -> Image.Image:
-    image = Image.fromarray((255 * picture.clip(0, 1)).round().astype(np.uint8))
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    return image
-
-
-def _png(image: Image.Image) -> bytes:
-    file = io.BytesIO()
+def _png(picture: np.ndarray, side: int) -> bytes:
+    image, file = Image.fromarray((255 * picture.clip(0, 1)).round().astype(np.uint8)), io.BytesIO()
+    image.thumbnail((side, side))
     image.save(file, "PNG")
     return file.getvalue()
 
 
-def _sheet(rows: dict[str, list[_Triple]]) -> bytes:
-    """The gallery as one figure for a paper. Lengths are in inches."""
-    lines = [line for triples in rows.values() for triple in triples for line in triple.columns]
-    side = max(0.45, *(0.115 * len(triple.columns) for triples in rows.values() for triple in triples))
-    pitch_x, pitch_y = max(1.5, text_width(lines) if lines else 0), side + 0.27
-    left = text_width(map(row_label, rows)) + 0.2
-    width, height = left + pitch_x * max(map(len, rows.values())), pitch_y * len(rows)
+def _sheet(by_method: dict[str, tuple[Exhibit, ...]]) -> bytes:
+    """The gallery as one figure for a paper, two examples to a row. Lengths are in inches."""
+    rows = [
+        (m, found[start : start + 2]) for m, found in by_method.items() for start in range(0, len(found), 2)
+    ]
+    side = max(0.85, *(0.115 * len(exhibit.columns) for _, pair in rows for exhibit in pair))
+    left, pitch_x, pitch_y = text_width(map(row_label, by_method)) + 0.2, 3.0, side + 0.4
+    width, height = left + 2 * pitch_x, pitch_y * len(rows)
     figure = Figure(figsize=(width, height))
     ax = figure.add_axes((0, 0, 1, 1))
     ax.set_axis_off()
-    for row, (method, triples) in enumerate(rows.items()):
-        top = height - row * pitch_y - 0.04
+    for row, (method, pair) in enumerate(rows):
+        top = height - row * pitch_y - 0.3
         ax.text(left - 0.1, top - side / 2, row_label(method), ha="right", va="center")
-        for column, triple in enumerate(triples):
+        for column, exhibit in enumerate(pair):
             x = left + column * pitch_x
-            caption = f"{triple.change}, {triple.distance}"
-            if triple.columns:
-                ax.text(x, top, "\n".join([caption, *triple.columns]), va="top", fontsize=6.5)
+            caption = (
+                f"{label(exhibit.truth)} → {label(exhibit.prediction)}\n{exhibit.distance}, {exhibit.budget}"
+            )
+            ax.text(x, top + 0.03, caption, va="bottom", fontsize=6)
+            if exhibit.columns:
+                ax.text(x, top - 0.03, "\n".join(exhibit.columns), va="top", fontsize=6.5)
                 continue
-            strip = np.hstack([np.asarray(image.convert("RGB")) for image in triple.images])
+            strip = np.hstack(
+                [np.asarray(Image.open(io.BytesIO(png)).convert("RGB")) for png in exhibit.images]
+            )
             ax.imshow(strip, extent=(x, x + 3 * side, top - side, top), interpolation="none", aspect="auto")
-            ax.text(x + 1.5 * side, top - side - 0.04, caption, ha="center", va="top", fontsize=6.5)
     ax.set(xlim=(0, width), ylim=(0, height))
     return as_pdf(figure)
-
-
-def _norms_shown(arrays: dict[str, np.ndarray]) -> int:
-    return max(2, sum(f"{norm}/clean" in arrays for norm in NORMS))

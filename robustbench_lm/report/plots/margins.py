@@ -10,18 +10,31 @@ import seaborn as sns
 from robustbench_lm import stats
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
-from robustbench_lm.report.plots.canvas import INK, Canvas, label, log_ticks, name_rows, panel, rows_panel
+from robustbench_lm.report.plots.canvas import (
+    INK,
+    Canvas,
+    label,
+    log_if_wide,
+    log_ticks,
+    name_rows,
+    panel,
+    rows_panel,
+)
 from robustbench_lm.report.plots.curves import warned_note
 from robustbench_lm.report.view import Cell, Measure
 
-_MOST_POINTS = 1200
+_MOST_POINTS = 600
 _MOST_LAYER_LABELS = 12
 
 
 def at_the_input(canvas: Canvas, cell: Cell) -> list[Chart]:
     view, charts = canvas.view, []
     for norm in view.manifest.protocol.margins:
-        found = {m: pd.concat(seeds) for m in view.methods(cell) if (seeds := view.examples(cell, m, norm))}
+        found = {
+            m: pd.concat(seeds.values())
+            for m in view.methods(cell)
+            if (seeds := view.examples(cell, m, norm))
+        }
         charts += _distribution(canvas, cell, norm, found) + _estimate_against_measured(
             canvas, cell, norm, found
         )
@@ -43,22 +56,15 @@ def at_hidden_layers(canvas: Canvas, cell: Cell) -> list[Chart]:
     slanted = sum(len(name) + 2 for name in names) > 48
     ax = panel(left=0.7, bottom=0.8 if slanted else 0.47)
     for method, values in means.items():
-        ax.plot(values, color=canvas.styles[method].colour, marker=canvas.styles[method].marker)
+        canvas.line(ax, method, range(len(values)), values)
     every = -(-len(names) // _MOST_LAYER_LABELS)
     slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     ax.set_xticks(range(len(names))[::every], names[::every], **slant)
     name = wording.metric_name(measures[0].metric)
     ax.set(xlabel="" if slanted else "Layer", ylabel=name)
-    low, high = np.nanmin(list(means.values())), np.nanmax(list(means.values()))
-    if high > 20 * low:
-        ax.set_yscale("log")
-        log_ticks(ax.yaxis, *ax.get_ylim())
+    log_if_wide(ax, "y", [value for values in means.values() for value in values if value > 0])
     note = "First-order estimates; the median over examples."
-    return [
-        canvas.finish(
-            ax, canvas.name(cell, "layer-margins"), "Margin at each layer", note=note, legend=list(means)
-        )
-    ]
+    return [canvas.finish(ax, canvas.name(cell, "layer-margins"), "Margin at each layer", note=note)]
 
 
 def _distribution(canvas: Canvas, cell: Cell, norm: str, found: Mapping[str, pd.DataFrame]) -> list[Chart]:
@@ -115,24 +121,11 @@ def _estimate_against_measured(
             points[method] = pairs[np.linspace(0, len(pairs) - 1, count).astype(int)]
     if not points:
         return []
-    pairs, methods = (
-        np.concatenate(list(points.values())),
-        np.repeat(list(points), [len(p) for p in points.values()]),
-    )
-    order = np.random.default_rng(0).permutation(len(pairs))  # or the last method would cover the others
-    ax = panel(left=0.66)
-    sns.scatterplot(
-        x=pairs[order, 0],
-        y=pairs[order, 1],
-        hue=methods[order],
-        palette=canvas.colours(points),
-        s=9,
-        linewidth=0,
-        alpha=0.6,
-        legend=False,
-        rasterized=True,
-        ax=ax,
-    )
+    ax, pairs = panel(left=0.66), np.concatenate(list(points.values()))
+    for method, own in points.items():
+        canvas.line(
+            ax, method, own[:, 0], own[:, 1], linestyle="", markersize=3, markeredgewidth=0, alpha=0.6
+        )
     (left, bottom), (right, top) = np.quantile(pairs, 0.005, axis=0) / 1.3, pairs.max(0) * 1.3
     ends = (min(left, bottom), max(right, top))
     ax.plot(ends, ends, color=INK, linewidth=0.8, linestyle="--")
@@ -142,4 +135,4 @@ def _estimate_against_measured(
     ax.set(xlabel=f"Measured {wording.norm_name(norm)} margin", ylabel="First-order estimate")
     note = "A sample of examples. Above the dashed line, the estimate claims a margin that an attack refutes."
     name = canvas.name(cell, "margin-estimates", norm)
-    return [canvas.finish(ax, name, "Estimate against measured", note=note, legend=list(points))]
+    return [canvas.finish(ax, name, "Estimate against measured", note=note)]

@@ -36,3 +36,8 @@ addEventListener("beforeprint", () => {
 addEventListener("afterprint", () => {
   for (const details of unfolded) details.open = false;
 });
+
+// On a phone, only the answer starts open.
+if (matchMedia("screen and (max-width: 48rem)").matches) {
+  for (const section of document.querySelectorAll("details.section")) section.open = false;
+}

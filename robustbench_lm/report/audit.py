@@ -1,0 +1,166 @@
+"""The audit's warnings, gathered over seeds. Every mention of a warning in a report derives from these findings."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from robustbench_lm.report import wording
+from robustbench_lm.report.blocks import Listing
+from robustbench_lm.report.view import WORST_CASE, Cell, Measure, RunView, Scope
+from robustbench_lm.signs import ADVICE, TEXTBOOK_ONLY, UNPROVED
+from robustbench_lm.threat import NORMS
+
+MASKED = "masked-gradients"
+_SIGNS = {
+    "black-box": "no gradients",
+    "black-box-beats-white-box": "attacks without gradients do better",
+    "collapsed": "collapsed model",
+    "not-converged": "attacks not converged",
+    "one-step-beats-many": "FGSM beats PGD",
+    "probability-output": "outputs are probabilities",
+    "unlimited-budget": "attacks fail at any budget",
+    "weak-suite": "only textbook attacks",
+}
+_NUMBER = re.compile(r"(-?\d+(?:\.\d+)?%?)")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One sign for one method and threat, raised in `seeds` of the `trials` that finished.
+
+    For masked gradients, `pgd` and `worst` are the accuracies as the tables have them: means over all seeds.
+    """
+
+    cell: Cell
+    method: str
+    sign: str
+    norm: str | None
+    eps: float | None
+    seeds: int
+    trials: int
+    text: str
+    pgd: float | None = None
+    worst: float | None = None
+
+    @property
+    def doubts_worst_case(self) -> bool:
+        return self.sign not in TEXTBOOK_ONLY | UNPROVED | ADVICE
+
+    @property
+    def overstatement(self) -> float:
+        return (self.pgd or 0.0) - (self.worst or 0.0)
+
+    @property
+    def how_often(self) -> str:
+        return f"{self.seeds} of {self.trials} seeds" * (self.trials > 1)
+
+
+_findings: WeakKeyDictionary[RunView, dict[tuple[object, ...], Finding]] = WeakKeyDictionary()
+
+
+def findings(view: RunView) -> list[Finding]:
+    return list(_indexed(view).values())
+
+
+def masking(view: RunView, cell: Cell, method: str, measure: Measure) -> Finding | None:
+    """The finding that PGD overstates the method at that measure's threat, if there is one."""
+    found = _indexed(view).get((cell, method, MASKED, measure.norm, measure.eps))
+    return found if found and found.pgd is not None and measure.attack else None
+
+
+def sign_name(sign: str) -> str:
+    return _SIGNS.get(sign, sign.replace("-", " "))
+
+
+def masking_listing(view: RunView, scope: Scope) -> list[Listing]:
+    rows = [
+        (
+            _who(view, found),
+            wording.threat_name(found.norm, found.eps),
+            f"{found.pgd:.1%}",
+            f"{found.worst:.1%}",
+            f"{100 * found.overstatement:.1f} points",
+            *[found.how_often or "1 seed"] * (not view.is_eval),
+        )
+        for found in findings(view)
+        if found.cell in scope.cells and found.pgd is not None
+    ]
+    header: tuple[str, ...] = (view.subject.title(), "Threat", "PGD reports", "Worst case", "Overstated by")
+    key = "Accuracies are means over all seeds, flagged or not." * (not view.is_eval)
+    header += ("Flagged in",) * (not view.is_eval)
+    return [Listing("Where PGD is fooled", header, tuple(rows), key)] if rows else []
+
+
+def warning_listing(view: RunView, scope: Scope) -> list[Listing]:
+    """The findings other than those of `masking_listing`, with those that cast doubt first."""
+    others = [found for found in findings(view) if found.cell in scope.cells and found.pgd is None]
+    rows = [
+        (
+            _who(view, found),
+            ", ".join(filter(None, (wording.sentence_case(sign_name(found.sign)), found.how_often))),
+            "In doubt" if found.doubts_worst_case else "Stands",
+            found.text,
+        )
+        for found in sorted(others, key=lambda found: not found.doubts_worst_case)
+    ]
+    header = (view.subject.title(), "Sign", "Worst case", "What was found")
+    return [Listing("Warnings", header, tuple(rows))] if rows else []
+
+
+def _who(view: RunView, found: Finding) -> str:
+    scope = view.scope_of(found.cell)
+    return found.method + f" ({wording.regime_name(scope, found.cell)})" * (found.cell != scope.main)
+
+
+def _indexed(view: RunView) -> dict[tuple[object, ...], Finding]:
+    if view not in _findings:
+        groups: dict[tuple[Cell, str, str, str | None, float | None], dict[int, str]] = defaultdict(dict)
+        for cell, method, row in view.located(view.manifest.warnings):
+            groups[cell, method, row["sign"], row.get("norm"), row.get("eps")][row["seed"]] = row["message"]
+        places: dict[str | None, int] = {norm: place for place, norm in enumerate(NORMS)}
+        order = sorted(
+            groups, key=lambda key: (view.all_methods.index(key[1]), places.get(key[3], -1), key[4] or 0)
+        )
+        _findings[view] = {key: _finding(view, groups[key], *key) for key in order}
+    return _findings[view]
+
+
+def _finding(
+    view: RunView,
+    messages: dict[int, str],
+    cell: Cell,
+    method: str,
+    sign: str,
+    norm: str | None,
+    eps: float | None,
+) -> Finding:
+    about = (cell, method, sign, norm, eps, len(messages), len(view.finished(cell, method)))
+    pgd, worst = (
+        view.readings(cell, Measure("robust_accuracy", attack, norm, eps)).get(method)
+        for attack in ("pgd", WORST_CASE)
+    )
+    if sign != MASKED or not (pgd and worst):
+        text = re.sub(r"\b(linf|l2|l1)\b", lambda found: wording.norm_name(found[0]), _merged(messages))
+        return Finding(*about, text)
+    text = (
+        f"At {wording.threat_name(norm, eps)}, PGD reports {pgd.mean:.1%} where the worst case is "
+        f"{worst.mean:.1%}: {100 * (pgd.mean - worst.mean):.1f} points too high."
+    )
+    return Finding(*about, text, pgd.mean, worst.mean)
+
+
+def _merged(messages: dict[int, str]) -> str:
+    """One message for all seeds, in which a number that differs between them becomes its range."""
+    pieces = [_NUMBER.split(message) for message in messages.values()]
+    if any(other[::2] != pieces[0][::2] for other in pieces):
+        return " ".join(f"Seed {seed}: {message}" for seed, message in messages.items())
+    return "".join(map(_range, zip(*pieces, strict=True)))
+
+
+def _range(texts: Sequence[str]) -> str:
+    if len(set(texts)) == 1:
+        return texts[0]
+    ordered = sorted(texts, key=lambda text: float(text.rstrip("%")))
+    return f"{ordered[0]} to {ordered[-1]}"

@@ -1,0 +1,154 @@
+"""What each method is: its loss in a line, its settings, and what tuning tried and chose."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from robustbench_lm.report import wording
+from robustbench_lm.report.blocks import Listing
+from robustbench_lm.report.provenance import origins
+from robustbench_lm.report.view import Cell, RunView, Scope
+from robustbench_lm.results import schema
+from robustbench_lm.results.schema import Row
+from robustbench_lm.threat import NORMS, format_eps
+
+LOSSES = {
+    "cross-entropy": "The usual softmax loss.",
+    "hinge": "A linear SVM's loss on the outputs, one class against the rest.",
+    "l2-svm": "The squared hinge loss, one class against the rest.",
+    "l-softmax": "Cross-entropy that demands an angular margin between the classes' features.",
+    "cosface": "Cross-entropy on cosines, with a margin taken from the true class's cosine.",
+    "arcface": "Cross-entropy on cosines, with a margin added to the true class's angle.",
+    "large-margin": "Pushes each example's estimated distance to the decision boundary up to gamma.",
+    "cross-lipschitz": "Cross-entropy with a penalty on the input gradients of logit differences.",
+    "adversarial": "Adversarial training: cross-entropy on examples that PGD has perturbed.",
+    "trades": "Cross-entropy with a penalty on how far an attack can move the predictions.",
+    "mma": "Cross-entropy at each example's closest point on the decision boundary.",
+    "gce": "Generalised cross-entropy, which gives less weight to labels that the model doubts.",
+    "sce": "Cross-entropy plus its reverse, which is bounded on wrong labels.",
+    "nce-rce": "Normalised plus reverse cross-entropy, both bounded on wrong labels.",
+    "elr": "Cross-entropy that holds the model to its early predictions.",
+    "co-teaching": "Two nets, each trained on the examples that the other finds easiest.",
+    "mixup": "Cross-entropy on blends of two examples and of their labels.",
+    "label-smoothing": "Cross-entropy with part of each label spread over all classes.",
+}
+_SETTINGS = {"lr": "learning rate", "eps": "ε", "ce_weight": "cross-entropy weight"}
+_SCORES = {
+    "accuracy": "accuracy",
+    "robust_accuracy": "accuracy under attack",
+    "median_margin": "median margin",
+}
+
+
+def descriptions(view: RunView) -> list[Listing]:
+    """A line for each method, with the settings that set it apart from others of its loss."""
+    recipes, rows = _recipes(view), []
+    settings = {method: _settings(view, method, recipe) for method, recipe in recipes.items()}
+    for method, recipe in recipes.items():
+        loss = recipe.get("loss", "")
+        text = view.manifest.descriptions.get(loss) or LOSSES.get(loss) or f"The loss {loss}."
+        text += "".join(f" It {remark}." for remark in view.manifest.remarks.get(view.original[method], ()))
+        alike = [
+            settings[other] for other in recipes if other != method and recipes[other].get("loss") == loss
+        ]
+        own = {k: v for k, v in settings[method].items() if not alike or any(o.get(k) != v for o in alike)}
+        rows.append((method, text, _spelt(own)))
+    key = "Tuned settings are those chosen with clean labels and all data." * (len(view.scopes) == 1)
+    header = ("Method", "What it is", "Settings")
+    return [Listing("", header, tuple(rows), key * (not view.run.tuning.empty))] if rows else []
+
+
+def chosen_settings(view: RunView, cell: Cell, method: str) -> str | None:
+    return next((row["settings"] for row in _candidates(view, cell).get(method, ()) if row["chosen"]), None)
+
+
+def tuning(view: RunView, scope: Scope) -> list[Listing]:
+    """For each training set, the settings that each method was given; then each method's candidates."""
+    metric = origins(view.manifest)[0]["config"].get("tuning", {}).get("metric", "accuracy")
+    chosen: list[Listing] = []
+    tried: dict[str, dict[str, dict[Cell, str]]] = defaultdict(lambda: defaultdict(dict))
+    for cell in scope.cells:
+        # A cell that is not attacked is tuned for accuracy.
+        scored = metric if view.measures(cell, metric) else "accuracy"
+        rows = []
+        for method, candidates in _candidates(view, cell).items():
+            for row in candidates:
+                settings, score = _spelt(_parsed(row["settings"])) or "defaults", _score(scored, row)
+                tried[method][settings][cell] = "✓ " * bool(row["chosen"]) + score
+                rows += [(method, settings, score, str(len(candidates)))] * bool(row["chosen"])
+        if rows:
+            title = f"Chosen with {wording.regime_name(scope, cell)}"
+            header = ("Method", "Settings", f"Validation {_SCORES.get(scored, scored)}", "Candidates")
+            chosen.append(Listing(title, header, tuple(rows), folded=bool(chosen)))
+    for method, settings_tried in tried.items():
+        cells = [cell for cell in scope.cells if any(cell in found for found in settings_tried.values())]
+        names = (wording.sentence_case(wording.regime_name(scope, cell)) for cell in cells)
+        scores = tuple(
+            (text, *(s.get(cell, "not tried") for cell in cells)) for text, s in settings_tried.items()
+        )
+        key = "Validation scores. ✓ marks the candidate that was chosen."
+        chosen.append(Listing(f"Every candidate of {method}", ("Settings", *names), scores, key, folded=True))
+    return chosen
+
+
+def setting_name(key: str) -> str:
+    key = key.removeprefix("train.")
+    return _SETTINGS.get(key, key.replace("_", " ").replace(".", " "))
+
+
+def _recipes(view: RunView) -> dict[str, Mapping[str, Any]]:
+    known = {
+        m: r for origin in origins(view.manifest) for m, r in origin["config"].get("methods", {}).items()
+    }
+    return {name: known[method] for method, name in view.shown.items() if method in known}
+
+
+def _settings(view: RunView, method: str, recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a method was trained with in the main cell, other than those that all methods share."""
+    own = {k: v for k, v in recipe.items() if k not in ("loss", "train", "tune", "regimes", "model")}
+    own |= {f"train.{key}": value for key, value in recipe.get("train", {}).items()}
+    chosen = [own | dict(_parsed(chosen_settings(view, scope.main, method))) for scope in view.scopes]
+    found = {
+        k: v if all(other.get(k) == v for other in chosen) else "tuned" for c in chosen for k, v in c.items()
+    }
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _candidates(view: RunView, cell: Cell) -> dict[str, list[Row]]:
+    tuned, found = view.run.tuning, defaultdict(list)
+    rows = schema.rows(tuned[(tuned["dataset"] == cell.dataset) & (tuned["train_size"] == cell.train_size)])
+    for where, method, row in view.located(rows):
+        if where == cell:
+            found[method].append(row)
+    return {method: found[method] for method in view.all_methods if method in found}
+
+
+def _score(metric: str, row: Row) -> str:
+    if row["score"] is None:
+        return "failed"
+    return wording.amount("clean_accuracy" if metric == "accuracy" else metric, row["score"])
+
+
+def _parsed(text: str | None) -> Mapping[str, Any]:
+    try:
+        settings = json.loads(text or "{}")
+    except json.JSONDecodeError:
+        settings = text
+    return settings if isinstance(settings, dict) else {"settings": settings}
+
+
+def _spelt(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{setting_name(key)}\xa0=\xa0{_value(value)}" for key, value in settings.items())
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, float):
+        return format_eps(value)
+    if isinstance(value, list):
+        return " + ".join(map(_value, value))
+    if isinstance(value, dict):
+        return f"({_spelt(value)})"
+    return wording.norm_name(value) if value in NORMS else str(value)

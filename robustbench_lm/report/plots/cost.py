@@ -1,0 +1,34 @@
+"""What each method gains against what it costs to train."""
+
+import math
+
+from robustbench_lm.report import wording
+from robustbench_lm.report.blocks import Chart
+from robustbench_lm.report.plots.canvas import Canvas, log_if_wide, panel
+from robustbench_lm.report.plots.curves import warned_note
+from robustbench_lm.report.questions import questions
+from robustbench_lm.report.view import SECONDS, Scope
+
+
+def against_training_time(canvas: Canvas, scope: Scope) -> list[Chart]:
+    """A panel for each norm, or for the first question if nothing was attacked."""
+    view, charts = canvas.view, []
+    asked = questions(view, scope)
+    for question in [question for question in asked if question.about_attacks] or asked[:1]:
+        cell, measure = question.cell, question.measure
+        seconds, percent = view.readings(cell, SECONDS), wording.is_percent(measure.metric)
+        readings = view.readings(cell, measure)
+        readings = {m: found for m, found in readings.items() if m in seconds and math.isfinite(found.mean)}
+        if len(readings) < 2:
+            continue
+        ax, scale = panel(), 100 if percent else 1
+        for method, found in readings.items():
+            canvas.line(ax, method, [seconds[method].mean], [scale * found.mean], markersize=7)
+            canvas.bars(ax, method, [seconds[method].mean], [scale * found.low], [scale * found.high])
+        if not log_if_wide(ax, "x", [seconds[method].mean for method in readings]):
+            ax.set_xlim(left=0)
+        ax.set(xlabel="Training time (s)", ylabel=wording.metric_name(measure.metric) + " (%)" * percent)
+        name = canvas.name(cell, "training-time", measure.norm)
+        note = f"Up and left is better. {warned_note(view, cell, [measure])}".strip()
+        charts.append(canvas.finish(ax, name, f"{question.title}, against training time", note=note))
+    return charts
