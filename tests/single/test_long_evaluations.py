@@ -86,7 +86,7 @@ def test_a_time_limit_takes_the_start_of_the_sample(evaluate):
     assert read_run(limited).results["value"].tolist() == pytest.approx(
         same_size.results["value"].tolist(), abs=0.02
     )
-    assert check(whole, limited, strict=True)
+    assert check(limited, whole, strict=True)
     assert read_run(evaluate("--time-limit=1h30m")[2]).examples.equals(read_run(whole).examples)
 
 
