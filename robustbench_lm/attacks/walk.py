@@ -16,6 +16,8 @@ from robustbench_lm.threat import TINY, Threat, per_example
 
 #: The share of the way to the input that a step is pulled: at first, and by the end of a trial and of the walk.
 _PULL, _TRIAL_PULL, _LAST_PULL = 0.7, 0.2, 0.03
+#: A sparse step adds few coordinates, so that walk is pulled less and its last stage is this many times as long.
+_SPARSE_PULL, _SPARSE_LENGTH = 0.4, 2
 #: How far the final search first looks along the ray, as multiples of the walk's distance.
 _STRETCHES = (1.0001, 1.002, 1.02, 1.1, 1.5, 3.0, 10.0)
 
@@ -79,6 +81,7 @@ class _Walk:
         Returns where it got to, and that point's distance plus the first-order distance still to go.
         """
         point, everyone = candidate.point, torch.arange(len(self.x), device=self.x.device)
+        pull = _SPARSE_PULL if self.threat.norm.is_sparse else _PULL
         for step in range(steps):
             decay = (1 + math.cos(math.pi * step / steps)) / 2
             logits, gradient = self.model.margin_gradient(
@@ -86,7 +89,7 @@ class _Walk:
             )
             self.note(everyone, point, logits)
             margin = logit_margin(logits, self.y, candidate.target_class) + 1.5 * self.model.clearance(logits)
-            anchor = point.lerp(self.x, last_pull + (_PULL - last_pull) * decay)
+            anchor = point.lerp(self.x, last_pull + (pull - last_pull) * decay)
             margin = margin + (gradient * (anchor - point)).flatten(1).sum(1)
             point = step_to_plane(anchor, margin, gradient, self.threat, iterations=1)
         margin = margin + (gradient * (point - anchor)).flatten(1).sum(1)
@@ -155,8 +158,9 @@ def boundary_walk(
                 [state.follow(candidate, trial_steps, _TRIAL_PULL, smoothing) for candidate in candidates],
                 keep,
             )
+        last_steps = steps * (_SPARSE_LENGTH if threat.norm.is_sparse else 1)
         (best,) = _nearest(
-            [state.follow(candidate, steps, _LAST_PULL, smoothing) for candidate in candidates], 1
+            [state.follow(candidate, last_steps, _LAST_PULL, smoothing) for candidate in candidates], 1
         )
         state.cross(best.point)
         state.bisect_to_other_class()
