@@ -169,7 +169,7 @@ def models(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--honest", nargs="*", default=[*NETS, *PUBLISHED])
-    parser.add_argument("--disguised", nargs="*", default=["cnn", "mnist_mlp_plain"])
+    parser.add_argument("--disguised", nargs="*", default=["cnn"])
     parser.add_argument("--disguises", nargs="*", default=list(DISGUISES))
     parser.add_argument("--examples", type=int, default=200)
     parser.add_argument("--suite", default="standard")
