@@ -16,7 +16,7 @@ from robustbench_lm.threat import Threat
 #: A round's steps, its pairs per chunk for each example, its ReLU smoothing, and its noise.
 NoisyRound = tuple[PositiveInt, PositiveFloat, NonNegativeFloat, NonNegativeFloat]
 # Noise pays only from about 20 steps.
-_ROUNDS = ((1, 2, 0.8, 0), (3, 0.4, 1.2, 0), (10, 0.1, 1.5, 0), (24, 0.08, 1.2, 1.2))
+_ROUNDS = ((1, 2, 0.8, 0), (3, 0.4, 1.2, 0), (10, 0.3, 1.5, 0), (24, 0.12, 1.2, 1.2))
 #: A ramp that starts wide and narrows fast suits more models than any one width does.
 _NARROWING = 4
 #: Up to this many values in an input, a call's overhead counts. Larger inputs get smaller chunks in proportion.

@@ -9,7 +9,7 @@ from robustbench_lm.store import content_key
 
 VERSIONS = {
     "textbook": (1, "e56b9b844732"),
-    "fast": (1, "ab5ba317ff85"),
+    "fast": (1, "a8b8ffdb6679"),
     "standard": (2, "7bfe2d545ba0"),
     "thorough": (2, "fa199177fc96"),
     "autoattack": (1, "336866594d39"),
