@@ -56,9 +56,9 @@ def test_restarts_stop_early_where_every_run_ends_alike():
     model = Target(nn.Linear(6, 3), x, 256)
     pairs = Pairs(model, x, model(x).argmax(1), Threat("linf", 1e-3), 2)
     pairs.run(torch.arange(10), Schedule(3, 0))
-    before = model.passes["backward"]
+    before = model.passes.backward
     Restarts(pairs, 8).run(patience=20, most=20, reach=2)
-    assert model.passes["backward"] - before == 8 * 80
+    assert model.passes.backward - before == 8 * 80
 
 
 def test_runs_are_inversely_proportional_to_the_cost():
@@ -90,6 +90,6 @@ def test_a_large_input_is_not_padded_to_a_full_chunk():
         x = torch.rand(1, 3, side, side)
         model = Target(nn.Sequential(nn.Flatten(), nn.Linear(3 * side**2, 10)), x, 16)
         annealed_race()(model, x, model(x).argmax(1), threat=Threat("linf", 1e-6))
-        return model.passes["backward"]
+        return model.passes.backward
 
     assert backward_passes(112) < backward_passes(8) / 4
