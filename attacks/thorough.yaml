@@ -29,6 +29,8 @@ attacks:
     rounds: [[1, 2, 0.5, 0], [5, 0.5, 0.8, 0], [30, 0.1, 0.8, 1.2]]
     round_budget: 15
     patience: 5
+  # One step can rank a class far too low for the restarts ever to try it.
+  every-class: {attack: annealed-race, role: follow-up, share: 0.2, target_classes: 20, rounds: [[8, 9, 0.8, 0]]}
   longer-search: {attack: patch-search, role: follow-up, share: 0.01, queries: 1000}
   longest-search: {attack: patch-search, role: last-resort, share: 0.25, queries: 20000}
 

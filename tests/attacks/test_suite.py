@@ -11,7 +11,7 @@ VERSIONS = {
     "textbook": (1, "e56b9b844732"),
     "fast": (1, "a8b8ffdb6679"),
     "standard": (2, "7bfe2d545ba0"),
-    "thorough": (2, "fa199177fc96"),
+    "thorough": (2, "ed19b8ee8810"),
     "autoattack": (1, "336866594d39"),
 }
 
