@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+from safetensors import safe_open
+
 from robustbench_lm.errors import InputError
 from robustbench_lm.store.locks import holding
 from robustbench_lm.store.records import (
@@ -81,6 +84,14 @@ class Store:
             return known[1]
         record = self.get(kind, key)
         return record.metadata if record else None
+
+    def under(self, kind: RecordKind, key: str, prefix: str) -> dict[str, np.ndarray]:
+        """As `Record.under`, without reading the other arrays of a record that has been checked."""
+        if self.metadata(kind, key) is None:
+            return {}
+        with safe_open(self.path(kind, key), framework="numpy") as file:
+            names = sorted(name for name in file.keys() if name.startswith(prefix))  # noqa: SIM118
+            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
 
     def put(self, kind: RecordKind, key: str, record: Record) -> None:
         self._checked.pop((kind, key), None)

@@ -129,8 +129,7 @@ def training_examples(
 ) -> Iterator[tuple[Row, pd.DataFrame]]:
     """Yield the labels and the training examples of each trial that recorded them."""
     for trial in trials:
-        record = store.get("trainings", trial.training.key)
-        if record and (columns := record.under(EXAMPLES)):
+        if columns := store.under("trainings", trial.training.key, EXAMPLES):
             rows = pd.DataFrame(columns)
             if place := plan.train_places[trial.labels["dataset"]]:
                 rows["source"] = [one_line(place(row)) for row in rows["index"].tolist()]
