@@ -30,9 +30,9 @@ def measure(run_bench, without_report, net, sample):
     save_file(net.state_dict(), "float.safetensors")
     np.savez("test.npz", x=sample[0], y=sample[1])
 
-    def measure(model, *options, out="out"):
+    def measure(model, *options, out="out", suite="fast"):
         result = run_bench(
-            "eval", model, "--data=test.npz", "--eps=0.08", "--suite=fast", "--out", out, *options
+            "eval", model, "--data=test.npz", "--eps=0.08", "--suite", suite, "--out", out, *options
         )
         assert result.exit_code == 0, result.output
         run = read_run(out)
@@ -90,11 +90,11 @@ def test_torchscript(measure, net, sample, truth, file):
 
 
 def test_a_pickled_estimator_and_a_bare_function(measure, digits):
-    fit = LogisticRegression().fit(digits.train.x.flatten(1), digits.train.y)
+    fit = LogisticRegression().fit(digits.train.x.flatten(1).numpy(), digits.train.y.numpy())
     joblib.dump(fit, "model.joblib")
     Path("serve.py").write_text("import joblib\nfit = joblib.load('model.joblib')\n")
     for model in ("model.joblib", "serve.py:fit"):
-        found, signs = measure(model, "--examples=20", "--suite=patch-search")
+        found, signs = measure(model, "--examples=20", suite="patch-search")
         assert 0 < found < 1 and "black-box" in signs
 
 
