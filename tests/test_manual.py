@@ -146,7 +146,7 @@ def test_the_snippets_run(page, user):
 
 def test_the_loop_snippet_trains_and_the_attack_snippet_breaks_some():
     loop, attack = {}, {}
-    exec(blocks(ROOT / "docs/comparing.md", "python")[0], loop)
+    exec(next(code for code in blocks(ROOT / "docs/comparing.md", "python") if "optimizer" in code), loop)
     exec(blocks(ROOT / "docs/evaluating.md", "python")[0], attack)
     assert all(parameter.grad.any() for parameter in loop["model"].parameters())
     assert attack["e"].robust.tolist() != [[True] * 100] * 2
