@@ -15,13 +15,9 @@ NUMBER = r"([-+]?\d+\.\d+)"
 def published(decimals):
     found = set()
     for path in (*PUBLISHED.glob("*/summary.csv"), *PUBLISHED.glob("*/comparisons.csv")):
-        for row in (
-            pd.read_csv(path, float_precision="round_trip")
-            .rename(columns={"difference": "mean"})
-            .itertuples()
-        ):
+        for row in pd.read_csv(path, dtype=str).rename(columns={"difference": "mean"}).itertuples():
             scale = 100 if is_share(row.metric) else 1
-            found.add(tuple(round(scale * value, decimals) for value in (row.mean, row.low, row.high)))
+            found.add(tuple(round(scale * float(value), decimals) for value in (row.mean, row.low, row.high)))
     return found
 
 
