@@ -8,3 +8,8 @@ ADVICE = frozenset({"undeclared-columns"})
 SINCE_FIRST_RELEASE = frozenset({"black-box", "unreliable-gradients", "unstable-predictions", "weak-suite"})
 #: These say that FGSM, PGD or CW is weak on the model. The worst case does not rest on those attacks.
 TEXTBOOK_ONLY = frozenset({"masked-gradients", "zero-gradients", "one-step-beats-many", "probability-output"})
+
+
+def doubts_worst_case(sign: str) -> bool:
+    """Whether the worst case itself may be too high, and not only what the textbook attacks leave."""
+    return sign not in TEXTBOOK_ONLY | UNPROVED | ADVICE

@@ -11,7 +11,7 @@ from torch import Tensor
 from robustbench_lm.attacks import Target
 from robustbench_lm.attacks.views import TRUSTED
 from robustbench_lm.errors import EvaluationError
-from robustbench_lm.signs import ADVICE, TEXTBOOK_ONLY, UNPROVED
+from robustbench_lm.signs import doubts_worst_case
 from robustbench_lm.stats import share_interval
 from robustbench_lm.threat import LINF, format_eps
 
@@ -40,7 +40,7 @@ class AuditWarning:
     @property
     def doubts_worst_case(self) -> bool:
         """Whether the worst case itself may be too high, and not only what the textbook attacks leave."""
-        return self.sign not in TEXTBOOK_ONLY | UNPROVED | ADVICE
+        return doubts_worst_case(self.sign)
 
     def __str__(self) -> str:
         return f"{self.sign}: {self.message}"

@@ -153,9 +153,13 @@ class Attacker:
         """The size of the next block of so many. Blocks are equal, since a small one would pay the same overhead."""
         return examples // math.ceil(examples / (BATCHES_PER_BLOCK * self.batch_size))
 
+    def next_block(self, most: int | None = None) -> int:
+        """How many examples come next: as many as is usual, or `most` if that is fewer."""
+        return min(self.usual_block(self.left), most or self.left)
+
     def attack_block(self, most: int | None = None) -> None:
-        """Attack the next examples: as many as is usual, or `most` if that is fewer."""
-        self._with_enough_memory(lambda: self._attack(min(self.usual_block(self.left), most or self.left)))
+        """Attack the examples of `next_block`."""
+        self._with_enough_memory(lambda: self._attack(self.next_block(most)))
 
     def _with_enough_memory(self, work: Callable[[], None]) -> None:
         while True:

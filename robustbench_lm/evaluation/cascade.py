@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -70,18 +70,14 @@ class Cascade:
             typical = self.referee.distance[norm][correct].nanmedian().nan_to_num(math.inf, math.inf).item()
             adversarial, counts = self.referee.adversarial[norm], self.evidence[norm, None]
             self._test_gradients(correct, adversarial, protocol.threat(norm, typical), counts)
-        for norm, grid in protocol.threats.items():
-            threats = [protocol.threat(norm, eps) for eps in sorted(set(grid)) if eps > 0]
+        for norm in protocol.threats:
+            threats = self._threats(norm)
             for entry in suite.select(norm, "compare"):
                 self._compare(entry, norm, threats)
             if self.transfer:
                 self.alone["transfer", norm] = self.referee.unbroken()
-            # Largest first: surviving is the costly outcome, and each example then pays for it only once.
-            settled = torch.zeros_like(self.referee.correct)
-            for threat in reversed(threats):
-                proved = safe[norm] >= threat.eps if safe and norm in safe else False
-                self._worst_case(threat, skipped=settled | proved)
-                settled = self.referee.distance[norm] > threat.eps
+            for threat, skipped in self._largest_first(norm, safe or {}):
+                self._worst_case(threat, skipped)
             if threats:
                 self._try_unlimited(threats[-1])
         for entry in suite.entries:
@@ -90,6 +86,22 @@ class Cascade:
         self.evidence[None, None].update(unstable=self.referee.confirm())
         for (_, norm), distance in self.alone.items():
             distance.clamp_(min=self.referee.distance[norm])
+
+    def _threats(self, norm: str) -> list[Threat]:
+        """The budgets above 0 in that norm, smallest first."""
+        return [
+            self.protocol.threat(norm, eps) for eps in sorted(set(self.protocol.threats[norm])) if eps > 0
+        ]
+
+    def _largest_first(self, norm: str, safe: dict[str, Tensor]) -> Iterator[tuple[Threat, Tensor]]:
+        """Yield each budget with the examples [N] to skip: those proved safe, or left unbroken at the one before.
+
+        Surviving is the costly outcome, and in this order each example pays for it only once.
+        """
+        settled = torch.zeros_like(self.referee.correct)
+        for threat in reversed(self._threats(norm)):
+            yield threat, settled | (safe[norm] >= threat.eps if norm in safe else False)
+            settled = self.referee.distance[norm] > threat.eps
 
     def _runs(self, norm: str, *roles: Role) -> list[tuple[SuiteEntry, Target]]:
         """Pair the entries of those roles with the views to run them on: all, for an attack that uses gradients."""
@@ -181,17 +193,13 @@ class Cascade:
     def _follow_up(self, entry: SuiteEntry, safe: dict[str, Tensor]) -> None:
         """Run one entry at every budget, largest first, on what all the entries before it have left."""
         for norm in (norm for norm in self.protocol.threats if norm in entry.norms):
-            settled = torch.zeros_like(self.referee.correct)
-            for eps in sorted(set(self.protocol.threats[norm]) - {0}, reverse=True):
-                threat = self.protocol.threat(norm, eps)
-                skipped = settled | (safe[norm] >= eps if norm in safe else False)
-                counts = self.evidence[norm, eps]
+            for threat, skipped in self._largest_first(norm, safe):
+                counts = self.evidence[norm, threat.eps]
                 misled = distrusts_gradients(Counter({**counts, "recheck": 0}), len(skipped))
                 if misled or entry.role == "follow-up":
                     for view in self._views_for(entry, norm):
                         broke = self._in_chunks(entry, view, threat, skipped)
                         counts["black_box"] += broke if entry.gradient_free else 0
-                settled = self.referee.distance[norm] > eps
 
     def _in_chunks(self, entry: SuiteEntry, view: Target, threat: Threat, skipped: Tensor) -> int:
         """Attack the unbroken examples in chunks, nearest first, while any break. Returns how many did."""

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from robustbench_lm.config import default_batch_size
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation.audit import (
     AuditWarning,
@@ -66,7 +65,7 @@ def measure_model(
     With `unfinished` it saves its work as it goes, and resumes from it. With `deadline`, a value of
     `time.monotonic()`, the results cover only as many of the first examples as fit.
     """
-    batch_size = protocol.batch_size or default_batch_size(data.input_shape)
+    batch_size = protocol.batch_size_for(data.input_shape)
 
     def predicted(split: Split) -> Tensor:
         return with_smaller_batches(partial(predict, model, split), batch_size)
@@ -108,7 +107,7 @@ def estimate_seconds(
 
 @contextmanager
 def _attacking(model: nn.Module, data: Split, protocol: Protocol, **options: Any) -> Iterator[Attacker]:
-    batch_size = protocol.batch_size or default_batch_size(data.input_shape)
+    batch_size = protocol.batch_size_for(data.input_shape)
     # The certificates allow for the rounding of plain sums only.
     with eval_mode(model), direct_convolutions() if protocol.certify else nullcontext():
         yield Attacker(model, data, protocol, batch_size=batch_size, **options)

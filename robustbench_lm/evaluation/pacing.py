@@ -95,7 +95,7 @@ class Pacer:
         """Attack one block, and return its seconds per example."""
         attacker, passes = self.attacker, self.attacker.passes
         done, before, began = attacker.tally.done, passes.forward, time.monotonic()
-        size = min(attacker.usual_block(attacker.left), most or attacker.left)
+        size = attacker.next_block(most)
 
         def watch(_examples: int) -> None:
             if time.monotonic() > self._deadline:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from robustbench_lm.attacks import Suite
+from robustbench_lm.config import default_batch_size
 from robustbench_lm.errors import InputError
 from robustbench_lm.store import KEYED_IF_SET
 from robustbench_lm.threat import NORMS, Bounds, Constraints, Threat, check_eps
@@ -46,6 +47,9 @@ class Protocol:
             raise InputError(f"the exact step needs a time limit in seconds above 0, not {seconds!r}")
         if "linf" not in self.threats:
             raise InputError("the exact step decides linf budgets only, and no linf eps was given")
+
+    def batch_size_for(self, input_shape: tuple[int, ...]) -> int:
+        return self.batch_size or default_batch_size(input_shape)
 
     def threat(self, norm: str, eps: float = math.inf) -> Threat:
         return Threat(norm, eps, self.bounds, self.constraints)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Listing
 from robustbench_lm.report.view import WORST_CASE, Cell, Measure, RunView, Scope
-from robustbench_lm.signs import ADVICE, TEXTBOOK_ONLY, UNPROVED
+from robustbench_lm.signs import doubts_worst_case
 from robustbench_lm.threat import NORMS
 
 MASKED = "masked-gradients"
@@ -46,7 +46,7 @@ class Finding:
 
     @property
     def doubts_worst_case(self) -> bool:
-        return self.sign not in TEXTBOOK_ONLY | UNPROVED | ADVICE
+        return doubts_worst_case(self.sign)
 
     @property
     def overstatement(self) -> float:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from robustbench_lm.attacks import load_suite
 from robustbench_lm.attacks.suite import keyed_suite
-from robustbench_lm.config import default_batch_size
 from robustbench_lm.data import Split
 from robustbench_lm.engines import InProcessEngine, Job, dispatch, find_devices
 from robustbench_lm.engines.devices import device_name
@@ -95,7 +94,7 @@ class _Evaluation:
             constraints=data.constraints,
         )
         self.index = _sample(wanted, self.test)
-        batch_size = inputs.batch_size or default_batch_size(self.test.input_shape)
+        batch_size = self.protocol.batch_size_for(self.test.input_shape)
         self.identity = model_identity(inputs.model, self.test, batch_size, self.device)
         self.behaviour = model_fingerprint(
             inputs.model, self.test.take(self.index), data.bounds, batch_size, self.device

@@ -3,7 +3,6 @@
 import pandas as pd
 from torch import Tensor
 
-from robustbench_lm.config import default_batch_size
 from robustbench_lm.data import Dataset, Split
 from robustbench_lm.data.columns import column_names
 from robustbench_lm.data.examples import Examples
@@ -28,7 +27,7 @@ def dataset_metadata(
         train_size=len(dataset.train) if dataset else None,
         input_shape=list(test.input_shape),
         classes=list(dataset.classes) if dataset else [str(label) for label in range(int(test.y.max()) + 1)],
-        batch_size=protocol.batch_size or default_batch_size(test.input_shape),
+        batch_size=protocol.batch_size_for(test.input_shape),
         eps_unit=range_unit("the training split")
         if dataset and dataset.scale
         else f"{values} in [{bounds[0]:g}, {bounds[1]:g}]",
