@@ -9,6 +9,7 @@ import time
 
 import torch
 
+from robustbench_lm import losses  # noqa: F401 (registers them)
 from robustbench_lm.config import TrainSettings
 from robustbench_lm.data.builtin import mnist_5k
 from robustbench_lm.models import build_classifier

@@ -23,9 +23,11 @@ Kind = Literal["loss", "attack", "model", "dataset", "regime", "metric"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 ENTRY_POINTS = "robustbench_lm.plugins"
-#: The losses of release 0.1.0. Any later one yields its name to a plug-in, which may have had it first.
-_FIRST_LOSSES = {"cross-entropy", "hinge", "l2-svm", "l-softmax", "large-margin", "cross-lipschitz"}
-_FIRST_LOSSES |= {"adversarial", "trades", "mma"}
+#: The losses and models of release 0.1.0. Any later one yields its name to a plug-in, which may have had it first.
+_FIRST_NAMES = {
+    "loss": "cross-entropy hinge l2-svm l-softmax large-margin cross-lipschitz adversarial trades mma",
+    "model": "linear mlp cnn-small large-margin-mnist l-softmax-mnist l-softmax-cifar resnet18 wide-resnet",
+}
 _DIRECTIONS = {"higher": 1, "lower": -1, None: 0}
 
 
@@ -151,9 +153,9 @@ def _registering(kind: Kind, name: str, version: int, **fields: Any) -> Callable
     def add(factory: F) -> F:
         taken = _components[kind].get(name)
         if taken and taken.built_in != _is_ours(factory):
-            if kind != "loss" or name in _FIRST_LOSSES:
+            if kind not in _FIRST_NAMES or name in _FIRST_NAMES[kind].split():
                 raise InputError(f"the {kind} name {name!r} belongs to a built-in; choose another")
-            _log.warning("Warning: your loss %r is used in place of the built-in one of that name.", name)
+            _log.warning("Warning: your %s %r is used in place of the built-in one of that name.", kind, name)
             if _is_ours(factory):
                 return factory
         elif taken and not taken.built_in:

@@ -76,11 +76,11 @@ class TrainSettings(Settings):
     steps: PositiveInt | None = None
     subset_steps: PositiveInt | None = None
     batch_size: Annotated[int, Field(ge=2)] = 64
-    optimizer: Literal["adam", "adamw", "sgd", "rmsprop"] = "adam"
+    optimizer: Literal["adam", "adamw", "sgd", "rmsprop", "muon"] = "adam"
     lr: PositiveFloat = 0.002
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat = 0.0
-    schedule: Literal["one-cycle", "cosine", "step", "constant"] = "one-cycle"
+    schedule: Literal["one-cycle", "cosine", "linear", "step", "constant"] = "one-cycle"
     grad_clip: PositiveFloat | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     augment: Augmentation = Augmentation()

@@ -1,6 +1,6 @@
 """Classifiers: the built-in architectures, and access to any module's layers and head."""
 
-from robustbench_lm.models import papers, resnets, small, timm_adapter
+from robustbench_lm.models import fast, papers, resnets, small, timm_adapter
 from robustbench_lm.models.classifier import Classifier, build_classifier
 from robustbench_lm.models.layers import (
     at_least_float32,

@@ -10,6 +10,7 @@ from robustbench_lm.data.class_map import Outputs
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.scaling import Scale
 from robustbench_lm.errors import InputError, user_code
+from robustbench_lm.models.parts import Whitening
 from robustbench_lm.registry import Spec
 
 Shape = tuple[int, ...]
@@ -29,14 +30,20 @@ class Classifier(nn.Module):
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32))
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.net(self.standardised(x))
+
+    def standardised(self, x: Tensor) -> Tensor:
         per_channel = (-1, *[1] * (x.ndim - 2))
-        return self.net((x - self.mean.view(per_channel)) / self.std.view(per_channel))
+        return (x - self.mean.view(per_channel)) / self.std.view(per_channel)
 
     def fit_normalisation(self, x: Tensor) -> None:
-        """Standardise each channel, or each feature of a vector, by these training inputs."""
+        """Standardise each channel, or each feature of a vector, by these training inputs, and fit any whitening."""
         std, mean = torch.std_mean(x.transpose(0, 1).flatten(1), dim=1)
         self.mean.copy_(mean)
         self.std.copy_(std.where(std > 1e-6, 1))
+        for layer in self.net.modules():
+            if isinstance(layer, Whitening):
+                layer.fit(self.standardised(x))
 
 
 def build_classifier(spec: Spec, input_shape: Shape, classes: int) -> Classifier:

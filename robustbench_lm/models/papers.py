@@ -3,44 +3,45 @@
 from torch import nn
 
 from robustbench_lm.models.classifier import Builder, Shape, image_shape
-from robustbench_lm.models.parts import dense, staged
+from robustbench_lm.models.parts import ACTIVATIONS, Activation, ActivationName, dense, staged
 from robustbench_lm.registry import register
 
 
 @register.model("large-margin-mnist")
-def large_margin_mnist(*, batch_norm: bool = False) -> Builder:
+def large_margin_mnist(*, batch_norm: bool = False, activation: Activation = "relu") -> Builder:
     """Two pooled 5 x 5 convolutions (32, 64) and a dense layer of 512: conv1, conv2, dense."""
 
     def pooled(inputs: int, outputs: int) -> nn.Module:
         conv = nn.Conv2d(inputs, outputs, 5, padding=2, bias=not batch_norm)
-        return nn.Sequential(conv, nn.ReLU(), nn.MaxPool2d(2), *[nn.BatchNorm2d(outputs)] * batch_norm)
+        return nn.Sequential(
+            conv, ACTIVATIONS[activation](), nn.MaxPool2d(2), *[nn.BatchNorm2d(outputs)] * batch_norm
+        )
 
     def build(shape: Shape, classes: int) -> nn.Module:
         channels, rows, columns = image_shape(shape, least=4)
         flat = 64 * (rows // 4) * (columns // 4)
-        return staged(
-            {"conv1": pooled(channels, 32), "conv2": pooled(32, 64), "dense": dense(flat, 512)}, 512, classes
-        )
+        stages = {"conv1": pooled(channels, 32), "conv2": pooled(32, 64)}
+        return staged(stages | {"dense": dense(flat, 512, activation)}, 512, classes)
 
     return build
 
 
 @register.model("l-softmax-mnist")
-def l_softmax_mnist() -> Builder:
+def l_softmax_mnist(*, activation: Activation = "relu") -> Builder:
     """Three pooled stages of three 3 x 3 convolutions, with batch norm: stem, stage1 to stage3, dense."""
-    return _l_softmax_net(convolutions=3)
+    return _l_softmax_net(3, activation)
 
 
 @register.model("l-softmax-cifar")
-def l_softmax_cifar() -> Builder:
+def l_softmax_cifar(*, activation: Activation = "relu") -> Builder:
     """Three pooled stages of four 3 x 3 convolutions, with batch norm: stem, stage1 to stage3, dense."""
-    return _l_softmax_net(convolutions=4)
+    return _l_softmax_net(4, activation)
 
 
-def _l_softmax_net(convolutions: int) -> Builder:
+def _l_softmax_net(convolutions: int, activation: ActivationName) -> Builder:
     def conv(inputs: int, outputs: int) -> nn.Module:
         layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-        return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU())
+        return nn.Sequential(layer, nn.BatchNorm2d(outputs), ACTIVATIONS[activation]())
 
     def build(shape: Shape, classes: int) -> nn.Module:
         channels, rows, columns = image_shape(shape, least=8)

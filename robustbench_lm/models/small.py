@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 from robustbench_lm.models.classifier import Builder, Shape, image_shape
-from robustbench_lm.models.parts import Stem, dense, staged
+from robustbench_lm.models.parts import ACTIVATIONS, Activation, Stem, dense, staged
 from robustbench_lm.registry import register
 
 
@@ -21,26 +21,31 @@ def linear() -> Builder:
 
 
 @register.model("mlp")
-def mlp(*, width: PositiveInt = 256, depth: PositiveInt = 2) -> Builder:
-    """`depth` hidden ReLU layers: dense1, dense2, ..."""
+def mlp(*, width: PositiveInt = 256, depth: PositiveInt = 2, activation: Activation = "relu") -> Builder:
+    """`depth` hidden layers: dense1, dense2, ..."""
 
     def build(shape: Shape, classes: int) -> nn.Module:
         sizes = [math.prod(shape), *[width] * (depth - 1)]
-        return staged({f"dense{i}": dense(size, width) for i, size in enumerate(sizes, 1)}, width, classes)
+        stages = {f"dense{i}": dense(size, width, activation) for i, size in enumerate(sizes, 1)}
+        return staged(stages, width, classes)
 
     return build
 
 
 @register.model("cnn-small")
-def cnn_small(*, width: PositiveInt = 16, features: PositiveInt = 100) -> Builder:
+def cnn_small(
+    *, width: PositiveInt = 16, features: PositiveInt = 100, activation: Activation = "relu"
+) -> Builder:
     """Two 4 x 4 convolutions of stride 2 and a dense layer: conv1, conv2, dense."""
 
     def build(shape: Shape, classes: int) -> nn.Module:
         channels, rows, columns = image_shape(shape, least=4)
         stages: dict[str, nn.Module] = {
-            "conv1": nn.Sequential(Stem(channels, width), nn.ReLU()),
-            "conv2": nn.Sequential(nn.Conv2d(width, 2 * width, 4, stride=2, padding=1), nn.ReLU()),
-            "dense": dense(2 * width * (rows // 4) * (columns // 4), features),
+            "conv1": nn.Sequential(Stem(channels, width), ACTIVATIONS[activation]()),
+            "conv2": nn.Sequential(
+                nn.Conv2d(width, 2 * width, 4, stride=2, padding=1), ACTIVATIONS[activation]()
+            ),
+            "dense": dense(2 * width * (rows // 4) * (columns // 4), features, activation),
         }
         return staged(stages, features, classes)
 

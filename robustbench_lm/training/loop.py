@@ -82,7 +82,14 @@ class Trainer:
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        return make_optimizer(self.parameters, self.settings)
+        return make_optimizer(self.parameters, self.settings, self.nets())
+
+    def nets(self) -> list[nn.Module]:
+        """The model, and the copies of it that the loss trains."""
+        held = self.loss.modules() if isinstance(self.loss, nn.Module) else ()
+        copies = [part for part in held if isinstance(part, Classifier)]
+        trained = [net for net in copies if not set(self.parameters).isdisjoint(net.parameters())]
+        return list(dict.fromkeys([self.model, *trained]))
 
     def values(self, rows: Tensor, progress: float) -> Tensor:
         """The loss of each of those rows."""
@@ -167,14 +174,11 @@ class Trainer:
     @contextmanager
     def training_mode(self) -> Iterator[None]:
         """Put the model in train mode. It gets the settings' precision and dropout, as do the loss's copies of it."""
-        held = self.loss.modules() if isinstance(self.loss, nn.Module) else ()
-        copies = [part for part in held if isinstance(part, Classifier)]
         with ExitStack() as stack:
             stack.enter_context(mode(self.model, training=True))
-            for net in dict.fromkeys([self.model, *copies]):
-                if net is self.model or not set(self.parameters).isdisjoint(net.parameters()):
-                    stack.enter_context(arithmetic(net, self.settings.precision, self.device))
-                    stack.enter_context(feature_dropout(net, self.settings.dropout))
+            for net in self.nets():
+                stack.enter_context(arithmetic(net, self.settings.precision, self.device))
+                stack.enter_context(feature_dropout(net, self.settings.dropout))
             if self.tap:
                 stack.enter_context(self.tap.attached())
             yield

@@ -12,10 +12,17 @@ from torch import Tensor, nn, optim
 from robustbench_lm.config.schema import Augmentation, TrainSettings
 from robustbench_lm.errors import InputError
 from robustbench_lm.models import head_of
+from robustbench_lm.training.muon import Muon, hidden_matrices
 
 
-def make_optimizer(parameters: Sequence[Tensor], settings: TrainSettings) -> optim.Optimizer:
+def make_optimizer(
+    parameters: Sequence[Tensor], settings: TrainSettings, nets: Sequence[nn.Module] = ()
+) -> optim.Optimizer:
+    """The optimiser of those weights. Muon takes the weights of the hidden layers of `nets`, and AdamW the rest."""
     lr, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
+    if settings.optimizer == "muon":
+        matrices = [weight for net in nets for weight in hidden_matrices(net)]
+        return Muon(parameters, matrices, lr=lr, momentum=momentum, weight_decay=decay)
     if settings.optimizer == "sgd":
         return optim.SGD(parameters, lr, momentum=momentum, weight_decay=decay, fused=True)
     if settings.optimizer == "rmsprop":
@@ -33,6 +40,8 @@ def lr_factor(schedule: str, progress: float) -> float:
             return lr_factor("cosine", (progress - 0.3) / 0.7)
         case "cosine":
             return (1 + math.cos(math.pi * progress)) / 2
+        case "linear":
+            return 1 - progress
         case "step":
             return 0.1 ** ((progress >= 0.5) + (progress >= 0.75))
     return 1.0

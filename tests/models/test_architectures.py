@@ -6,7 +6,7 @@ from robustbench_lm.config.schema import Augmentation
 from robustbench_lm.losses import l_softmax, large_margin
 from robustbench_lm.models import build_classifier, layer_names
 from robustbench_lm.models.parts import Stem
-from robustbench_lm.registry import component
+from robustbench_lm.registry import component, components
 from robustbench_lm.training.recipe import augment
 
 
@@ -20,6 +20,7 @@ def build(name, shape=(3, 16, 16), **settings):
         ("linear", {}, ""),
         ("mlp", {}, "dense1 dense2"),
         ("cnn-small", {}, "conv1 conv2 dense"),
+        ("cnn-fast", {}, "block1 block2 block3"),
         ("large-margin-mnist", {}, "conv1 conv2 dense"),
         ("large-margin-mnist", {"batch_norm": True}, "conv1 conv2 dense"),
         ("l-softmax-mnist", {}, "stem stage1 stage2 stage3 dense"),
@@ -34,7 +35,27 @@ def test_every_model_takes_both_margin_losses(name, settings, layers):
     for loss in (l_softmax(), large_margin(denominator="exact")):
         model.zero_grad()
         loss(model, torch.rand(2, 3, 16, 16), torch.tensor([1, 2])).mean().backward()
-        assert all(parameter.grad.isfinite().all() for parameter in list(model.parameters())[:-1])
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        assert all(parameter.grad.isfinite().all() for parameter in trained[:-1])
+
+
+@pytest.mark.parametrize("name", [name for name, found in components("model").items() if found.built_in])
+def test_every_model_with_an_activation_can_be_smooth(name):
+    if "activation" in component("model", name).schema.model_fields:
+        with torch.device("meta"):
+            kinds = [{type(m) for m in build(name, activation=kind).modules()} for kind in ("relu", "gelu")]
+        assert kinds[0] - kinds[1] == {torch.nn.ReLU} and kinds[1] - kinds[0] == {torch.nn.GELU}
+    else:
+        assert name in ("linear", "timm")
+
+
+def test_whitening_gives_patches_of_unit_covariance():
+    torch.manual_seed(0)
+    model, x = build("cnn-fast"), F.avg_pool2d(torch.rand(200, 3, 18, 18), 3, stride=1)
+    model.fit_normalisation(x)
+    patches, negatives = model.net.whitening[0](model.standardised(x)).movedim(1, 3).flatten(0, 2).chunk(2, 1)
+    assert (patches.T @ patches / len(patches)).allclose(torch.eye(12), atol=0.01)
+    assert negatives.allclose(-patches, atol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "published"), [("resnet18", 11_173_962), ("wide-resnet", 36_479_194)])

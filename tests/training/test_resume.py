@@ -56,7 +56,7 @@ def same(first, second):
     return weights and first.history == second.history
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd", "rmsprop"])
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd", "rmsprop", "muon"])
 def test_resuming_changes_nothing(optimizer, tmp_path):
     augment = {"shift": 1, "flip": True}
     settings = TrainSettings(
