@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from robustbench_lm.models.parts import can_fold, folded_conv2d
+from robustbench_lm.models.parts import is_thin, unfolded_conv2d
 
 _RELU = {F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
 _ROUNDING = {getattr(home, name) for home in (torch, Tensor) for name in ("round", "floor", "ceil", "trunc")}
@@ -91,9 +91,9 @@ class Surrogate(TorchFunctionMode):
         elif (
             func is F.conv2d
             and self.smoothing is not None
-            and (folded := _folded(*args, **kwargs)) is not None
+            and (unfolded := _unfolded(*args, **kwargs)) is not None
         ):
-            return folded
+            return unfolded
         elif z.requires_grad and func in _ROUNDING:
             return func(*args, **kwargs).detach() + (z - z.detach())
         elif z.requires_grad and func in _RELU and self.smoothing:
@@ -124,7 +124,7 @@ class Surrogate(TorchFunctionMode):
         return z + (slope.nan_to_num(1, 1, 1) * (x - x.detach())).reshape(z.shape)
 
 
-def _folded(
+def _unfolded(
     x: Tensor,
     weight: Tensor,
     bias: Any = None,
@@ -140,4 +140,4 @@ def _folded(
     if groups != 1 or dilations != {1} or len(strides) > 1 or len(paddings) > 1 or isinstance(padding, str):
         return None
     stride, padding = strides.pop(), paddings.pop()
-    return folded_conv2d(x, weight, bias, stride, padding) if can_fold(x, weight, stride, padding) else None
+    return unfolded_conv2d(x, weight, bias, stride, padding) if is_thin(x, weight, stride) else None

@@ -31,33 +31,58 @@ def staged(stages: Mapping[str, nn.Module], features: int, classes: int) -> nn.S
     )
 
 
-def can_fold(x: Tensor, weight: Tensor, stride: int, padding: int) -> bool:
-    """Whether folding is possible, and worth it, for an ungrouped and undilated convolution."""
-    sizes = (*weight.shape[2:], *(side + 2 * padding for side in x.shape[2:]))
-    wanted = x.is_cpu and x.requires_grad and x.ndim == 4 and x.shape[1] <= 3 and stride > 1
-    return wanted and all(size % stride == 0 for size in sizes)
+def is_thin(x: Tensor, weight: Tensor, stride: int) -> bool:
+    """Whether `unfolded_conv2d` is the faster way to an ungrouped and undilated convolution and its gradient."""
+    wanted = x.is_cpu and x.requires_grad and x.ndim == 4
+    return wanted and x.shape[1] <= (3 if stride > 1 else 1) and weight.shape[1:].numel() <= 48
 
 
-def folded_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> Tensor:
-    """Compute a strided convolution as one of stride 1, with each stride x stride block folded into channels.
+def unfolded_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> Tensor:
+    """Compute a convolution as a matrix product with the gathered patches (im2col), in the layout of `weight`.
 
     CPU kernels work on eight or more channels at once, so the gradient at a one-channel image would otherwise
     cost as much as the whole rest of a small net.
     """
-    padded = F.pad(x, [padding] * 4)
-    return F.conv2d(F.pixel_unshuffle(padded, stride), F.pixel_unshuffle(weight, stride), bias)
+    x, filters, count = F.pad(x, [padding] * 4), weight.flatten(1), len(x)
+    places = torch.arange(x.shape[1:].numel()).view(x.shape[1:])
+    places = places.unfold(1, weight.shape[2], stride).unfold(2, weight.shape[3], stride)
+    sides = places.shape[1:3]
+
+    def patches(*order: int) -> Tensor:
+        return x.flatten(1).gather(1, places.permute(order).flatten().expand(count, -1))
+
+    if weight.stride(1) == 1:  # channels last
+        output = F.linear(patches(1, 2, 0, 3, 4).view(count, *sides, filters.shape[1]), filters, bias)
+        return output.movedim(3, 1)
+    columns = patches(0, 3, 4, 1, 2).view(count, filters.shape[1], sides.numel())
+    filters = filters.expand(count, -1, -1)
+    output = filters.bmm(columns) if bias is None else bias[:, None].baddbmm(filters, columns)
+    return output.unflatten(2, sides)
 
 
 class Stem(nn.Conv2d):
-    """A 4 x 4 convolution of stride 2 that folds its input when a gradient there is wanted."""
+    """A 4 x 4 convolution of stride 2 that unfolds its input when a gradient there is wanted."""
 
     def __init__(self, channels: int, filters: int) -> None:
         super().__init__(channels, filters, 4, stride=2, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        if can_fold(x, self.weight, 2, 1):
-            return folded_conv2d(x, self.weight, self.bias, 2, 1)
+        if is_thin(x, self.weight, 2):
+            return unfolded_conv2d(x, self.weight, self.bias, 2, 1)
         return super().forward(x)
+
+
+class Flatten(nn.Flatten):
+    """Hands the gradient back in its input's layout. A CPU is several times slower on a mix of two layouts."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and x.requires_grad and not x.is_contiguous():
+            x.register_hook(_channels_last)
+        return super().forward(x)
+
+
+def _channels_last(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous(memory_format=torch.channels_last)
 
 
 class Whitening(nn.Module):

@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 from robustbench_lm.models.classifier import Builder, Shape, image_shape
-from robustbench_lm.models.parts import ACTIVATIONS, Activation, Stem, dense, staged
+from robustbench_lm.models.parts import ACTIVATIONS, Activation, Flatten, Stem, dense, staged
 from robustbench_lm.registry import register
 
 
@@ -40,12 +40,13 @@ def cnn_small(
 
     def build(shape: Shape, classes: int) -> nn.Module:
         channels, rows, columns = image_shape(shape, least=4)
+        flat = 2 * width * (rows // 4) * (columns // 4)
         stages: dict[str, nn.Module] = {
             "conv1": nn.Sequential(Stem(channels, width), ACTIVATIONS[activation]()),
             "conv2": nn.Sequential(
                 nn.Conv2d(width, 2 * width, 4, stride=2, padding=1), ACTIVATIONS[activation]()
             ),
-            "dense": dense(2 * width * (rows // 4) * (columns // 4), features, activation),
+            "dense": nn.Sequential(Flatten(), nn.Linear(flat, features), ACTIVATIONS[activation]()),
         }
         return staged(stages, features, classes)
 

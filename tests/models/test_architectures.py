@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from robustbench_lm.config.schema import Augmentation
 from robustbench_lm.losses import l_softmax, large_margin
 from robustbench_lm.models import build_classifier, layer_names
-from robustbench_lm.models.parts import Stem
+from robustbench_lm.models.parts import unfolded_conv2d
 from robustbench_lm.registry import component, components
 from robustbench_lm.training.recipe import augment
 
@@ -65,12 +65,17 @@ def test_residual_nets_have_their_published_size(name, published):
     assert sum(parameter.numel() for parameter in model.parameters()) == published
 
 
-@pytest.mark.parametrize("side", [8, 9])
-def test_the_folded_stem_is_the_same_convolution(side):
-    stem, x = Stem(3, 4).double(), torch.rand(2, 3, side, side, dtype=torch.float64, requires_grad=True)
-    ours, plain = stem(x), F.conv2d(x, stem.weight, stem.bias, stride=2, padding=1)
-    assert torch.allclose(ours, plain)
-    gradients = [torch.autograd.grad(out.square().sum(), [x, stem.weight]) for out in (ours, plain)]
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "padding", "bias"),
+    [(3, 4, 2, 1, True), (1, 4, 2, 1, False), (1, (3, 2), 1, 0, True), (2, 3, 3, 2, False)],
+)
+def test_the_unfolded_convolution_is_torchs(layout, channels, kernel, stride, padding, bias):
+    conv = torch.nn.Conv2d(channels, 4, kernel, stride, padding, bias=bias).double().to(memory_format=layout)
+    x = torch.rand(2, channels, 8, 9, dtype=torch.float64, requires_grad=True)
+    ours, plain = unfolded_conv2d(x, conv.weight, conv.bias, stride, padding), conv(x)
+    assert torch.allclose(ours, plain) and ours.is_contiguous(memory_format=layout)
+    gradients = [torch.autograd.grad(out.square().sum(), [x, conv.weight]) for out in (ours, plain)]
     assert all(torch.allclose(a, b) for a, b in zip(*gradients, strict=True))
 
 
