@@ -23,8 +23,9 @@ Kind = Literal["loss", "attack", "model", "dataset", "regime", "metric"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 ENTRY_POINTS = "robustbench_lm.plugins"
-#: The losses and models of release 0.1.0. Any later one yields its name to a plug-in, which may have had it first.
+#: The names of release 0.1.0. A later built-in yields its name to a plug-in, which may have had it first.
 _FIRST_NAMES = {
+    "attack": "fgsm pgd cw ddn deepfool race boundary-walk patch-search",
     "loss": "cross-entropy hinge l2-svm l-softmax large-margin cross-lipschitz adversarial trades mma",
     "model": "linear mlp cnn-small large-margin-mnist l-softmax-mnist l-softmax-cifar resnet18 wide-resnet",
 }

@@ -10,8 +10,9 @@ the training:
 Some also have the hooks `prepare(model)` and `after_step(model)`, and `co_teaching` has weights of its own.
 """
 
-from robustbench_lm.losses.adversarial import adversarial, mma, trades
+from robustbench_lm.losses.adversarial import adversarial, mma, n_fgsm, trades
 from robustbench_lm.losses.basic import Loss, cross_entropy, hinge, l2_svm
+from robustbench_lm.losses.box_margin import box_margin
 from robustbench_lm.losses.co_teaching import co_teaching
 from robustbench_lm.losses.cosine import arcface, cosface
 from robustbench_lm.losses.cross_lipschitz import cross_lipschitz
@@ -26,6 +27,7 @@ __all__ = [
     "adversarial",
     "arcface",
     "boundary_distances",
+    "box_margin",
     "co_teaching",
     "cosface",
     "cross_entropy",
@@ -40,6 +42,7 @@ __all__ = [
     "large_margin",
     "mixup",
     "mma",
+    "n_fgsm",
     "nce_rce",
     "psi",
     "sce",

@@ -20,9 +20,10 @@ from robustbench_lm.losses.basic import Loss, Share, ramp
 from robustbench_lm.losses.calls import InputCheck, local, logits_at
 from robustbench_lm.models import at_least_float32, mode
 from robustbench_lm.registry import register
-from robustbench_lm.threat import Bounds, NormName, Threat, check_bounds
+from robustbench_lm.threat import Bounds, Norm, NormName, Threat, check_bounds
 
 InputBounds = Annotated[tuple[float, float], ADDED]
+Budgets = dict[NormName, NonNegativeFloat]
 
 
 class InputRange:
@@ -43,6 +44,12 @@ class InputRange:
                 "Give their range as bounds=(low, high), with eps in the same units, or normalise inside the model."
             )
         return wide
+
+    def threats(self, norm: NormName, eps: float, others: Budgets | None, share: float) -> list[Threat]:
+        """A threat in this box for `norm`, and one for each of the `others`, at that share of their budgets."""
+        return [
+            Threat(name, size * share, self.bounds) for name, size in [(norm, eps), *(others or {}).items()]
+        ]
 
 
 @torch.enable_grad()
@@ -77,6 +84,41 @@ def adversarial(
             worst = _ascend(
                 lambda p: F.cross_entropy(logits(p), y, reduction="sum"), wide, start, threat, steps
             )
+        return F.cross_entropy(logits_at(model, worst, x.dtype), y, reduction="none")
+
+    return loss
+
+
+@register.loss("n-fgsm")
+def n_fgsm(
+    *,
+    norm: NormName = "linf",
+    eps: NonNegativeFloat = 0.1,
+    noise: NonNegativeFloat = 2.0,
+    other_norms: Budgets | None = None,
+    warmup: Share = 0.2,
+    bounds: tuple[float, float] = (0.0, 1.0),
+) -> Loss:
+    """Cross-entropy after noise of up to `noise` times eps and one step of eps (de Jorge et al. 2022).
+
+    The point stays inside `bounds`, but is not brought back into the ball. With `other_norms`, such as
+    `{"l2": 1.5}`, the norms share each batch equally.
+    """
+    box = InputRange(bounds)
+
+    @torch.enable_grad()
+    def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
+        threats, wide = box.threats(norm, eps, other_norms, ramp(progress, warmup)), box.checked(x)
+
+        def moves(unit_step: Callable[[Norm, Tensor], Tensor], values: Tensor) -> Tensor:
+            parts = zip(threats, values.tensor_split(len(threats)), strict=True)
+            return torch.cat([threat.eps * unit_step(threat.norm, part) for threat, part in parts])
+
+        start = (wide + noise * moves(lambda norm, part: norm.random_step(part), wide)).clamp_(*box.bounds)
+        with mode(model, training=False):
+            logits = logits_at(local(model), start.requires_grad_(), x.dtype)
+            (gradient,) = torch.autograd.grad(F.cross_entropy(logits, y, reduction="sum"), start)
+        worst = (start.detach() + moves(lambda norm, part: norm.steepest(part), gradient)).clamp_(*box.bounds)
         return F.cross_entropy(logits_at(model, worst, x.dtype), y, reduction="none")
 
     return loss

@@ -10,10 +10,11 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from robustbench_lm.attacks.geometry import top_wrong_classes
-from robustbench_lm.config.settings import Several
+from robustbench_lm.config.settings import ADDED, Several
 from robustbench_lm.errors import InputError
 from robustbench_lm.losses.basic import Loss
 from robustbench_lm.losses.calls import twice_differentiable
+from robustbench_lm.losses.gradients import BatchNormRule, per_example_gradients
 from robustbench_lm.models import at_least_float32, forward_with_layers, layer_names
 from robustbench_lm.models.layers import is_matrix
 from robustbench_lm.registry import register
@@ -29,6 +30,7 @@ def boundary_distances(
     top_k: int = 1,
     exact: bool = False,
     epsilon: float = 1e-6,
+    batch_norm: BatchNormRule = "per-example",
 ) -> Tensor:
     """First-order distances [layers, top_k, N] to the boundaries with the `top_k` best wrong classes.
 
@@ -38,11 +40,18 @@ def boundary_distances(
     target_classes = top_wrong_classes(scores.detach(), y, top_k)
     margins = scores.gather(1, y[:, None]) - scores.gather(1, target_classes)
     dual, distances = get_norm(norm).dual, []
-    for margin in margins.unbind(1):
-        gradients = torch.autograd.grad(margin.sum(), list(layers), retain_graph=True, create_graph=exact)
-        slopes = torch.stack([dual.length(at_least_float32(gradient)) for gradient in gradients])
-        distances.append(margin / (epsilon + slopes))
+    with per_example_gradients(scores, differentiable=exact, batch_norm=batch_norm):
+        for margin in margins.unbind(1):
+            gradients = torch.autograd.grad(margin.sum(), list(layers), retain_graph=True, create_graph=exact)
+            slopes = torch.stack([dual.length(_as_stored(gradient)) for gradient in gradients])
+            distances.append(margin / (epsilon + slopes))
     return torch.stack(distances, dim=1)
+
+
+def _as_stored(gradient: Tensor) -> Tensor:
+    """The same values in float32 at least, with the axes in the order of memory, so that flattening copies nothing."""
+    channels_last = gradient.ndim == 4 and gradient.stride(1) == 1
+    return at_least_float32(gradient.movedim(1, 3) if channels_last else gradient)
 
 
 def _expanded(model: nn.Module, wanted: Sequence[str]) -> list[str]:
@@ -71,13 +80,15 @@ def large_margin(
     scale_by_size: bool = False,
     ce_weight: NonNegativeFloat = 1.0,
     epsilon: NonNegativeFloat = 1e-6,
+    batch_norm: Annotated[BatchNormRule, ADDED] = "per-example",
 ) -> Loss:
     """How far the distance to the boundary falls short of `gamma`, averaged over `layers`.
 
     A distance below gamma * (1 - alpha) is clipped and gets no gradient, which is how mislabelled points are
     ignored; `alpha=None` clips nothing. `layers` takes `input`, `hidden`, `all` and layer names.
     `scale_by_size` multiplies each distance by its layer's size, as the authors do for linf. Cross-entropy is
-    added with `ce_weight`; 0 leaves the margin alone.
+    added with `ce_weight`; 0 leaves the margin alone. `batch_norm="mixed"` lets the denominators' gradients go
+    through batch norm's statistics, as the authors' do, and so reach the other examples.
     """
     wanted = [layers] if isinstance(layers, str) else layers
     floor, exact = None if alpha is None else gamma * (1 - alpha), denominator == "exact"
@@ -89,7 +100,14 @@ def large_margin(
             logits = at_least_float32(logits)
             values = logits.softmax(1) if scores == "probabilities" else logits
             distances = boundary_distances(
-                values, activations, y, norm=norm, top_k=top_k, exact=exact, epsilon=epsilon
+                values,
+                activations,
+                y,
+                norm=norm,
+                top_k=top_k,
+                exact=exact,
+                epsilon=epsilon,
+                batch_norm=batch_norm,
             )
         if scale_by_size:
             distances = torch.stack([d * h[0].numel() for d, h in zip(distances, activations, strict=True)])

@@ -158,7 +158,7 @@ class _L2(Norm):
             used = (rate * square[..., None]).minimum(limit)
             short, free = (budget - used.sum(-1)).clamp_min(0), rate.where(used < limit, 0).sum(-1)
             square = square + short / free.clamp_min(1e-100)
-            if ((short <= 1e-9 * budget) | (free == 0)).all():
+            if slope.is_cpu and ((short <= 1e-9 * budget) | (free == 0)).all():  # a GPU is not waited for
                 break
         return square.sqrt().clamp_min(1e-100)
 
@@ -193,7 +193,7 @@ class _L1(Norm):
     @staticmethod
     def _greedy(slope: Tensor, room: Tensor, limit: Tensor, *, by_fall: bool) -> Tensor:
         """Move the steepest coordinates to the box in turn, until the move's length, or its fall, is `limit`."""
-        slope, count = slope * room.sign(), 8
+        slope, count = slope * room.sign(), 8 if slope.is_cpu else slope.shape[-1]  # a GPU is not waited for
         while True:
             count = min(4 * count, slope.shape[-1])
             steepest, where = slope.topk(count)

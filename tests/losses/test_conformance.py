@@ -18,7 +18,7 @@ from robustbench_lm.threat import NORMS
 LOSSES = [(name, {}) for name, found in components("loss").items() if found.built_in]
 LOSSES += [("large-margin", {"denominator": "exact", "layers": "hidden", "scores": "logits"})]
 every_loss = pytest.mark.parametrize(("name", "settings"), LOSSES, ids=str)
-ATTACKING = ["adversarial", "trades", "mma"]
+ATTACKING = ["adversarial", "trades", "mma", "n-fgsm", "box-margin"]
 X = torch.rand(
     6, 6, 4, generator=torch.Generator().manual_seed(0)
 )  # as many steps as examples, to hide a wrong axis

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.optimize import linprog
 from torch import nn
 
 from robustbench_lm import losses
@@ -68,6 +69,70 @@ def test_adversarial_reaches_the_linear_worst_case(binary, norm, dual, tolerance
         losses.adversarial(norm=norm, eps=0.1, steps=30)(model, x, y), expected, atol=tolerance
     )
     assert torch.allclose(losses.adversarial(norm=norm)(model, x, y, progress=0), F.softplus(-gap), atol=1e-6)
+
+
+@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2), ("l1", torch.inf)])
+def test_box_margin_of_a_linear_model_far_from_the_box(binary, norm, dual):
+    model, x, y, gap, slope = binary
+    found = losses.box_margin(norm=norm, eps=0.1, k=1.5)(model, x, y)
+    assert found.allclose(F.softplus(0.15 * slope.norm(dual) - gap), atol=1e-5)
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.3), ("l1", 0.9)])
+def test_box_margin_at_the_box_is_the_worst_case_that_a_linear_program_finds(binary, norm, eps):
+    model, x, y, _, slope = binary
+    x = (12 * x - 5.5).clamp(0, 1)
+    signs = 1 - 2 * y
+    gaps = ((model(x)[:, 0] - model(x)[:, 1]) * signs).detach()
+    found = losses.box_margin(norm=norm, eps=eps, k=1)(model, x, y)
+    for point, sign, gap, value in zip(x, signs, gaps, found, strict=True):
+        room = torch.cat([1 - point, point]).clamp_max(eps)  # upwards and downwards
+        budget = {"A_ub": [[1] * 12], "b_ub": [eps]} if norm == "l1" else {}
+        best = linprog(
+            (torch.cat([slope, -slope]) * sign).tolist(), bounds=[(0, r) for r in room.tolist()], **budget
+        )
+        assert value.item() == pytest.approx(F.softplus(-gap - best.fun).item(), abs=1e-5)
+
+
+def test_box_margin_takes_the_worst_of_several_norms(binary):
+    model, x, y, gap, slope = binary
+    for l2 in (0.05, 0.35):
+        found = losses.box_margin(eps=0.1, k=1, other_norms={"l2": l2})(model, x, y)
+        assert found.allclose(F.softplus(max(0.1 * slope.norm(1), l2 * slope.norm()) - gap), atol=1e-5)
+
+
+def test_box_margin_differentiates_the_gradient_too():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 8), nn.GELU(), nn.Linear(8, 4)).double()
+    x, y = 0.2 + 0.6 * torch.rand(5, 3, dtype=torch.float64), torch.arange(5) % 4
+
+    def by_hand(example, label):
+        def margin(point):
+            return net(point)[label] - net(point)[torch.arange(4) != label].logsumexp(0)
+
+        return F.softplus(0.12 * torch.func.grad(margin)(example).abs().sum() - margin(example))
+
+    totals = losses.box_margin()(net, x, y).sum(), sum(map(by_hand, x, y))
+    found, expected = (torch.autograd.grad(total, net[0].weight)[0] for total in totals)
+    assert found.allclose(expected)
+
+
+def test_n_fgsm_without_noise_gives_each_norm_its_share_of_the_batch(binary):
+    model, x, y, gap, slope = binary
+    falls = torch.stack([0.1 * slope.norm(1), 0.3 * slope.norm()]).repeat_interleave(20)
+    found = losses.n_fgsm(eps=0.1, noise=0, other_norms={"l2": 0.3})(model, x, y)
+    assert found.allclose(F.softplus(falls - gap), atol=1e-5)
+    assert losses.n_fgsm(other_norms={"l2": 0.3, "l1": 1})(model, x[:1], y[:1]).shape == (1,)
+
+
+def test_n_fgsm_is_not_brought_back_into_the_ball(binary):
+    model, x, y, _, slope = binary
+    seen = []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    losses.n_fgsm(eps=0.1)(model, x, y)
+    start, end = seen
+    assert 0.19 < (start - x).abs().max() <= 0.2 + 1e-6 and (end - x).abs().max() > 0.28
+    assert (end - start).allclose(-0.1 * slope.sign() * (1 - 2 * y)[:, None], atol=1e-6)
 
 
 def test_trades_reaches_an_end_of_the_linear_range(binary):
