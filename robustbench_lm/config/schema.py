@@ -13,6 +13,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
 )
 from pydantic import field_validator as on_field
 from pydantic import model_validator as on_model
@@ -85,6 +87,12 @@ class TrainSettings(Settings):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     augment: Augmentation = Augmentation()
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    deterministic: bool = False
+
+    @model_serializer(mode="wrap")
+    def _as_released(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out `deterministic` while it is off, so that keys and recipes stay those of the first release."""
+        return {key: value for key, value in dump(self).items() if key != "deterministic" or value}
 
 
 class Method(Settings):

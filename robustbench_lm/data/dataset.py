@@ -28,6 +28,10 @@ _RESCALE = (
 )
 
 
+def as_floats(x: Tensor) -> Tensor:
+    return x / 255 if x.dtype == torch.uint8 else x
+
+
 @dataclass(frozen=True)
 class Split:
     """Inputs `x` [N, ...], floats or uint8 pixels, and int64 labels `y` [N].
@@ -52,8 +56,7 @@ class Split:
 
     def inputs(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """Those rows as floats. Pixels stay uint8 until here, which quarters their memory."""
-        x = self.x.read(rows) if isinstance(self.x, Stream) else self.x[rows]
-        return x / 255 if x.dtype == torch.uint8 else x
+        return as_floats(self.x.read(rows) if isinstance(self.x, Stream) else self.x[rows])
 
     def take(self, rows: Tensor) -> "Split":
         return Split(self.x[rows], self.y[rows])

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import median_low
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ class _Images:
     image_format: ImageFormat
     threads: int
     cache: dict[int, Tensor] = field(default_factory=dict)
+    thread_safe: ClassVar[bool] = True
 
     def path(self, row: int) -> Path:
         return self.root / os.fsdecode(self.files[row])

@@ -4,9 +4,11 @@ import ctypes
 import hashlib
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from PIL import Image
@@ -17,12 +19,16 @@ from robustbench_lm.errors import InputError, describe, located
 
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _TRIM_FROM_VALUES = 2**20
+_BATCHES_AHEAD = 2
 #: Checks one example, as a batch of one, and gives back its input and label.
 Check = Callable[[Any, Any], tuple[Tensor, Tensor]]
 
 
 class Source(Protocol):
     """Numbered inputs of one shape."""
+
+    #: Whether another thread may read them. A user's Dataset may hold a connection that belongs to one thread.
+    thread_safe: ClassVar[bool]
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -65,6 +71,16 @@ class Stream:
             _TRIM(0)
         return torch.stack(self.source.read(chosen.rows.tolist())).to(self.device)
 
+    def read_ahead(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Yield the inputs of each batch of rows, while a thread reads the next ones. Nothing waits for a GPU."""
+
+        def fetch(rows: Tensor) -> Tensor:
+            x = torch.stack(self.source.read(self.rows[rows].tolist()))
+            return x.pin_memory() if self.device.type == "cuda" and x.is_cpu else x
+
+        fetched = _ahead(fetch, batches) if self.source.thread_safe else map(fetch, batches)
+        return (x.to(self.device, non_blocking=self.device.type == "cuda") for x in fetched)
+
     def digest(self) -> str:
         total = hashlib.sha256()
         for row in self.rows.numpy():
@@ -72,10 +88,22 @@ class Stream:
         return total.hexdigest()
 
 
+def _ahead(fetch: Callable[[Tensor], Tensor], batches: Iterable[Tensor]) -> Iterator[Tensor]:
+    with ThreadPoolExecutor(1) as thread:
+        pending = deque[Future[Tensor]]()
+        for rows in batches:
+            pending.append(thread.submit(fetch, rows))
+            if len(pending) > _BATCHES_AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
 @dataclass(frozen=True)
 class _Items:
     dataset: Any
     check: Check
+    thread_safe: ClassVar[bool] = False
 
     def item(self, row: int) -> tuple[Tensor, Tensor]:
         with located(f"item {row} of the Dataset"):

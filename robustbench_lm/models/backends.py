@@ -55,6 +55,21 @@ def without_cudnn() -> Iterator[None]:
 
 
 @contextmanager
+def training_kernels(*, deterministic: bool) -> Iterator[None]:
+    """In the block, use kernels that give the same bits every time, or else those that cuDNN times as fastest."""
+    cudnn, warn_only = torch.backends.cudnn, torch.is_deterministic_algorithms_warn_only_enabled()
+    wanted_already = torch.are_deterministic_algorithms_enabled()
+    with ExitStack() as stack:
+        stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        # Every batch has one shape, so the search pays. But its winner differs from run to run.
+        cudnn.benchmark = not (deterministic or wanted_already)
+        if deterministic:
+            stack.callback(torch.use_deterministic_algorithms, wanted_already, warn_only=warn_only)
+            torch.use_deterministic_algorithms(True)
+        yield
+
+
+@contextmanager
 def direct_convolutions() -> Iterator[None]:
     """Compute convolutions as plain sums of products. cuDNN and NNPACK may choose Winograd's method or an FFT."""
     with without_cudnn(), torch.backends.nnpack.flags(enabled=False):

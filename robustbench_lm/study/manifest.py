@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from robustbench_lm import __version__
-from robustbench_lm.config import Choice
+from robustbench_lm.config import Choice, TrainSettings
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.registry import Kind, component
 from robustbench_lm.results.schema import AttackMetadata, Manifest, ProtocolMetadata
@@ -74,9 +74,10 @@ def _resolved(plan: Plan) -> dict[str, Any]:
     def choices(kind: Kind, given: tuple[Choice, ...]) -> list[dict[str, Any]]:
         return [{"name": c.name, **component(kind, c.name).resolve(c.settings).settings} for c in given]
 
-    shared, methods = config.train.model_dump(), {}
+    methods = {}
     for name, method in plan.methods.items():
-        own = {key: value for key, value in method.settings["train"].items() if value != shared[key]}
+        train = TrainSettings(**method.settings["train"])
+        own = {key: value for key, value in train if value != getattr(config.train, key)}
         grids = method.grids if len(method.grids) > 1 else method.grids[0]
         methods[name] = {
             key: v

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, repeat, tee
 from typing import Any
 
 import torch
@@ -14,8 +14,11 @@ from torch import Tensor, nn
 
 from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split
+from robustbench_lm.data.dataset import as_floats
+from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import TrainingError
 from robustbench_lm.models import Classifier, mode
+from robustbench_lm.models.backends import training_kernels
 from robustbench_lm.models.loss_hooks import LabelCounts, LossHooks, one_per_example
 from robustbench_lm.seeds import generator, seeded
 from robustbench_lm.store import Record
@@ -91,25 +94,27 @@ class Trainer:
         trained = [net for net in copies if not set(self.parameters).isdisjoint(net.parameters())]
         return list(dict.fromkeys([self.model, *trained]))
 
-    def values(self, rows: Tensor, progress: float) -> Tensor:
-        """The loss of each of those rows."""
-        x, y = augment(self.data.inputs(rows), self.settings.augment), self.data.y[rows]
+    def values(self, rows: Tensor, progress: float, x: Tensor | None = None) -> Tensor:
+        """The loss of each of those rows. `x` is their inputs, if they have been read already."""
+        x, y = augment(self.data.inputs(rows) if x is None else x, self.settings.augment), self.data.y[rows]
         if self.tap:
             self.tap.expect(x)
         keywords = self.hooks.forward.named(progress=progress, index=rows)
         return one_per_example(self.loss(self.model, x, y, **keywords), y)
 
-    def gradients(self, rows: Tensor, progress: float) -> Tensor:
+    def gradients(self, rows: Tensor, progress: float, x: Tensor | None = None) -> Tensor:
         """Put the gradient of the mean loss on those rows into the weights' `grad`, and return that loss."""
-        mean = self.values(rows, progress).mean()
+        mean = self.values(rows, progress, x).mean()
         for weight in self.parameters:
             weight.grad = None
         mean.backward(inputs=self.parameters)  # spares the margin losses a second gradient at the input
         return mean.detach()
 
-    def step(self, rows: Tensor, progress: float, done: float | None = None) -> Tensor:
+    def step(
+        self, rows: Tensor, progress: float, done: float | None = None, x: Tensor | None = None
+    ) -> Tensor:
         """One update on those rows, which takes the training from `progress` to `done`. Returns the mean loss."""
-        settings, loss = self.settings, self.gradients(rows, progress)
+        settings, loss = self.settings, self.gradients(rows, progress, x)
         if self.margins:
             self.margins.after_step(rows)
         if settings.grad_clip:
@@ -176,6 +181,7 @@ class Trainer:
         """Put the model in train mode. It gets the settings' precision and dropout, as do the loss's copies of it."""
         with ExitStack() as stack:
             stack.enter_context(mode(self.model, training=True))
+            stack.enter_context(training_kernels(deterministic=self.settings.deterministic))
             for net in self.nets():
                 stack.enter_context(arithmetic(net, self.settings.precision, self.device))
                 stack.enter_context(feature_dropout(net, self.settings.dropout))
@@ -188,14 +194,21 @@ class Trainer:
         for start in range(0, count, _STAGED):
             yield from torch.stack(list(islice(batches, min(_STAGED, count - start)))).to(self.device)
 
+    def loaded(self, batches: Iterator[Tensor], count: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """As `staged`, with each batch's inputs if they are not in memory."""
+        if not isinstance(self.data.x, Stream):
+            return zip(self.staged(batches, count), repeat(None))
+        to_stage, to_read = tee(islice(batches, count))
+        return zip(self.staged(to_stage, count), map(as_floats, self.data.x.read_ahead(to_read)), strict=True)
+
     def _train_until(
         self, train_state: TrainState, batches: Iterator[Tensor], end: int, steps: int, saver: Saver | None
     ) -> float:
         """Go on to step `end`. Returns the interval's mean loss."""
         started = time.perf_counter()
-        for rows in self.staged(batches, end - train_state.step):
+        for rows, x in self.loaded(batches, end - train_state.step):
             train_state.losses.append(
-                self.step(rows, train_state.step / steps, (train_state.step + 1) / steps)
+                self.step(rows, train_state.step / steps, (train_state.step + 1) / steps, x)
             )
             train_state.step += 1
             if saver and saver.due():

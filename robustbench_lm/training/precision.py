@@ -31,9 +31,6 @@ def arithmetic(model: nn.Module, precision: str, device: torch.device) -> Iterat
     """In the block, calls of `model` use that precision, and whatever is float32 is true float32."""
     with ExitStack() as stack:
         stack.enter_context(true_float32())
-        if device.type == "cuda":
-            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-            torch.backends.cudnn.benchmark = True  # every batch has one shape, so the search pays
         if is_mixed(precision, device):
             stack.enter_context(_autocasting(model, device, enabled=True))
             # A margin is a small difference of logits, and bfloat16 has under three digits.

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from robustbench_lm import evaluate, measure_margins, registry, run
 from robustbench_lm.config import TrainSettings
+from robustbench_lm.data import Split
 from robustbench_lm.evaluation.measures import accuracy
 from robustbench_lm.models import build_classifier
 from robustbench_lm.models.checkpoint import load_checkpoint
@@ -49,7 +51,7 @@ def no_waiting():
     ("loss", "optimizer"),
     [
         *((loss, "adam") for loss in LOSSES),
-        *(("cross-entropy", name) for name in ("adamw", "sgd", "rmsprop")),
+        *(("cross-entropy", name) for name in ("adamw", "sgd", "rmsprop", "muon")),
     ],
 )
 def test_a_step_never_waits_for_the_gpu(digits, loss, optimizer):
@@ -134,6 +136,17 @@ def test_a_resumed_training_continues_the_gpus_random_stream(digits):
     later, resumed = train(saved=states[30])
     assert later.equal(draws[31:])
     torch.testing.assert_close(resumed, weights, atol=1e-3, rtol=0)  # GPU kernels add in no fixed order
+
+
+@pytest.mark.parametrize("loss", ["cross-entropy", "large-margin", "box-margin", "n-fgsm"])
+def test_a_deterministic_training_repeats_to_the_bit(digits, loss):
+    enlarged = Split(nn.functional.interpolate(digits.train.inputs(), scale_factor=2), digits.train.y)
+    settings = {"optimizer": "muon", "deterministic": True, "augment": {"shift": 1, "flip": True}}
+    first, second = (
+        fitted(make_trainer(replace(digits, train=enlarged), loss, "cnn-fast", **settings), 40).state_dict()
+        for _ in range(2)
+    )
+    assert all(second[name].equal(weight) for name, weight in first.items())
 
 
 def test_a_study_runs_on_workers_that_share_the_gpus(digits, tmp_path):

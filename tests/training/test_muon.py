@@ -47,7 +47,7 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape):
     left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.Generator().manual_seed(0)), False)
     found = left.T @ orthogonalised(left * torch.tensor([10.0, 5, 2, 1]) @ right) @ right.T
     assert found.allclose(found.diag().diag(), atol=1e-4)
-    assert 0.65 < found.diag().min() and found.diag().max() < 1.25
+    assert found.diag().min() > 0.65 and found.diag().max() < 1.25
     assert not orthogonalised(torch.zeros(shape)).any()
 
 

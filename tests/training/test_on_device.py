@@ -4,6 +4,8 @@ A meta tensor has no values, so whatever would wait for a GPU (`item`, `nonzero`
 the host) raises on it. `Strict` adds what meta tensors let pass: a tensor that is left on the host.
 """
 
+import copy
+import threading
 from unittest.mock import patch
 
 import pytest
@@ -15,9 +17,12 @@ from torch.utils._pytree import tree_leaves
 from robustbench_lm import InputError, registry
 from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split
+from robustbench_lm.data.stream import Stream
 from robustbench_lm.losses import cross_entropy
 from robustbench_lm.models import build_classifier, head_of
 from robustbench_lm.models.loss_hooks import LabelCounts
+from robustbench_lm.seeds import seeded
+from robustbench_lm.store import content_key
 from robustbench_lm.training import Trainer
 from robustbench_lm.training.precision import arithmetic, is_mixed
 from robustbench_lm.training.probe import Usage
@@ -70,7 +75,12 @@ def one_step_on_meta(loss):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [*((name, {}) for name in LOSSES), ("large-margin", {"denominator": "exact"}), ("mma", {"norm": "l2"})],
+    [
+        *((name, {}) for name in LOSSES),
+        ("large-margin", {"denominator": "exact"}),
+        ("mma", {"norm": "l2"}),
+        *((name, {"other_norms": {"l2": 1, "l1": 5}}) for name in ("box-margin", "n-fgsm")),
+    ],
 )
 def test_a_step_stays_on_the_device_and_never_waits_for_it(name, settings):
     assert one_step_on_meta(build(name, **settings)).is_meta
@@ -139,3 +149,48 @@ def test_precision_follows_the_gpu(monkeypatch):
     assert not is_mixed("auto", GPU)
     with pytest.raises(InputError, match="no bfloat16"):
         is_mixed("bfloat16", GPU)
+
+
+def test_a_deterministic_training_asks_torch_for_it_and_puts_the_switches_back():
+    def switches():
+        return torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+
+    for deterministic in (False, True):
+        with trainer_on("cpu", cross_entropy(), deterministic=deterministic).training_mode():
+            assert switches() == (deterministic, not deterministic)
+        assert switches() == (False, False)
+
+
+def test_only_a_deterministic_training_has_a_new_key():
+    plain, off, on = TrainSettings(), TrainSettings(deterministic=False), TrainSettings(deterministic=True)
+    assert content_key(plain) == content_key(off) != content_key(on)
+    assert "deterministic" not in off.model_dump()
+
+
+class Files:
+    """Images that note which thread reads them."""
+
+    def __init__(self, pixels, thread_safe):
+        self.pixels, self.shape, self.thread_safe = pixels, tuple(pixels.shape[1:]), thread_safe
+        self.readers, self.reads = set(), threading.Semaphore(0)
+
+    def read(self, rows):
+        self.readers.add(threading.current_thread())
+        self.reads.release()
+        return list(self.pixels[rows])
+
+
+@pytest.mark.parametrize("thread_safe", [True, False])
+def test_files_are_read_ahead_and_train_the_same_model(thread_safe):
+    with seeded(0, "test"):
+        plain = trainer_on("cpu", cross_entropy(), augment={"shift": 1})
+    files = Files(plain.data.x, thread_safe)
+    data = Split(Stream(files, torch.arange(32)), plain.data.y)
+    streamed = Trainer(copy.deepcopy(plain.model), cross_entropy(), data, plain.settings, seed=0)
+    loaded = streamed.loaded(streamed.batches(), 5)
+    next(loaded)
+    assert all(files.reads.acquire(timeout=10) for _ in range(3 if thread_safe else 1))
+    assert len(list(loaded)) == 4
+    expected, found = (trainer.run(50, accuracy=lambda _: 0.0).last for trainer in (plain, streamed))
+    assert all(found[name].equal(weight) for name, weight in expected.items())
+    assert (threading.current_thread() in files.readers) != thread_safe
