@@ -36,7 +36,7 @@ def hidden_matrices(net: nn.Module) -> list[Tensor]:
     """The weight matrices and filters of a net, less its embeddings and the last, which gives the logits."""
     layers = (layer for layer in net.modules() if not isinstance(layer, nn.Embedding))
     weights = (weight for layer in layers for weight in layer.parameters(recurse=False))
-    return list(filter(is_matrix, weights))[:-1]
+    return [weight for weight in weights if is_matrix(weight)][:-1]
 
 
 class Muon(optim.Optimizer):
