@@ -93,7 +93,7 @@ def attacks(size: Size, device: torch.device) -> None:
         f"\nAttacking cnn-small on {len(test)} examples of {size.dataset}, in one batch, linf {size.eps:g}\n"
     )
     print(
-        "| trained with | suite | robust accuracy | seconds | examples per model call | witnesses valid on a CPU |"
+        "| trained with | suite | robust accuracy | seconds | examples per model call | examples valid on a CPU |"
     )
     print("|---|---|--:|--:|--:|--:|")
     for loss in ("cross-entropy", "adversarial"):

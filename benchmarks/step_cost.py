@@ -25,6 +25,8 @@ LOSSES = {
     "large-margin: exact, input only": {"denominator": "exact", "layers": "input"},
     "cross-lipschitz": {},
     "cross-lipschitz: 2 projections": {"projections": 2},
+    "box-margin": {},
+    "n-fgsm": {},
     "adversarial": {},
     "trades": {},
     "mma": {},

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from robustbench_lm import InputError, register
+from robustbench_lm.registry import _components, component
 from robustbench_lm.study.dry_run import dry_run
 
 ROOT = Path(__file__).parents[1]
@@ -72,6 +73,17 @@ def test_an_entry_point_is_loaded(tmp_path, write_named_blocks):
 def test_a_built_in_name_cannot_be_taken():
     with pytest.raises(InputError, match="belongs to a built-in"):
         register.loss("hinge")(lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("loss", "box-margin"), ("model", "cnn-fast"), ("attack", "annealed-race")]
+)
+def test_a_plug_in_keeps_a_name_that_a_later_built_in_took(kind, name, caplog, monkeypatch):
+    assert component(kind, name).built_in
+    monkeypatch.setitem(_components, kind, dict(_components[kind]))
+    getattr(register, kind)(name)(lambda: None)
+    assert not component(kind, name).built_in
+    assert f"your {kind} {name!r} is used" in caplog.text
 
 
 def test_a_loss_that_averages_is_refused_before_training(study, tiny):

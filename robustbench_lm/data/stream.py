@@ -24,6 +24,15 @@ _BATCHES_AHEAD = 2
 Check = Callable[[Any, Any], tuple[Tensor, Tensor]]
 
 
+def release_freed_memory(shape: Sequence[int]) -> None:
+    """Hand freed memory back to the system before work on inputs of that shape, if they are large.
+
+    Small results split up glibc's free space, so that large tensors no longer fit in it and the process grows.
+    """
+    if _TRIM and math.prod(shape) >= _TRIM_FROM_VALUES:
+        _TRIM(0)
+
+
 class Source(Protocol):
     """Numbered inputs of one shape."""
 
@@ -65,10 +74,8 @@ class Stream:
         chosen = self[rows]
         if not len(chosen):
             return torch.empty(chosen.shape, device=self.device)
-        # A pass in order keeps a small result from each block. Those split up glibc's free space, so that
-        # the next block no longer fits in it, and the process would grow by a block each time.
-        if _TRIM and isinstance(rows, slice) and math.prod(chosen.shape) >= _TRIM_FROM_VALUES:
-            _TRIM(0)
+        if isinstance(rows, slice):
+            release_freed_memory(chosen.shape)
         return torch.stack(self.source.read(chosen.rows.tolist())).to(self.device)
 
     def read_ahead(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:

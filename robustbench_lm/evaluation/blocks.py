@@ -15,6 +15,7 @@ from robustbench_lm.attacks import Target
 from robustbench_lm.attacks.target import Passes
 from robustbench_lm.attacks.views import find_views
 from robustbench_lm.data import Split
+from robustbench_lm.data.stream import release_freed_memory
 from robustbench_lm.errors import EvaluationError, InputError, is_out_of_memory, located
 from robustbench_lm.evaluation.audit import AuditWarning, Evidence
 from robustbench_lm.evaluation.cascade import Cascade
@@ -207,6 +208,7 @@ class Attacker:
         start, tally, calls, saved = self.tally.done, self.tally, count(), []
 
         def remembered(attack: Callable[[], Tensor]) -> Tensor:
+            release_freed_memory((size, *self.data.input_shape))
             if not self.unfinished:
                 return attack()
             name, began = (start, size, self.batch_size, next(calls)), time.monotonic()

@@ -31,10 +31,10 @@ def per_example_gradients(
     """
     with ExitStack() as hooks:
         for node in _nodes(scores):
-            hook = None
-            if batch_norm != "mixed" and type(node).__name__ in _BATCH_NORMS:
+            hook, kind = None, type(node).__name__
+            if kind in _BATCH_NORMS and batch_norm != "mixed":
                 hook = _with_constant_statistics(node, differentiable)
-            elif differentiable and scores.is_cpu and type(node).__name__ == "ConvolutionBackward0":
+            elif kind == "ConvolutionBackward0" and differentiable and scores.is_cpu:
                 hook = _with_fast_second_derivative(node)
             if hook:
                 hooks.enter_context(node.register_hook(hook))

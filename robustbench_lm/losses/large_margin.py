@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Annotated, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -92,11 +93,13 @@ def large_margin(
     """
     wanted = [layers] if isinstance(layers, str) else layers
     floor, exact = None if alpha is None else gamma * (1 - alpha), denominator == "exact"
+    names = WeakKeyDictionary[nn.Module, list[str]]()
 
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
-        names = _expanded(model, wanted)
+        if model not in names:  # finding them takes a twentieth of a small net's step
+            names[model] = _expanded(model, wanted)
         with torch.enable_grad(), twice_differentiable(model) if exact else nullcontext():
-            logits, activations = forward_with_layers(model, x, names, examples_first=True)
+            logits, activations = forward_with_layers(model, x, names[model], examples_first=True)
             logits = at_least_float32(logits)
             values = logits.softmax(1) if scores == "probabilities" else logits
             distances = boundary_distances(

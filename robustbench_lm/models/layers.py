@@ -1,7 +1,7 @@
 """Reach inside any module: its named layers, its head, and its train or eval mode."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -47,12 +47,17 @@ def head_of(model: nn.Module) -> nn.Linear:
 
 def wrappers(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """The modules from `model` inwards to the network whose children are its layers, each with its path."""
-    found = [("", model.net if isinstance(model, Classifier) else model)]
-    while not hasattr(outer := found[-1][1], "margin_layers") or unwrapped(outer) is not outer:
+    return list(_inwards(model))
+
+
+def _inwards(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    path, outer = "", model.net if isinstance(model, Classifier) else model
+    yield path, outer
+    while not hasattr(outer, "margin_layers") or unwrapped(outer) is not outer:
         if not (inner := _wrapped(outer)):
             break
-        found.append((f"{found[-1][0]}{inner[0]}.", inner[1]))
-    return found
+        path, outer = f"{path}{inner[0]}.", inner[1]
+        yield path, outer
 
 
 def _wrapped(module: nn.Module) -> tuple[str, nn.Module] | None:
@@ -86,7 +91,7 @@ def layer_names(model: nn.Module) -> list[str]:
     return [INPUT, *hidden]
 
 
-def _layer(nested: Sequence[tuple[str, nn.Module]], name: str) -> nn.Module | None:
+def _layer(nested: Iterable[tuple[str, nn.Module]], name: str) -> nn.Module | None:
     for _, module in nested:
         with suppress(AttributeError):
             return module.get_submodule(name)
@@ -132,9 +137,8 @@ def forward_with_layers(
         return output if type(output.grad_fn).__name__ == "ReluBackward0" else output.clone()
 
     with ExitStack() as hooks:
-        nested = wrappers(model)
         for name in set(names) - {INPUT}:
-            if (module := _layer(nested, name)) is None:
+            if (module := _layer(_inwards(model), name)) is None:
                 raise unknown("layer", name, layer_names(model))
             hooks.enter_context(module.register_forward_hook(partial(record, name)))
         logits = _hooked_forward(model, x)

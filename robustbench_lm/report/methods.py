@@ -23,6 +23,8 @@ LOSSES = {
     "large-margin": "Pushes each example's estimated distance to the decision boundary up to gamma.",
     "cross-lipschitz": "Cross-entropy with a penalty on the input gradients of logit differences.",
     "adversarial": "Adversarial training: cross-entropy on examples that PGD has perturbed.",
+    "n-fgsm": "Cheap adversarial training: cross-entropy after strong noise and one FGSM step.",
+    "box-margin": "Cross-entropy of the margin that is left at the worst point within ε, to first order.",
     "trades": "Cross-entropy with a penalty on how far an attack can move the predictions.",
     "mma": "Cross-entropy at each example's closest point on the decision boundary.",
     "gce": "Generalised cross-entropy, which gives less weight to labels that the model doubts.",

@@ -21,7 +21,7 @@ SHRUNK = [
 @pytest.mark.parametrize("name", shipped("configs"))
 def test_every_preset_plans(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    x, y = np.random.default_rng(0).integers(256, size=(50, 3, 8, 8), dtype=np.uint8), np.arange(50) % 10
+    x, y = np.random.default_rng(0).integers(256, size=(50, 3, 10, 10), dtype=np.uint8), np.arange(50) % 10
     np.savez("images.npz", x_train=x, y_train=y, x_test=x, y_test=y)
     narrow = ["model.widen=1"] if name == "paper-large-margin-cifar10" else []
     overrides = [] if name in OFFLINE else SHRUNK + narrow
