@@ -17,7 +17,7 @@ train:
 methods:
   cross-entropy: {loss: cross-entropy}
   l-softmax: {loss: l-softmax, m: 2, lambda_min: 5}
-  large-margin: {loss: large-margin, gamma: 1}
+  large-margin: {loss: large-margin, gamma: 0.3}
 seeds: [0, 1, 2]
 evaluate:
   suite: standard

@@ -22,20 +22,24 @@ def box_margin(
     norm: NormName = "linf",
     eps: NonNegativeFloat = 0.1,
     k: NonNegativeFloat = 1.2,
+    noise: NonNegativeFloat = 0.0,
     other_norms: Budgets | None = None,
     warmup: Share = 0.2,
     bounds: tuple[float, float] = (0.0, 1.0),
 ) -> Loss:
     """Cross-entropy of the logit margin less `k` times the most that its linearisation can fall within eps.
 
-    It needs a smooth activation such as GELU, and makes no adversarial example. `other_norms`, such as
-    `{"l2": 1.5}`, adds balls in further norms, and each example's worst one counts.
+    It needs a smooth activation such as GELU, and makes no adversarial example. `noise` first moves each input at
+    random by up to that many times eps. `other_norms`, such as `{"l2": 1.5}`, adds balls in further norms, and
+    each example's worst one counts.
     """
     box = InputRange(bounds)
 
     @torch.enable_grad()
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         threats, wide = box.threats(norm, eps, other_norms, ramp(progress, warmup)), box.checked(x)
+        if noise:
+            wide = (wide + noise * threats[0].eps * threats[0].norm.random_step(wide)).clamp_(*box.bounds)
         centre = _centre(wide, threats[0]).requires_grad_()
         with twice_differentiable(model):
             logits = logits_at(model, centre, x.dtype)

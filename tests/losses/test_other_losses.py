@@ -101,6 +101,15 @@ def test_box_margin_takes_the_worst_of_several_norms(binary):
         assert found.allclose(F.softplus(max(0.1 * slope.norm(1), l2 * slope.norm()) - gap), atol=1e-5)
 
 
+def test_box_margin_with_noise_guards_the_ball_around_the_moved_input(binary):
+    model, x, y, _, _ = binary
+    seen = []
+    with model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach())):
+        found = losses.box_margin(eps=0.1, noise=1.5)(model, x, y)
+    assert 0.14 < (seen[0] - x).abs().max() <= 0.15 + 1e-6
+    assert found.allclose(losses.box_margin(eps=0.1)(model, seen[0], y), atol=1e-5)
+
+
 def test_box_margin_differentiates_the_gradient_too():
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(3, 8), nn.GELU(), nn.Linear(8, 4)).double()
