@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench test test-minimum lint gate gpu
-PUBLISHED := report.html summary.md summary.csv comparisons.csv tuning.csv
+.PHONY: bench pages test test-minimum lint gate gpu
+PUBLISHED := run.json results.csv summary.csv comparisons.csv tuning.csv history.csv examples.csv.gz samples.safetensors
 
 ## Compare three losses on MNIST, and write reports/quick/report.html.
 bench: $(VENV)/.installed
@@ -34,11 +34,16 @@ gate: $(VENV)/.installed
 	$(BIN)/run-bench gate --store "$$scratch/store" --out "$$scratch/run" && \
 	$(BIN)/run-bench check reports/baselines/gate "$$scratch/run"
 
-## Run a study, such as publish-mnist, and copy the files that are committed to reports/published.
+## Run a study, such as publish-mnist, keep its results in reports/published, and make its page from those.
 publish-%: $(VENV)/.installed
 	$(BIN)/run-bench $*
-	mkdir -p reports/published/$*
+	rm -rf reports/published/$* && mkdir -p reports/published/$*
 	cd reports/$* && for file in $(PUBLISHED); do [ ! -f $$file ] || cp $$file ../published/$*; done
+	$(BIN)/run-bench report reports/published/$*
+
+## Make the published pages again from their results, after a change to the report.
+pages: $(VENV)/.installed
+	for run in reports/published/*/run.json; do $(BIN)/run-bench report "$${run%/*}" || exit; done
 
 ## The GPU tests and benchmarks.
 gpu: $(VENV)/.installed-dev

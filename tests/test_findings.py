@@ -1,11 +1,14 @@
-"""The figures in the findings are those of the published studies, which stay small and portable."""
+"""The figures in the findings are those of the published studies, which stay small, portable and up to date."""
 
 import re
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
+from robustbench_lm import read_run, write_report
 from robustbench_lm.results.schema import is_share
+from robustbench_lm.results.tables import from_csv
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "reports/published"
@@ -30,8 +33,29 @@ def test_every_interval_that_is_quoted_was_published():
 
 
 def test_the_published_files_are_small_and_name_no_local_path():
-    files = list(PUBLISHED.glob("*/*"))
+    files = [file for file in PUBLISHED.glob("*/*") if file.is_file()]
     assert 0 < sum(file.stat().st_size for file in files) < 15e6
-    assert [
-        file for file in files if re.search(r"[\s'\"](/home|/root|/tmp|/usr|/work)/", file.read_text())
-    ] == []
+    local = re.compile(rb"[\s'\"](/home|/root|/tmp|/usr|/work)/")
+    assert [file for file in files if local.search(file.read_bytes())] == []
+
+
+def without_drawing(page):
+    """The page with only the words of its pictures, whose geometry depends on the fonts and on matplotlib."""
+
+    def words(svg):
+        return " ".join(re.findall(r">([^<>]*[a-z]{3}[^<>]*)</text>", svg[0]))
+
+    text = re.sub(r"<svg.*?</svg>", words, page.read_text("utf-8"), flags=re.DOTALL)
+    return re.sub(r"data:image/png;base64,[^\"]*", "", text).splitlines()
+
+
+@pytest.mark.parametrize("study", sorted(path.parent.name for path in PUBLISHED.glob("*/run.json")))
+def test_a_published_page_is_what_the_code_makes(study, tmp_path):
+    folder = PUBLISHED / study
+    run = read_run(folder)
+    write_report(run, tmp_path)
+    for name in ("summary.md", "report.html"):
+        assert without_drawing(tmp_path / name) == without_drawing(folder / name), "run `make pages`"
+    for name in ("summary", "comparisons"):
+        path = folder / f"{name}.csv"
+        pd.testing.assert_frame_equal(from_csv(path.read_bytes(), name, path), getattr(run, name))
