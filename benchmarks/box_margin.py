@@ -98,10 +98,12 @@ def candidates(loss: str, case: Case) -> list[dict]:
 def tuned(loss: str, case: Case) -> list[float]:
     """Choose the settings on the validation images, and give each seed's robust accuracy on the test images."""
     data, tried = training_data(case, 0), candidates(loss, case)
-    steps = round(100 * case.seconds / train(loss, tried[-1], data, 100, 0)[1])
-    models = (train(loss, settings, data, steps, 0)[0] for settings in tried)
+    # The fastest of three short trainings sets the steps for tuning, and the chosen candidate's time the final ones.
+    steps = round(50 * case.seconds / min(train(loss, tried[-1], data, 50, 0)[1] for _ in range(3)))
+    models, seconds = zip(*(train(loss, settings, data, steps, 0) for settings in tried), strict=True)
     scores = [robust_accuracy(model, VALIDATION, case.threats, "fast") for model in models]
-    best, test = tried[scores.index(max(scores))], MNIST.test.take(MNIST.test.sample(500))
+    chosen, test = scores.index(max(scores)), MNIST.test.take(MNIST.test.sample(500))
+    best, steps = tried[chosen], round(steps * case.seconds / seconds[chosen])
     models, seconds = zip(*(train(loss, best, training_data(case, s), steps, s) for s in SEEDS), strict=True)
     found = [robust_accuracy(model, test, case.threats, "standard") for model in models]
     print(

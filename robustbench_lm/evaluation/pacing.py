@@ -102,7 +102,7 @@ class Pacer:
                 raise _TimeUpError
             # A block that takes longer than expected slows down, and never seems finished.
             share = (passes.forward - before) / (size * self._per_example)
-            self._show(done + size * (share if share < 0.7 else 1 - 0.09 / (share - 0.4)))
+            self._show(done + size * (share if share < 0.7 else 0.9 - 0.04 / (share - 0.5)))
 
         passes.watch = watch
         try:
