@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from robustbench_lm.config.files import find_shipped, parse_yaml, read_yaml
-from robustbench_lm.config.schema import Config
+from robustbench_lm.config.schema import Config, named_methods
 from robustbench_lm.config.settings import validate
 from robustbench_lm.errors import InputError, located
 
@@ -45,12 +45,9 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
 
 def _spelt_out(methods: Any) -> Any:
     """Expand the shorthands `[hinge]` and `NAME: hinge`, so that a key can be set inside a method."""
-    if isinstance(methods, list) and all(isinstance(name, str) for name in methods):
-        return dict.fromkeys(methods)
+    methods = named_methods(methods)
     if isinstance(methods, Mapping):
-        return {
-            str(name): {"loss": given} if isinstance(given, str) else given for name, given in methods.items()
-        }
+        return {name: {"loss": given} if isinstance(given, str) else given for name, given in methods.items()}
     return methods
 
 

@@ -249,6 +249,16 @@ class EvaluateSettings(Settings):
     exact_seconds: PositiveFloat | None = None
 
 
+def named_methods(given: Any) -> Any:
+    """Turn one loss, or a plain list of them, into methods that are named after them."""
+    names = [given] if isinstance(given, str) else given
+    if isinstance(names, list) and all(isinstance(name, str) for name in names):
+        return dict.fromkeys(names)
+    if isinstance(given, Mapping):
+        return {str(name): method for name, method in given.items()}
+    return given
+
+
 class Config(Settings):
     """A whole benchmark."""
 
@@ -310,12 +320,7 @@ class Config(Settings):
     @on_field("methods", mode="before")
     @classmethod
     def _name_methods(cls, given: Any) -> Any:
-        """Turn a plain list of losses into methods that are named after them."""
-        if isinstance(given, list) and all(isinstance(name, str) for name in given):
-            return dict.fromkeys(given)
-        if isinstance(given, Mapping):
-            return {str(name): method for name, method in given.items()}
-        return given
+        return named_methods(given)
 
     @on_model(mode="after")
     def _parts_agree(self) -> Self:

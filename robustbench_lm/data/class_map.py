@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from robustbench_lm.data.examples import Examples, class_key, is_number
-from robustbench_lm.errors import InputError, describe, located, unknown
+from robustbench_lm.errors import InputError, describe, located, missing_extra, unknown
 
 #: For each output, the names that it goes by. The first is the one that reports show.
 Outputs = tuple[tuple[str, ...], ...]
@@ -131,7 +131,7 @@ def imagenet_outputs(subset: str) -> Outputs:
     try:
         from timm.data import ImageNetInfo
     except ImportError:
-        raise InputError("ImageNet's class names come with timm: pip install timm") from None
+        raise missing_extra("The list of ImageNet's classes", "timm", "timm") from None
     info = ImageNetInfo(subset)
     lemmas = {name: info.label_name_to_description(name) for name in info.label_names()}
     return tuple((*text.split(", "), text, name) for name, text in lemmas.items())

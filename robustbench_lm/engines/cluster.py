@@ -12,7 +12,7 @@ import cloudpickle
 from robustbench_lm.engines import dask_worker
 from robustbench_lm.engines.dispatch import Report
 from robustbench_lm.engines.jobs import Job, Outcome, Setup
-from robustbench_lm.errors import BenchError, InputError, describe
+from robustbench_lm.errors import BenchError, InputError, describe, missing_extra
 from robustbench_lm.store import Store
 
 #: Seconds for each step of leaving, so that a dead cluster cannot hold up Ctrl-C.
@@ -27,7 +27,7 @@ class ClusterEngine:
         try:
             import distributed
         except ImportError:
-            raise InputError('--scheduler needs Dask: pip install "robustbench-lm[cluster]"') from None
+            raise missing_extra("--scheduler", "cluster", "distributed") from None
         if isinstance(address, str) and not address.strip():  # Dask would start a cluster of its own
             raise InputError("--scheduler needs an address, such as tcp://127.0.0.1:8786")
         # A cluster object brings its own certificates, which its address alone does not.
