@@ -30,7 +30,7 @@ def progress_bars(totals: Mapping[str, int], *, shown: bool) -> Iterator[Callabl
 
         def advance(title: str, done: float) -> None:
             bars.start_task(tasks[title])
-            bars.advance(tasks[title], done)
+            bars.update(tasks[title], advance=done, advanced_at=bars.tasks[tasks[title]].elapsed)
 
         def log() -> None:
             wait = _FIRST_LINE
@@ -65,8 +65,15 @@ def _status(task: Task) -> str:
     parts = [f"{int(done):,}/{int(total):,} ({min(1, done / total) if total else 1:.0%})"]
     parts += [f"{clock(seconds)} so far"] * task.started
     if 0.001 < done < total:
-        parts.append(f"{clock(seconds * (total - done) / done)} left")
+        left = seconds_left(done, total, seconds, task.fields.get("advanced_at", seconds))
+        parts.append(f"{clock(left)} left")
     return ", ".join(parts)
+
+
+def seconds_left(done: float, total: float, now: float, advanced_at: float) -> float:
+    """The time to go, which counts down between two results until the next one is overdue."""
+    each = max(advanced_at / done, now / min(done + 1, total))
+    return max(0, each * total - now)
 
 
 def clock(seconds: float) -> str:
