@@ -30,7 +30,9 @@ def test_every_preset_plans(name, tmp_path, monkeypatch):
         assert len({training.key for training in group.trainings}) == len(group.trainings)
 
 
-@pytest.mark.parametrize("name", ["mnist", "fashion-mnist", "cifar10-subset", "label-noise"])
+@pytest.mark.parametrize(
+    "name", ["mnist", "fashion-mnist", "cifar10-subset", "label-noise", "mnist-robustness"]
+)
 def test_the_studies_try_as_many_candidates_for_every_method(name):
     config = load_config(name).config
     assert {len(method.candidates) for method in expand_methods(config).values()} == {tuning_budget(config)}
