@@ -92,7 +92,7 @@ def prepare(user, text):
             user(*small, "--out", name)
     if "check baseline" in text:
         user(*attack, "--out", "baseline")
-    if "robustness-baseline" in text:
+    if 'check("robustness-baseline"' in text:
         user(*attack, "--weights", "weights.pt", "--examples", "1000", "--out", "candidate")
         user("baseline", "candidate", "robustness-baseline")
 
@@ -120,8 +120,6 @@ def test_the_commands_run(page, user, write_named_blocks):
 def test_the_snippets_run(page, user):
     for block in blocks(page, "python"):
         code = compile(block, page.name, "exec")
-        if "SLURMCluster" in block:
-            continue
         prepare(user, block)
         names = {
             "model": user.model,
