@@ -1,4 +1,4 @@
-description: Three losses on 10,000 CIFAR-10 images, on a net that reaches 80% in two CPU-minutes.
+description: Three losses on 10,000 CIFAR-10 images, on a net that reaches 80% in about two CPU-minutes.
 # It reads a file in the working folder, which reports/README.md describes. For all of CIFAR-10 on a GPU, add
 #   --set dataset=cifar10 --set model.width=256 --set train.batch_size=1000 --set train.epochs=12
 dataset: {path: cifar10-subset.npz}

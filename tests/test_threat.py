@@ -9,7 +9,7 @@ from scipy import optimize
 from scipy.optimize import minimize
 
 from robustbench_lm import InputError
-from robustbench_lm.threat import L1, L2, LINF, Constraints, Threat
+from robustbench_lm.threat import L1, L2, LINF, Constraints, Threat, format_eps, parse_number
 
 each_norm = pytest.mark.parametrize("norm", [L1, L2, LINF])
 
@@ -102,3 +102,10 @@ def test_any_point_is_confined_to_a_valid_row_that_then_stays(norm, eps):
     )
     assert 0.99 * min(eps, 1) < threat.distance(point, x).max() <= eps
     assert threat.confine(point, x).allclose(point, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "text", ["8/255", "0.5/255", "0.25/255", "0.1", "0.03", "0.2", "0", "1e-06", "0.0314159"]
+)
+def test_a_budget_is_shown_as_it_was_typed(text):
+    assert format_eps(parse_number(text)) == text

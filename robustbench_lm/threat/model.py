@@ -24,10 +24,10 @@ def parse_number(text: str) -> float:
 
 
 def format_eps(eps: float) -> str:
-    """`8/255` for whole pixel levels that have no short decimal form, else the decimal."""
-    levels = eps * 255
-    if round(eps, 4) != eps and abs(levels - round(levels)) < 1e-9:
-        return f"{round(levels)}/255"
+    """`8/255` or `0.5/255` for pixel levels that have no short decimal form, else the decimal."""
+    levels = round(eps * 255, 2)
+    if levels and round(eps, 4) != eps and abs(eps * 255 - levels) < 1e-9:
+        return f"{levels:g}/255"
     return f"{eps:g}"
 
 
