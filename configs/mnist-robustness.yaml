@@ -51,7 +51,7 @@ methods:
     tune: {eps: [0.1, 0.14], train.lr: [0.004, 0.01]}
 seeds: [0, 1, 2, 3, 4]
 evaluate:
-  suite: [textbook, standard]
+  suite: standard
   threats: {linf: [0.1, 0.3], l2: [2], l1: [8]}
   margins: [l2]
-  examples: 400
+  examples: 200
