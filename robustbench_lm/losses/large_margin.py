@@ -21,6 +21,10 @@ from robustbench_lm.models.layers import is_matrix
 from robustbench_lm.registry import register
 from robustbench_lm.threat import LossNorm, get_norm
 
+#: Each model's expanded `layers`, which take a twentieth of a small net's step to find. A loss that held them
+#: itself would have state that a resumed training cannot restore.
+_LAYER_NAMES = WeakKeyDictionary[nn.Module, dict[tuple[str, ...], list[str]]]()
+
 
 def boundary_distances(
     scores: Tensor,
@@ -91,15 +95,15 @@ def large_margin(
     added with `ce_weight`; 0 leaves the margin alone. `batch_norm="mixed"` lets the denominators' gradients go
     through batch norm's statistics, as the authors' do, and so reach the other examples.
     """
-    wanted = [layers] if isinstance(layers, str) else layers
+    wanted = (layers,) if isinstance(layers, str) else tuple(layers)
     floor, exact = None if alpha is None else gamma * (1 - alpha), denominator == "exact"
-    names = WeakKeyDictionary[nn.Module, list[str]]()
 
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
-        if model not in names:  # finding them takes a twentieth of a small net's step
-            names[model] = _expanded(model, wanted)
+        names = _LAYER_NAMES.setdefault(model, {})
+        if wanted not in names:
+            names[wanted] = _expanded(model, wanted)
         with torch.enable_grad(), twice_differentiable(model) if exact else nullcontext():
-            logits, activations = forward_with_layers(model, x, names[model], examples_first=True)
+            logits, activations = forward_with_layers(model, x, names[wanted], examples_first=True)
             logits = at_least_float32(logits)
             values = logits.softmax(1) if scores == "probabilities" else logits
             distances = boundary_distances(

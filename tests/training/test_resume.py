@@ -10,6 +10,7 @@ from torch import nn
 
 from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split
+from robustbench_lm.registry import component, components
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import Record, read_record, write_record
 from robustbench_lm.training import Saver, Trainer
@@ -36,7 +37,7 @@ class EveryStep(Saver):
         return True
 
 
-def train(settings, **options):
+def train(settings, loss=None, steps=STEPS, **options):
     with seeded(0, "test"):
         data = Split(torch.rand(40, 2, 5, 5), torch.arange(40) % 3)
         layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(36, 3)
@@ -45,8 +46,8 @@ def train(settings, **options):
     def score(model):
         return float(model[4].bias.detach()[0].mul(1000).sin())
 
-    return Trainer(model, Restless(), data, settings, seed=1).run(
-        STEPS, accuracy=score, validate=score, **options
+    return Trainer(model, loss or Restless(), data, settings, seed=1).run(
+        steps, accuracy=score, validate=score, **options
     )
 
 
@@ -81,3 +82,10 @@ def test_a_state_that_cannot_be_continued_is_ignored(change):
     foreign = Record(states[20].metadata | change, states[20].arrays)
     assert same(train(settings, saved=foreign, saver=EveryStep(later.append)), whole)
     assert len(later) == STEPS
+
+
+@pytest.mark.parametrize("name", [name for name, found in components("loss").items() if found.built_in])
+def test_every_built_in_loss_resumes_where_it_stopped(name):
+    loss, settings, states = component("loss", name).resolve({}), TrainSettings(batch_size=8), []
+    whole = train(settings, loss.build(), steps=4, saver=EveryStep(states.append))
+    assert same(train(settings, loss.build(), steps=4, saved=states[1]), whole)
