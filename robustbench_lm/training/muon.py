@@ -32,7 +32,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def hidden_matrices(net: nn.Module) -> list[Tensor]:
+def hidden_matrices(net: nn.Module) -> Sequence[Tensor]:
     """The weight matrices and filters of a net, less its embeddings and the last, which gives the logits."""
     layers = (layer for layer in net.modules() if not isinstance(layer, nn.Embedding))
     weights = (weight for layer in layers for weight in layer.parameters(recurse=False))
