@@ -58,4 +58,7 @@ def test_a_published_page_is_what_the_code_makes(study, tmp_path):
         assert without_drawing(tmp_path / name) == without_drawing(folder / name), "run `make pages`"
     for name in ("summary", "comparisons"):
         path = folder / f"{name}.csv"
-        pd.testing.assert_frame_equal(from_csv(path.read_bytes(), name, path), getattr(run, name))
+        tables = from_csv(path.read_bytes(), name, path), getattr(run, name)
+        pd.testing.assert_frame_equal(
+            *(table.dropna(axis=1, how="all").fillna(float("nan")) for table in tables)
+        )

@@ -132,7 +132,7 @@ def test_an_empty_address_starts_no_cluster(study):
 
 def test_the_missing_extra_is_named(study, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(InputError, match=r"robustbench-lm\[cluster\]"):
+    with pytest.raises(InputError, match=r"pip install .*\[cluster\]"):
         study.run(scheduler="tcp://127.0.0.1:1")
 
 
