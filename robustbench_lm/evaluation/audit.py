@@ -24,6 +24,7 @@ DEAD = 0.10
 ONE_STEP = 0.02
 BLACK_BOX = 0.01
 UNCONVERGED = 0.01
+UNTRANSFERRED = 0.01
 UNLIMITED = 0.05
 ONE_CLASS = 0.98
 
@@ -58,7 +59,7 @@ def _agreement(counts: Counter[str]) -> float:
 def distrusts_gradients(counts: Counter[str], examples: int) -> bool:
     """Whether to run the escalation attacks. They cost only time, so this takes less evidence than a warning."""
     return (
-        counts["black_box"] + counts["recheck"] > max(1, examples * BLACK_BOX / 2)
+        counts["black_box"] + counts["recheck"] + counts["untransferred"] > max(1, examples * BLACK_BOX / 2)
         or _agreement(counts) < TRUSTED
     )
 
@@ -160,6 +161,12 @@ def audit_threat(
         message = f"{at}, one FGSM step breaks {int(only)} of {examples} examples that PGD's many steps miss."
         yield AuditWarning("one-step-beats-many", message, norm, eps)
     yield from _audit_gradients(at, norm, eps, counts)
+    if _agreement(counts) >= TRUSTED and shows(counts["untransferred"], UNTRANSFERRED):
+        message = (
+            f"{at}, {counts['untransferred']} of {examples} examples break on the surrogate and not on the model. "
+            "The two differ, so the surrogate's gradients may miss the model's own weak points."
+        )
+        yield AuditWarning("unreliable-gradients", message, norm, eps)
     if shows(counts["black_box"], BLACK_BOX):
         message = (
             f"{at}, {counts['black_box']} of {examples} examples fell only to attacks that do not use the "

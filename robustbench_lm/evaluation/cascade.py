@@ -56,6 +56,10 @@ class Cascade:
         self._reached = x.clone()  # where the latest attack on each example ended
         # Per threat, the least share of each example's margin that any claim left: who is nearest to breaking.
         self._margin_left: dict[Threat, Tensor] = defaultdict(lambda: torch.ones_like(y, dtype=x.dtype))
+        # Per threat, the examples with a point on which the surrogate, if there is one, is wrong.
+        self._fools_surrogate: dict[Threat, Tensor] = defaultdict(
+            lambda: torch.zeros_like(y, dtype=torch.bool)
+        )
 
     def run(self, safe: dict[str, Tensor] | None = None) -> None:
         """Run every attack. `safe` holds proved radii [N], and no effort is spent on budgets within them."""
@@ -84,6 +88,8 @@ class Cascade:
             if entry.role in ("follow-up", "last-resort"):
                 self._follow_up(entry, safe or {})
         self.evidence[None, None].update(unstable=self.referee.confirm())
+        for threat in (threat for norm in protocol.threats for threat in self._threats(norm)):
+            self._count_untransferred(threat)
         for (_, norm), distance in self.alone.items():
             distance.clamp_(min=self.referee.distance[norm])
 
@@ -162,6 +168,10 @@ class Cascade:
         if referee is self.referee:
             self._margin_left[threat][rows] = self._margin_left[threat][rows].minimum(verdicts.margin_left)
             self._reached[rows] = verdicts.points
+            if view.lender:
+                self._fools_surrogate[threat][rows] |= (
+                    view.lender.scores(verdicts.points).argmax(1) != referee.y[rows]
+                )
             # NaN gradients fault a compared attack, and `zero-gradients` says so.
             relied_on = entry.role != "compare" or not self.protocol.suite.select(threat.norm, "cascade")
             invalid = int((~verdicts.finite).sum()) * relied_on
@@ -185,10 +195,16 @@ class Cascade:
             counts["black_box"] += self._transfer(self.transfer, threat)
         rows = self.referee.survivors(threat)
         self._test_gradients(rows[~skipped[rows]], self._reached, threat, counts)
+        self._count_untransferred(threat)
         if distrusts_gradients(counts, len(skipped)):
             for entry, view in self._runs(threat.norm, "escalation"):
                 broke = self._in_chunks(entry, view, threat, skipped)
                 counts["black_box"] += broke if entry.gradient_free else 0
+
+    def _count_untransferred(self, threat: Threat) -> None:
+        """Count the examples that are broken on the surrogate, and so far not on the model."""
+        left = self._fools_surrogate[threat][self.referee.survivors(threat)]
+        self.evidence[threat.norm, threat.eps]["untransferred"] = int(left.sum())
 
     def _follow_up(self, entry: SuiteEntry, safe: dict[str, Tensor]) -> None:
         """Run one entry at every budget, largest first, on what all the entries before it have left."""

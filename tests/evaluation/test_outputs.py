@@ -1,5 +1,7 @@
 """Functions and estimators, whatever they answer with, and surrogates that lend them gradients."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -101,6 +103,14 @@ def test_a_surrogate_that_is_unlike_the_model_leaves_it_in_doubt(net, sample):
     assert "unreliable-gradients" in doubts(evaluate(hidden, x, y, eps=0.05, suite="fast", surrogate=other))
     with pytest.raises(InputError, match="the surrogate: it has 3 classes, and the model has 10"):
         evaluate(hidden, x, y, eps=0.05, surrogate=nn.Sequential(nn.Flatten(), nn.Linear(64, 3)))
+
+
+def test_a_surrogate_with_the_same_gradients_and_other_boundaries_leaves_it_in_doubt(net, sample):
+    x, y, other = sample[0][:40], sample[1][:40], copy.deepcopy(net)
+    other[3].bias.data[3] += 5
+    result = evaluate(DISGUISES["hidden, scores"](net, x), x, y, eps=0.05, suite="fast", surrogate=other)
+    (warning,) = (warning for warning in result.warnings if warning.sign == "unreliable-gradients")
+    assert warning.doubts_worst_case and "break on the surrogate and not on the model" in warning.message
 
 
 def test_what_is_no_model_is_refused(rows):

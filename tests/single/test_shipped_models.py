@@ -70,7 +70,8 @@ def test_onnx(measure, net, sample, truth, kind):
 def test_a_float_baseline_gates_its_builds(measure, net, sample, truth):
     quantization = pytest.importorskip("onnxruntime.quantization")
     export(net, sample[0][:2], "model.onnx")
-    quantization.quantize_dynamic("model.onnx", "int8.onnx")
+    # With all eight bits, sums saturate on some processors, and the build is another model.
+    quantization.quantize_dynamic("model.onnx", "int8.onnx", reduce_range=True)
     measure("model.py:build", "--weights=float.safetensors", out="float")
     found, signs = measure("int8.onnx", "--surrogate=model.py:build", "--surrogate-weights=float.safetensors")
     assert found == pytest.approx(truth, abs=0.021) and not signs
