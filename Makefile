@@ -2,12 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench pages test test-minimum lint gate gpu
+.PHONY: bench install-dev pages test test-minimum lint gate gpu
 PUBLISHED := run.json results.csv summary.csv comparisons.csv tuning.csv history.csv examples.csv.gz samples.safetensors
 
 ## Compare three losses on MNIST, and write reports/quick/report.html.
 bench: $(VENV)/.installed
 	$(BIN)/run-bench quick
+
+## Create .venv with what the tests and checks need.
+install-dev: $(VENV)/.installed-dev
 
 ## Run the tests. Those that need a GPU, Chromium or the test data skip without it.
 test: $(VENV)/.installed-dev

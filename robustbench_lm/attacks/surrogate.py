@@ -75,6 +75,14 @@ class Surrogate(TorchFunctionMode):
         self.smoothing, self.bridge = smoothing, bridge
         self.unsquashed: Tensor | None = None
 
+    def is_squashed(self, out: Tensor) -> bool:
+        """Whether the outputs [N, K] are the noted softmax or sigmoid, or its logarithm."""
+        if self.unsquashed is None or self.unsquashed.numel() != out.numel() or not out.is_floating_point():
+            return False
+        z = self.unsquashed.reshape(out.shape).to(out)
+        forms = [z.sigmoid(), z.softmax(1)] if z.shape[1] > 1 else [z.sigmoid()]
+        return any(form.allclose(seen, atol=1e-5) for form in forms for seen in (out, out.exp()))
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not args or not isinstance(args[0], Tensor):

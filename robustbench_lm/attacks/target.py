@@ -143,11 +143,7 @@ class Target(nn.Module):
         """Find out how many classes there are, whether the model ends in a softmax, and how its outputs round."""
         with torch.no_grad(), Surrogate() as surrogate:
             out = self._call(probe if len(probe) > 1 or not self.behaviour.needs_two else probe[[0, 0]])
-        z = surrogate.unsquashed
-        if z is not None and z.numel() == out.numel():
-            z = z.reshape(out.shape).to(out)
-            forms = [z.sigmoid(), z.softmax(1)] if z.shape[1] > 1 else [z.sigmoid()]
-            self.squashed = any(form.allclose(seen, atol=1e-5) for form in forms for seen in (out, out.exp()))
+        self.squashed = surrogate.is_squashed(out)
         sums_to_one = out.shape[1] > 1 and bool(((out.sum(1) - 1).abs() < 1e-4).all() and (out >= 0).all())
         self.probabilities = sums_to_one and not self.squashed
         self.width, self.classes = out.shape[1], max(2, out.shape[1])

@@ -160,8 +160,9 @@ def audit_threat(
     if {"fgsm", "pgd"} <= set(alone) and shows(only := (alone["pgd"] & ~alone["fgsm"]).sum(), ONE_STEP):
         message = f"{at}, one FGSM step breaks {int(only)} of {examples} examples that PGD's many steps miss."
         yield AuditWarning("one-step-beats-many", message, norm, eps)
-    yield from _audit_gradients(at, norm, eps, counts)
-    if _agreement(counts) >= TRUSTED and shows(counts["untransferred"], UNTRANSFERRED):
+    untrue = list(_audit_gradients(at, norm, eps, counts))
+    yield from untrue
+    if not untrue and shows(counts["untransferred"], UNTRANSFERRED):
         message = (
             f"{at}, {counts['untransferred']} of {examples} examples break on the surrogate and not on the model. "
             "The two differ, so the surrogate's gradients may miss the model's own weak points."

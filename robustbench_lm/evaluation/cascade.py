@@ -168,7 +168,7 @@ class Cascade:
         if referee is self.referee:
             self._margin_left[threat][rows] = self._margin_left[threat][rows].minimum(verdicts.margin_left)
             self._reached[rows] = verdicts.points
-            if view.lender:
+            if view.lender and entry.role != "margin":
                 self._fools_surrogate[threat][rows] |= (
                     view.lender.scores(verdicts.points).argmax(1) != referee.y[rows]
                 )

@@ -49,9 +49,7 @@ def _with_class_scores(
     with eval_mode(model), seeded(0, "probe", device=device):
         with torch.no_grad(), Surrogate(None) as surrogate:
             first = outputs(torch.arange(min(3, batch_size)) % len(data))
-        if first.shape[1] > 1 or (
-            surrogate.unsquashed is not None and _is_sigmoid(surrogate.unsquashed, first)
-        ):
+        if first.shape[1] > 1 or surrogate.is_squashed(first):
             return model, max(2, first.shape[1])
         values = with_smaller_batches(sample, batch_size).double()
         # A logit may happen to look so on few examples, but not far outside them.
@@ -64,8 +62,3 @@ def _with_class_scores(
         classes = max(2, int(values.max()) + 1, int(data.y.max()) + 1)
         return FromLabels(model, known or classes + 1), known or classes
     return FromProbability(model) if values.max() <= 1 and (data.y == 0).any() else model, 2
-
-
-def _is_sigmoid(logits: torch.Tensor, outputs: torch.Tensor) -> bool:
-    same_size = logits.numel() == outputs.numel() and outputs.is_floating_point()
-    return same_size and logits.sigmoid().to(outputs).flatten().allclose(outputs.flatten(), atol=1e-5)
