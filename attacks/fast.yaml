@@ -1,5 +1,5 @@
 description: The worst case and its audit alone, with no FGSM or PGD for comparison. Escalates by itself.
-version: 1
+version: 2
 attacks:
   annealed-race: {role: cascade}
   another-race: {attack: annealed-race, role: recheck, share: 0.01, target_classes: 1, rounds: [[15, 1, 0.8, 0]]}
@@ -13,4 +13,6 @@ attacks:
   substitute: {role: escalation}
   escalated-search: {attack: patch-search, role: escalation, share: 0.25, queries: 2000}
 
-  boundary-walk: {role: margin}
+  jittered-race: {role: follow-up, trial_classes: 1, trial_steps: 12}
+
+  boundary-walk: {role: margin, jitter: 0.25}

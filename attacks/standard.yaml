@@ -1,5 +1,5 @@
 description: FGSM and PGD for comparison, then the race, a gradient-free search and the annealed race. Escalates by itself.
-version: 2
+version: 3
 attacks:
   fgsm:
   pgd: {steps: 20}
@@ -21,5 +21,6 @@ attacks:
     share: 0.1
     rounds: [[1, 9, 1.5, 0], [24, 1, 1.5, 1.2]]
     round_budget: 72
+  jittered-race: {role: follow-up}
 
-  boundary-walk: {role: margin}
+  boundary-walk: {role: margin, jitter: 0.25}

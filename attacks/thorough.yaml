@@ -1,5 +1,5 @@
 description: Everything in the standard suite, then many restarts on the examples that are nearest to breaking.
-version: 2
+version: 3
 attacks:
   fgsm:
   pgd: {steps: 20}
@@ -21,6 +21,7 @@ attacks:
     share: 0.1
     rounds: [[1, 9, 1.5, 0], [24, 1, 1.5, 1.2]]
     round_budget: 72
+  jittered-race: {role: follow-up}
 
   restarts:
     attack: annealed-race
@@ -34,5 +35,5 @@ attacks:
   longer-search: {attack: patch-search, role: follow-up, share: 0.01, queries: 1000}
   longest-search: {attack: patch-search, role: last-resort, share: 0.25, queries: 20000}
 
-  boundary-walk: {role: margin}
+  boundary-walk: {role: margin, jitter: 0.25}
   longer-walk: {attack: boundary-walk, role: margin, target_classes: 20, rounds: [[20, 4], [40, 2]], steps: 80, smoothing: 0.8}

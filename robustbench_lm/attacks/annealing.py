@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from robustbench_lm.attacks.race import SMALLEST_CHUNK, Pairs
+from robustbench_lm.attacks.race import SMALLEST_CHUNK, Pairs, chunk_scale
 from robustbench_lm.attacks.restarts import Restarts
 from robustbench_lm.attacks.schedule import Schedule
 from robustbench_lm.attacks.target import Attack, Target
@@ -19,8 +19,6 @@ NoisyRound = tuple[PositiveInt, PositiveFloat, NonNegativeFloat, NonNegativeFloa
 _ROUNDS = ((1, 2, 0.8, 0), (3, 0.4, 1.2, 0), (10, 0.3, 1.5, 0), (24, 0.12, 1.2, 1.2))
 #: A ramp that starts wide and narrows fast suits more models than any one width does.
 _NARROWING = 4
-#: Up to this many values in an input, a call's overhead counts. Larger inputs get smaller chunks in proportion.
-_SMALL_INPUT = 2**12
 _RESTART_CHUNK = 48
 
 
@@ -42,7 +40,7 @@ def annealed_race(
     """
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
-        scale = min(1, _SMALL_INPUT / x[0].numel())
+        scale = chunk_scale(x)
         pairs = Pairs(model, x, y, threat, target_classes)
         for number, (steps, share, smoothing, noise) in enumerate(rounds, 1):
             schedule = Schedule(steps, smoothing, noise, _NARROWING)

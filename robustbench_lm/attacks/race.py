@@ -17,11 +17,20 @@ from robustbench_lm.threat import Threat
 
 #: Fewer pairs than this cost hardly less, since the calls' overhead takes over.
 SMALLEST_CHUNK = 8
+#: Up to this many values in an input, a call's overhead counts. Larger inputs get smaller chunks in proportion.
+_SMALL_INPUT = 2**12
 
 #: A round's steps, its pairs per chunk for each example in the race, and its ReLU smoothing.
 Round = tuple[PositiveInt, PositiveFloat, NonNegativeFloat]
 # Another random start mostly ends where the last one did; another smoothing finds another local minimum.
 _ROUNDS = ((1, 1, 0.6), (3, 0.4, 0.6), (10, 0.1, 0.5), (25, 0.04, 0.2), (50, 0.03, 1.5))
+_JITTERED_ROUNDS = ((1, 9, 0.25), (4, 2, 0.25), (24, 1, 0.2), (50, 0.2, 0.3))
+_TRIAL_JITTER = 0.2
+
+
+def chunk_scale(x: Tensor) -> float:
+    """The factor on a least chunk size, for inputs as large as these."""
+    return min(1, _SMALL_INPUT / x[0].numel())
 
 
 def descend(
@@ -173,5 +182,32 @@ def race(
                 most = max(chunk, round_budget * len(x) // steps)
                 pairs.run_round(schedule, chunk, reach=reach, most=most)
         return pairs.points
+
+    return attack
+
+
+@register.attack("jittered-race", norms=["linf", "l2"])
+def jittered_race(*, trial_classes: PositiveInt = 9, trial_steps: PositiveInt = 24) -> Attack:
+    """The race with gradients from noisy copies of each point, if a short trial on the first examples breaks any.
+
+    A net trained against a small Linf budget can threshold its pixels, and its gradient then says nothing of
+    larger moves. Give the examples nearest to breaking first, as a suite does.
+    """
+    trial = race(
+        target_classes=trial_classes,
+        rounds=((1, trial_classes, _TRIAL_JITTER), (trial_steps, 1, _TRIAL_JITTER)),
+        round_budget=trial_steps,
+    )
+    full = race(rounds=_JITTERED_ROUNDS, round_budget=40)
+
+    def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
+        model, points = model.jittered(threat), x.clone()
+        count = math.ceil(max(chunk_scale(x) * SMALLEST_CHUNK, len(x) / 25))
+        tried = trial(model, x[:count], y[:count], threat=threat)
+        broken = model.crossed(model.logits(tried), y[:count]).nonzero()[:, 0]
+        if len(broken):
+            points = full(model, x, y, threat=threat)
+            points[broken] = tried[broken]
+        return points
 
     return attack

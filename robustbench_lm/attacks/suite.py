@@ -30,6 +30,8 @@ from robustbench_lm.threat import NORMS, NormName, Threat
 #: margin: a minimum-norm attack that runs when margins are measured.
 Role = Literal["compare", "cascade", "recheck", "escalation", "follow-up", "last-resort", "margin"]
 RESERVED = ("worst_case", "transfer")
+#: Measures margins where no entry does. It is part of the evaluator, and changes only with that version.
+_DEFAULT_WALK = {"attack": "boundary-walk", "role": "margin", "jitter": 0.25}
 
 
 class _EntrySettings(Settings):
@@ -131,7 +133,7 @@ def load_suite(names: str | Path | Iterable[str | Path], folder: Path = Path()) 
     for norm in NORMS:
         if not Suite(tuple(entries.values())).select(norm, "margin"):
             title = f"boundary-walk-{norm}"
-            entries[title] = make_entry(title, {"attack": "boundary-walk", "role": "margin", "norms": norm})
+            entries[title] = make_entry(title, _DEFAULT_WALK | {"norms": norm})
     return Suite(tuple(entries.values()), versions)
 
 

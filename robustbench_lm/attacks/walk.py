@@ -9,8 +9,9 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from robustbench_lm.attacks.geometry import logit_margin, step_to_plane, top_wrong_classes
+from robustbench_lm.attacks.race import SMALLEST_CHUNK, chunk_scale
 from robustbench_lm.attacks.target import Attack, Target, input_gradient
-from robustbench_lm.config.settings import formerly
+from robustbench_lm.config.settings import ADDED, formerly
 from robustbench_lm.registry import register
 from robustbench_lm.threat import TINY, Threat, per_example
 
@@ -20,6 +21,8 @@ _PULL, _TRIAL_PULL, _LAST_PULL = 0.7, 0.2, 0.03
 _SPARSE_PULL, _SPARSE_LENGTH = 0.4, 2
 #: How far the final search first looks along the ray, as multiples of the walk's distance.
 _STRETCHES = (1.0001, 1.002, 1.02, 1.1, 1.5, 3.0, 10.0)
+#: A jittered walk is worth running on every example if it brings one to this share of its distance.
+_CLEARLY_CLOSER = 0.97
 
 
 @dataclass(frozen=True)
@@ -143,14 +146,18 @@ def boundary_walk(
     rounds: Annotated[tuple[tuple[PositiveInt, PositiveInt], ...], formerly("heats")] = ((1, 4), (4, 1)),
     steps: PositiveInt = 24,
     smoothing: NonNegativeFloat = 0.4,
+    jitter: Annotated[NonNegativeFloat, ADDED] = 0.0,
 ) -> Attack:
     """Find the closest misclassified point, by following the boundaries with `target_classes` classes.
 
     Each of `rounds` gives the steps that every remaining boundary gets, and how many of the nearest stay in.
     The last of those is followed for `steps`.
+
+    With `jitter`, the farthest few examples are walked again in Linf and L2, with gradients from points that are
+    that share of the range away. If any comes clearly closer, so are the rest.
     """
 
-    def walk(model: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    def walk(model: Target, x: Tensor, y: Tensor, threat: Threat, smoothing: float) -> _Walk:
         state = _Walk(model, x, y, threat)
         candidates = state.first_candidates(target_classes, smoothing)
         for trial_steps, keep in rounds:
@@ -164,9 +171,23 @@ def boundary_walk(
         )
         state.cross(best.point)
         state.bisect_to_other_class()
-        return state.found
+        return state
+
+    def closest(model: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        plain = walk(model, x, y, threat, smoothing)
+        if jitter and model.has_gradients and not threat.norm.is_sparse:
+            order = plain.distance.argsort(descending=True, stable=True)
+            for rows in order.tensor_split([math.ceil(chunk_scale(x) * SMALLEST_CHUNK)]):
+                if not len(rows):
+                    break
+                again = walk(model.jittered(threat), x[rows], y[rows], threat, jitter)
+                closer = again.distance < plain.distance[rows]
+                plain.found[rows[closer]] = again.found[closer]
+                if not (again.distance < _CLEARLY_CLOSER * plain.distance[rows]).any():
+                    break
+        return plain.found
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
-        return model.in_batches(lambda x, y: walk(model, x, y, threat), x, y)
+        return model.in_batches(lambda x, y: closest(model, x, y, threat), x, y)
 
     return attack

@@ -11,7 +11,7 @@ from robustbench_lm.store import KEYED_IF_SET
 from robustbench_lm.threat import NORMS, Bounds, Constraints, Threat, check_eps
 
 #: Raise this when a change to the referee, the cascade, the bounds or the audit can change a result.
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 from robustbench_lm.results.migration import with_attacks
 from robustbench_lm.results.schema import AttackMetadata, DatasetMetadata, Manifest, ProtocolMetadata
-from robustbench_lm.threat import format_eps
+from robustbench_lm.threat import NORMS, format_eps
+
+#: The entries that the evaluator adds to a suite with no attack for margins.
+_DEFAULT_WALKS = {f"boundary-walk-{norm}" for norm in NORMS}
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def _compare_attacks(
             versions[f"the suite {suite}"] = first, second
         elif old and new and _is_other_version(old, new):
             versions[f"the attack {old.spec['name']}"] = int(old.spec["version"]), int(new.spec["version"])
-        else:
+        elif not (old and new and name in _DEFAULT_WALKS and a.evaluator_version != b.evaluator_version):
             changed.append(name)
     if changed or not known:
         which = f": {_listed(changed)}" if changed else ""

@@ -5,14 +5,15 @@ import pytest
 from robustbench_lm import InputError
 from robustbench_lm.attacks import load_suite
 from robustbench_lm.attacks.suite import make_entry
+from robustbench_lm.evaluation.protocol import VERSION
 from robustbench_lm.store import content_key
 
 VERSIONS = {
-    "textbook": (1, "e56b9b844732"),
-    "fast": (1, "a8b8ffdb6679"),
-    "standard": (2, "7bfe2d545ba0"),
-    "thorough": (2, "ed19b8ee8810"),
-    "autoattack": (1, "336866594d39"),
+    "textbook": (1, "e7c52c50f218"),
+    "fast": (2, "a34700d45ca0"),
+    "standard": (3, "b6f6921d54bf"),
+    "thorough": (3, "be5c4d0c0a4a"),
+    "autoattack": (1, "157b419ec840"),
 }
 
 
@@ -20,7 +21,12 @@ VERSIONS = {
 def test_a_shipped_suite_changes_only_with_its_version(name):
     """Users' baselines stay comparable only if each change raises `version`, and is never weaker."""
     suite = load_suite(name)
-    assert (suite.shipped_versions[name], content_key(suite.without("l1"))[:12]) == VERSIONS[name]
+    listed = [entry for entry in suite.without("l1").entries if entry.shipped_in]
+    assert (suite.shipped_versions[name], content_key(listed)[:12]) == VERSIONS[name]
+
+
+def test_the_default_walk_changes_only_with_the_evaluators_version():
+    assert (VERSION, content_key(load_suite("fgsm").select("l2", "margin"))[:12]) == (3, "e23fd59bb130")
 
 
 def test_a_renamed_setting_keeps_its_released_name_and_key():

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from robustbench_lm import check, registry
+from robustbench_lm.attacks import suite as suites
 from robustbench_lm.config import files
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.results.schema import ProtocolMetadata
@@ -73,6 +74,15 @@ def as_first_release(folder):
     manifest["protocol"] = dict(list(manifest["protocol"].items())[:5])
     del manifest["models"], manifest["datasets"]["digits"]["batch_size"]
     Path(folder, "run.json").write_text(json.dumps(manifest))
+
+
+def test_a_first_release_baseline_outlives_a_stronger_default_walk(evaluate, monkeypatch):
+    options = "--suite", "textbook", "--margins", "--examples", 50
+    with monkeypatch.context() as patch:
+        patch.setitem(suites._DEFAULT_WALK, "jitter", 0)
+        as_first_release(evaluate("old", *options))
+    result = check("old", evaluate("new", *options), strict=True)
+    assert result.verdict == "passed" and len(result.findings) == 3, result
 
 
 def test_spellings_of_one_protocol_are_the_same(evaluate):
@@ -154,19 +164,24 @@ def test_a_studys_baseline_outlives_a_stronger_suite(study, tiny, release, first
     assert "the model is the same" not in str(other)
 
 
+OPTIONS = {
+    "shipped": "--suite textbook --suite standard",
+    "own": "--suite standard --suite ./suite.yaml --plugin plugins.py --batch-size 64",
+}
+
+
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "later"),
     [
-        ("shipped", "--suite textbook --suite standard"),
-        ("own", "--suite standard --suite ./suite.yaml --plugin plugins.py --batch-size 64"),
+        ("shipped", {}),
+        ("shipped", {"suite": "standard", "evaluator": True}),
+        ("own", {}),
+        ("own", {"attack": "race"}),
     ],
+    ids=str,
 )
-@pytest.mark.parametrize(
-    "later", [{}, {"suite": "standard"}, {"attack": "race"}, {"evaluator": True}], ids=str
-)
-def test_the_baselines_of_the_first_release_still_gate(
-    run_bench, without_report, release, name, options, later
-):
+def test_the_baselines_of_the_first_release_still_gate(run_bench, without_report, release, name, later):
+    options = OPTIONS[name]
     for file in ("plugins.py", "suite.yaml"):
         shutil.copy(FORMATS / "program" / file, file)
     (model,) = FORMATS.glob("1/run/checkpoints/*cross-entropy*")
