@@ -29,7 +29,8 @@ def command(folder, *args, **environment):
 
 def test_the_manuals_loss_reaches_the_report_through_workers(tmp_path, monkeypatch, write_named_blocks):
     write_named_blocks(ROOT / "docs/plugins.md")
-    command(tmp_path, "focal.yaml", "--workers", "2", "--set", "evaluate.examples=20")
+    shorter = ["evaluate.examples=20", "evaluate.suite=fgsm", "evaluate.margins=[]", "evaluate.measures=[]"]
+    command(tmp_path, "focal.yaml", "--workers", "2", *(f"--set={item}" for item in shorter))
     assert "focal power=2" in (tmp_path / "reports/focal/report.html").read_text()
     clean = pd.read_csv(tmp_path / "reports/focal/summary.csv").query("metric == 'clean_accuracy'")
     assert len(clean) == 3

@@ -14,7 +14,14 @@ def test_the_wheel_has_one_name_and_runs_smoke_in_an_empty_folder(tmp_path):
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["robustbench_lm"]
 
     empty.mkdir()
-    code = "import robustbench_lm.cli as cli; print(cli.__file__); cli.main(['smoke'])"
+    shorter = [
+        "smoke",
+        "--workers=1",
+        "--set=seeds=0",
+        "--set=evaluate.examples=20",
+        "--set=evaluate.suite=fast",
+    ]
+    code = f"import robustbench_lm.cli as cli; print(cli.__file__); cli.main({shorter})"
     environment = os.environ | {"PYTHONPATH": str(site)}
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=empty, env=environment, capture_output=True, text=True

@@ -246,7 +246,9 @@ def is_share(metric: str) -> bool:
 
 def rows(frame: pd.DataFrame) -> list[Row]:
     """The frame's rows with None for every empty cell, so that they can be compared and used as keys."""
-    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+    columns, cells = list(frame), frame.to_numpy(object, copy=True)
+    cells[pd.isna(cells)] = None
+    return [dict(zip(columns, row, strict=True)) for row in cells.tolist()]
 
 
 def key(row: Mapping[str, Any], columns: Iterable[str]) -> tuple[Any, ...]:

@@ -89,6 +89,9 @@ def _unescape(text: str) -> str:
 
 
 def _map_text(frame: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFrame:
-    texts = {column: frame[column].dropna().unique() for column in frame if column in TEXT_COLUMNS}
-    changes = {column: {text: change(text) for text in found} for column, found in texts.items()}
-    return frame.assign(**{column: frame[column].map(mapping) for column, mapping in changes.items()})
+    changed = {}
+    for column in (column for column in frame if column in TEXT_COLUMNS):
+        new = {text: change(text) for text in frame[column].unique() if isinstance(text, str)}
+        if list(new) != list(new.values()):
+            changed[column] = frame[column].map(new)
+    return frame.assign(**changed)

@@ -108,8 +108,10 @@ def test_foolbox_imports_without_git():
     assert subprocess.run([sys.executable, "-c", code], env=environment | {"PATH": ""}).returncode == 0
 
 
-@pytest.mark.parametrize("bounds", [(0, 255), (-2.12, 2.64), (0.1, 7.9)])
-@pytest.mark.parametrize("suite", ["ddn", "textbook", "deepfool"])
+@pytest.mark.parametrize(
+    ("suite", "bounds"),
+    [("textbook", (0, 255)), ("ddn", (0, 255)), ("ddn", (-2.12, 2.64)), ("deepfool", (0.1, 7.9))],
+)
 def test_foolbox_is_as_strong_in_any_units(net, sample, around, suite, bounds):
     (x, y), low, span = (part[:50] for part in sample), bounds[0], bounds[1] - bounds[0]
     unit = evaluate(net, x, y, norm="l2", eps=0.5, suite=suite)

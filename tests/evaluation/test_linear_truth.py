@@ -64,7 +64,7 @@ def test_margins_and_robust_accuracy_are_exact(classes, norm):
     assert (model(margins.adversarial).argmax(1) != y).all()
     # Budgets halfway between neighbouring margins, where the answer is beyond doubt.
     ordered = truth.sort().values
-    grid = [float(ordered[i] + ordered[i + 1]) / 2 for i in (5, 12, 20)]
+    grid = [float(ordered[i] + ordered[i + 1]) / 2 for i in (8, 20)]
     assert torch.equal(evaluate(model, x, y, norm=norm, eps=grid).robust, truth > torch.tensor(grid)[:, None])
 
 

@@ -96,19 +96,28 @@ def test_a_surrogate_lends_its_gradients(net, sample, name, doubted):
     assert bool(doubts(result)) == doubted and "black-box" not in doubts(result)
 
 
-def test_a_surrogate_that_is_unlike_the_model_leaves_it_in_doubt(net, sample):
+@pytest.fixture
+def race_alone(tmp_path):
+    """A suite that does not escalate, for tests of the audit."""
+    (suite := tmp_path / "race.yaml").write_text("attacks: {race: {role: cascade}}")
+    return suite
+
+
+def test_a_surrogate_that_is_unlike_the_model_leaves_it_in_doubt(net, sample, race_alone):
     torch.manual_seed(0)
     x, y, other = sample[0][:40], sample[1][:40], nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
     hidden = DISGUISES["hidden, scores"](net, x)
-    assert "unreliable-gradients" in doubts(evaluate(hidden, x, y, eps=0.05, suite="fast", surrogate=other))
+    assert "unreliable-gradients" in doubts(
+        evaluate(hidden, x, y, eps=0.05, suite=race_alone, surrogate=other)
+    )
     with pytest.raises(InputError, match="the surrogate: it has 3 classes, and the model has 10"):
         evaluate(hidden, x, y, eps=0.05, surrogate=nn.Sequential(nn.Flatten(), nn.Linear(64, 3)))
 
 
-def test_a_surrogate_with_the_same_gradients_and_other_boundaries_leaves_it_in_doubt(net, sample):
+def test_a_surrogate_with_the_same_gradients_and_other_boundaries_leaves_it_in_doubt(net, sample, race_alone):
     x, y, other = sample[0][:40], sample[1][:40], copy.deepcopy(net)
     other[3].bias.data[3] += 5
-    result = evaluate(DISGUISES["hidden, scores"](net, x), x, y, eps=0.05, suite="fast", surrogate=other)
+    result = evaluate(DISGUISES["hidden, scores"](net, x), x, y, eps=0.05, suite=race_alone, surrogate=other)
     (warning,) = (warning for warning in result.warnings if warning.sign == "unreliable-gradients")
     assert warning.doubts_worst_case and "break on the surrogate and not on the model" in warning.message
 

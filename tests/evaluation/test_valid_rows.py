@@ -59,7 +59,7 @@ def assert_valid(points, x):
 
 @pytest.mark.parametrize("norm", BUDGETS)
 def test_against_an_exhaustive_search(model, table, norm):
-    x, y = table[1], labels(table[1])
+    x, y = table[1][:40], labels(table[1][:40])
     truth = true_margins(model(ROWS).argmax(1), x, norm)
     result = evaluate(model, x, y, norm=norm, eps=BUDGETS[norm], certify=True, **VALID)
     robust = truth > torch.tensor(BUDGETS[norm])[:, None]

@@ -53,7 +53,15 @@ def test_every_component_is_listed_with_its_released_settings(run_bench, kind):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def few_validations():
+    """Each one is an attack, and twenty in a training would take most of this file's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("robustbench_lm.training.loop.INTERVALS", 2)
+        yield
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, few_validations):
     folder = shutil.copytree(PROGRAM, tmp_path_factory.mktemp("released") / "program")
     from sklearn.datasets import make_blobs
 

@@ -23,6 +23,10 @@ def remaining(config):
 def test_a_run_writes_a_consistent_folder_and_repeats_from_the_store(run_bench, tiny, saved, digits):
     tiny |= {"regimes": {"label_noise": 0.5, "train_size": 50}}
     tiny["evaluate"] = {"threats": {"linf": ["8/255", 0.1], "l2": 0.5}, "examples": 20, "cells": "clean"}
+    tiny["evaluate"]["suite"] = [
+        saved({"attacks": {"fgsm": None, "pgd": {"steps": 3}, "cw": {"steps": 4}}}, "short.yaml"),
+        "fast",
+    ]
     assert "12 remaining" in run_bench(saved(tiny), "--dry-run").output
     assert not Path("reports").exists()
     result = run_bench("study.yaml", "--workers", 1)

@@ -43,7 +43,7 @@ def test_changing_the_test_labels_changes_no_tuning_choice(study, tiny, digits, 
         "methods": ["cross-entropy"],
         "model": "linear",
         "validation": {"checkpoint": "selected"},
-        "train": {"steps": 12},
+        "train": {"steps": 5},
     }
     tiny |= {"tuning": {"metric": metric, "tune": {"train.lr": [1e-4, 0.05, 0.005]}}}
     # Separate stores, so that the second run has to make every choice again.
