@@ -1,11 +1,11 @@
-description: Four margin losses against four methods made for noisy labels, on 4,000 MNIST images.
+description: Four margin losses against four methods made for noisy labels, on 3,000 MNIST images.
 dataset: mnist
-model: {name: cnn-small, width: 8, features: 64, activation: gelu}
-# 25 epochs of the subset, which is long enough to memorise wrong labels.
-train: {steps: 1600, batch_size: 64, optimizer: adam, lr: 0.004}
+model: {name: mlp, width: 128, activation: gelu}
+# 27 epochs of the subset, which is long enough to memorise wrong labels.
+train: {steps: 640, batch_size: 128, optimizer: adam, lr: 0.004}
 # Someone with noisy labels has no clean ones to validate on.
 validation: {examples: 2000, labels: noisy}
-tuning: {budget: 4, metric: accuracy, train_size: 4000}
+tuning: {budget: 4, metric: accuracy, train_size: 3000}
 methods:
   cross-entropy:
     tune: {train.lr: [0.0005, 0.001, 0.002, 0.004]}
@@ -16,7 +16,7 @@ methods:
   large-margin:
     tune:
       - {ce_weight: 1, train.lr: [0.001, 0.004]}
-      - {layers: dense, top_k: 9, aggregate: sum, gamma: 20, ce_weight: 0, train.lr: [0.001, 0.004]}
+      - {layers: dense2, top_k: 9, aggregate: sum, gamma: 20, ce_weight: 0, train.lr: [0.001, 0.004]}
   large-margin-exact:
     loss: large-margin
     denominator: exact
@@ -38,6 +38,6 @@ regimes:
   label_noise: [0.4, 0.8]
   asymmetric_noise: {rates: [0.4], map: {7: 1, 2: 7, 5: 6, 6: 5, 3: 8}}
   instance_noise: [0.4]
-  noise_train_size: 4000
+  noise_train_size: 3000
 seeds: [0, 1, 2, 3, 4]
 evaluate: {threats: {}, margins: [], measures: [], examples: 100, transfer: false}

@@ -31,7 +31,16 @@ def test_every_preset_plans(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["mnist", "fashion-mnist", "cifar10-subset", "label-noise", "mnist-robustness"]
+    "name",
+    [
+        "mnist",
+        "fashion-mnist",
+        "cifar10-subset",
+        "cifar10-claims",
+        "label-noise",
+        "mnist-robustness",
+        "fashion-mnist-robustness",
+    ],
 )
 def test_the_studies_try_as_many_candidates_for_every_method(name):
     config = load_config(name).config
