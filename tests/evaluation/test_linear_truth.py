@@ -72,7 +72,8 @@ def test_a_thousand_classes():
     model, x, y, truth = problem(1000, "l2", count=4)
     margins = measure_margins(model, x, y)
     assert margins.upper.tolist() == pytest.approx(truth.tolist(), rel=1e-3)
-    assert margins.backward_passes < 100 * len(x)
+    few_classes = problem(11, "l2", count=4)[:3]
+    assert margins.backward_passes == measure_margins(*few_classes).backward_passes
 
 
 @pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2), ("l1", np.inf)])
