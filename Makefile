@@ -3,7 +3,6 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: bench install-dev pages test test-minimum lint gate gpu
-PUBLISHED := run.json results.csv summary.csv comparisons.csv tuning.csv history.csv examples.csv.gz samples.safetensors
 
 ## Compare three losses on MNIST, and write reports/quick/report.html.
 bench: $(VENV)/.installed
@@ -40,9 +39,7 @@ gate: $(VENV)/.installed
 ## Run a study, such as publish-mnist, keep its results in reports/published, and make its page from those.
 publish-%: $(VENV)/.installed
 	$(BIN)/run-bench $*
-	rm -rf reports/published/$* && mkdir -p reports/published/$*
-	cd reports/$* && for file in $(PUBLISHED); do [ ! -f $$file ] || cp $$file ../published/$*; done
-	$(BIN)/run-bench report reports/published/$*
+	$(BIN)/python reports/publish.py reports/$*
 
 ## Make the published pages again from their results, after a change to the report.
 pages: $(VENV)/.installed
