@@ -67,8 +67,10 @@ def release(tmp_path, monkeypatch):
 
 
 def as_first_release(folder):
-    """Remove what release 0.1.0 did not record."""
+    """Remove what release 0.1.0 did not have or did not record."""
     manifest = json.loads(Path(folder, "run.json").read_text())
+    for entry in manifest["protocol"]["attacks"]:
+        entry["spec"]["settings"].pop("jitter", None)
     first = ProtocolMetadata(**manifest["protocol"] | {"evaluator_version": 1})
     manifest["protocol"]["suite_fingerprint"] = first.fingerprint(None)
     manifest["protocol"] = dict(list(manifest["protocol"].items())[:5])
