@@ -50,7 +50,7 @@ def run(config: str, shard: str | None, dry_run: bool, **options: Any) -> None:
     Running it again resumes it. The word `run` may be left out.
     """
     from robustbench_lm.config import load_config
-    from robustbench_lm.engines import Shard, check_device_name
+    from robustbench_lm.engines import Shard, check_device_name, keep_freed_memory
 
     if dry_run:  # which leaves the run folder alone, even if it fails
         click.get_current_context().meta.pop("out", None)
@@ -58,6 +58,7 @@ def run(config: str, shard: str | None, dry_run: bool, **options: Any) -> None:
     load_config(config, options["overrides"])
     check_device_name(options["device"])
     part = str(Shard() if shard is None else Shard.parse(shard))
+    keep_freed_memory()
     with _without_collection():
         from robustbench_lm.study import dry_run as dry
         from robustbench_lm.study import run as study

@@ -4,7 +4,7 @@ Importing this package does not load torch, because a Dask scheduler and its wor
 """
 
 from robustbench_lm.engines.cluster import ClusterEngine
-from robustbench_lm.engines.devices import check_device_name, default_workers, find_devices
+from robustbench_lm.engines.devices import check_device_name, default_workers, find_devices, keep_freed_memory
 from robustbench_lm.engines.dispatch import Engine, dispatch
 from robustbench_lm.engines.jobs import Job, Setup
 from robustbench_lm.engines.local import InProcessEngine, LocalEngine

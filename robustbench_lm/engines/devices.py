@@ -1,7 +1,8 @@
-"""Which devices to use, and how many workers to start on them."""
+"""Which devices to use, how many workers to start on them, and how those hold their memory."""
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 import re
@@ -17,6 +18,16 @@ if TYPE_CHECKING:
 _MOST_BY_DEFAULT = 8
 #: One process cannot launch a small model's kernels as fast as a GPU finishes them.
 _SHARING_A_GPU = 4
+#: From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Make this process reuse large blocks, which glibc would hand back and fault in again at every step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def check_device_name(name: str) -> None:

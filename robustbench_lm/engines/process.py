@@ -17,8 +17,6 @@ from robustbench_lm.engines.jobs import Outcome, Setup
 from robustbench_lm.errors import BenchError
 from robustbench_lm.store import Store
 
-# glibc hands large blocks back to the system at once, and every step then pays to fault them in again.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 #: A job whose worker is killed resumes in a new one. If that dies too, the job is the likely cause.
 _ATTEMPTS = 2
@@ -29,7 +27,7 @@ class WorkerProcess:
 
     def __init__(self, setup: Setup, store: Store, device: str, environment: Mapping[str, str]) -> None:
         self._greeting = pickle.dumps(sys.path) + pickle.dumps(pickle.dumps((setup, store, device)))
-        self._environment = _KEEP_MEMORY | dict(os.environ) | _ONE_THREAD | dict(environment)
+        self._environment = dict(os.environ) | _ONE_THREAD | dict(environment)
         self._process: subprocess.Popen[bytes] | None = None
         self._guard, self._killed = threading.Lock(), False
 

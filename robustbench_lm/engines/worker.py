@@ -34,11 +34,12 @@ def serve() -> None:
 
     gc.disable()  # what the imports make lives for ever, and collecting it would only take time
     import robustbench_lm.evaluation  # noqa: F401  (seconds of imports, spent during the preflight)
-    from robustbench_lm.engines.devices import find_devices
+    from robustbench_lm.engines.devices import find_devices, keep_freed_memory
     from robustbench_lm.errors import BenchError, describe
 
     gc.freeze()
     gc.enable()
+    keep_freed_memory()
     setup, store, name = pickle.loads(inbox.get())
     device = None
     while True:
