@@ -107,7 +107,9 @@ class _Timer:
 
         def work() -> float:
             (model, sample), size = self._model(training), default_batch_size(training.data.input_shape)
-            batch, began = sample.take(sample.sample(size)), time.monotonic()
+            batch = sample.take(sample.sample(size))
+            predict(model, batch, size)  # the first pass also chooses kernels and takes memory
+            began = time.monotonic()
             predict(model, batch, size)
             return (time.monotonic() - began) / len(batch)
 
