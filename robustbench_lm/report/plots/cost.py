@@ -25,8 +25,9 @@ def against_training_time(canvas: Canvas, scope: Scope) -> list[Chart]:
         for method, found in readings.items():
             canvas.line(ax, method, [seconds[method].mean], [scale * found.mean], markersize=7)
             canvas.bars(ax, method, [seconds[method].mean], [scale * found.low], [scale * found.high])
-        if not log_if_wide(ax, "x", [seconds[method].mean for method in readings]):
-            ax.set_xlim(left=0)
+        times = [seconds[method].mean for method in readings]
+        if not log_if_wide(ax, "x", times):
+            ax.set_xlim(0, 1.08 * max(times) or None)
         ax.set(xlabel="Training time (s)", ylabel=wording.metric_name(measure.metric) + " (%)" * percent)
         name = canvas.name(cell, "training-time", measure.norm)
         note = f"Up and left is better. {warned_note(view, cell, [measure])}".strip()
