@@ -1,4 +1,4 @@
-description: The two papers' CIFAR-10 claims, on 9,000 images and a net near 80%, with three trainings to tune each loss.
+description: The two papers' CIFAR-10 claims, on 9,000 images and a net near 80%, with four trainings to tune each loss.
 # It reads two files in the working folder, which reports/README.md describes.
 dataset: {path: cifar10-subset.npz}
 class_names: [airplane, automobile, bird, cat, deer, dog, frog, horse, ship, truck]
@@ -14,34 +14,33 @@ train:
   schedule: linear
   augment: {shift: 2, flip: true}
 validation: {examples: 1000, labels: clean}
-tuning: {budget: 3, metric: accuracy, train_size: 2500}
-# Each loss tries its settings in cifar10-fast at two learning rates, and one stronger form.
+# Each cell is tuned at its own size: what suits 2,500 images regularises too much on 9,000.
+tuning:
+  budget: 4
+  metric: accuracy
+  tune: {train.lr: [0.04, 0.08]}
+# Each loss tries its settings in cifar10-fast, and one stronger form.
 methods:
   cross-entropy:
-    tune:
-      - {train.lr: [0.04, 0.02]}
-      - {train.weight_decay: 1}
+    tune: {train.weight_decay: [0.3, 1]}
   l-softmax:
-    m: 2
-    lambda_min: 5
     tune:
-      - {train.lr: [0.04, 0.02]}
+      - {m: 2, lambda_min: 5}
       - {m: 4, lambda_min: 20}
   large-margin:
-    gamma: 0.3
     tune:
-      - {train.lr: [0.04, 0.02]}
+      - {gamma: 0.3}
       - {layers: [pool], top_k: 9, aggregate: sum, gamma: 10, ce_weight: 0}
 regimes:
   label_noise: [0.4]
   label_file: {path: cifar10n-subset.csv, columns: [worse_label]}
   train_size: [500, 2500]
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4]
 evaluate:
   suite: standard
   threats: {linf: [0.5/255, 1/255]}
   margins: []
   measures: []
-  examples: 150
+  examples: 200
   cells: clean
   transfer: false
