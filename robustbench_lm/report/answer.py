@@ -103,7 +103,10 @@ def _places(
     wheres = defaultdict(list)
     for where, found in scopes.items():
         wheres[listed(found)].append(where)
-    parts = (f" {joint} ".join(found) + f" for {names}" * bool(names) for names, found in wheres.items())
+    parts = (
+        listed(found, most=len(found), joint=joint) + f" for {names}" * bool(names)
+        for names, found in wheres.items()
+    )
     return f", {joint} ".join(parts)
 
 

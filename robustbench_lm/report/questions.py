@@ -81,10 +81,11 @@ def _regimes(scope: Scope) -> list[Question]:
     noisy = [cell for cell in scope.regimes if cell.noisy]
     noisy.sort(key=lambda cell: (cell.train_size or 0, cell.label_noise or 0))
     rest = sorted((cell for cell in scope.regimes if not cell.noisy), key=lambda cell: cell.has_regime)
-    found = []
+    found, one_size = [], len({cell.train_size for cell in noisy}) == 1
     for kind, cell in {cell.kind: cell for cell in (*noisy, *rest)}.items():
         regime = wording.regime_name(scope, cell)
         topic = _TOPICS.get(kind) or wording.sentence_case(kind + " noise" * cell.noisy)
         measure = BALANCED if kind == "imbalance" else CLEAN
-        found.append(Question(topic, wording.sentence_case(regime), f"with {regime}", cell, measure))
+        where = wording.noise_name(cell) if cell.noisy and one_size else regime  # the title gives the size
+        found.append(Question(topic, wording.sentence_case(regime), f"with {where}", cell, measure))
     return found

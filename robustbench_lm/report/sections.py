@@ -35,7 +35,8 @@ class _Entry(NamedTuple):
 
 def sections(view: RunView) -> list[Section]:
     """The sections that have anything to show."""
-    opened = {"leaderboard", "sweeps" if sweeps.sweeps(view) or len(view.scopes) > 1 else "budget"}
+    evidence = "budget" if _attacked(view) or not any(scope.regimes for scope in view.scopes) else "regimes"
+    opened = {"leaderboard", "sweeps" if sweeps.sweeps(view) or len(view.scopes) > 1 else evidence}
     if is_one_model(view):
         opened = {"leaderboard", "classes", "weakest", "witnesses"}
     found = []
@@ -50,6 +51,10 @@ def sections(view: RunView) -> list[Section]:
     return sorted(found, key=lambda section: section.folded)
 
 
+def _attacked(view: RunView) -> bool:
+    return any(boards.leading_measures(view, scope.main) != [CLEAN] for scope in view.scopes)
+
+
 def _outline(contents: "_Contents") -> list[_Entry]:
     view = contents.view
     return [
@@ -58,7 +63,8 @@ def _outline(contents: "_Contents") -> list[_Entry]:
             "Leaderboard",
             contents.leaderboard,
             "Worst case is the share of examples that no attack broke within the budget ε. A margin is the distance "
-            "to the closest misclassified point found. A stronger attack can only lower them.",
+            "to the closest misclassified point found. A stronger attack can only lower them."
+            * _attacked(view),
         ),
         _Entry(
             "classes",
@@ -75,7 +81,8 @@ def _outline(contents: "_Contents") -> list[_Entry]:
         _Entry("sweeps", "Sweeps", contents.sweeps, "Methods that differ in one number, as a curve over it."),
         _Entry(
             "budget",
-            "Accuracy by budget" + " and training time" * (not view.is_eval),
+            "Accuracy by "
+            + wording.listed(["budget"] * _attacked(view) + ["training time"] * (not view.is_eval)),
             contents.budget,
             "",
         ),

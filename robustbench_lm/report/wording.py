@@ -163,12 +163,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(names: Iterable[str], *, most: int = 4) -> str:
+def listed(names: Iterable[str], *, most: int = 4, joint: str = "and") -> str:
     """`a, b and c`, cut short after `most` names."""
     names = list(names)
     if len(names) > most + 1:
         names = [*names[:most], f"{len(names) - most} more"]
-    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+    return f" {joint} ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
 def sentence_case(text: str) -> str:

@@ -1,8 +1,10 @@
 """The sentences and tables say what the data say. Nothing here draws."""
 
 import math
+import re
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from report_fixtures import METHODS, edited, make_run, with_values
 
@@ -255,3 +257,14 @@ def test_tuning_shows_the_choice_and_every_candidate_in_words(run):
 )
 def test_numbers(metric, value, text):
     assert wording.number(metric, value, signed=True) == text
+
+
+def test_the_lead_lists_noisy_cells_without_the_size_that_they_share(run):
+    noisy = run.results.query("label_noise == 0.5").assign(train_size=100)
+    kinds = [noisy.assign(noise_type=kind) for kind in ("symmetric", "asymmetric", "instance")]
+    results = pd.concat(
+        [run.results.query("label_noise == 0 and train_size == 4000"), *kinds], ignore_index=True
+    )
+    text = said(replace(run, results=results))
+    assert re.search(r"with 50% \S+ noise, with 50% \S+ noise (and|or) with 50% \S+ noise\.", text["lead"])
+    assert "50% label noise and 100 training examples" in text
