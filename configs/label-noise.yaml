@@ -1,4 +1,4 @@
-description: Four margin losses against four methods made for noisy labels, on 3,000 MNIST images.
+description: Four margin losses and n-fgsm against four methods made for noisy labels, on 3,000 MNIST images.
 dataset: mnist
 model: {name: mlp, width: 128, activation: gelu}
 # 27 epochs of the subset, which is long enough to memorise wrong labels.
@@ -25,6 +25,9 @@ methods:
     gamma: 2
     tune: {ce_weight: [0.1, 1], train.lr: [0.001, 0.004]}
   box-margin:
+    tune: {eps: [0.05, 0.1], train.lr: [0.001, 0.004]}
+  # It shows whether box-margin's gain is its own, or comes with any training against small changes.
+  n-fgsm:
     tune: {eps: [0.05, 0.1], train.lr: [0.001, 0.004]}
   gce:
     tune: {q: [0.7, 0.9], train.lr: [0.001, 0.004]}
