@@ -25,7 +25,7 @@ def list_command(topic: str | None, plugins: tuple[Path, ...]) -> None:
         click.secho(heading.capitalize(), bold=True)
         rows = _files(_FOLDERS[heading]) if heading in _FOLDERS else _components(_KINDS[heading], plugins)
         for name, summary, details in rows:
-            click.echo(f"  {name:<19} {summary}")
+            click.echo(f"  {name:<19} {summary}" if len(name) <= 19 else f"  {name}\n{'':22}{summary}")
             if details:
                 click.echo(click.wrap_text(details, 100, " " * 22, " " * 22))
         click.echo()
