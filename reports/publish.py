@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from robustbench_lm import read_run, write_report
+from robustbench_lm.report.plots.gallery import AMONG_OTHERS
 from robustbench_lm.results.folder import Samples, write_run
 
 TABLES = ("results", "summary", "comparisons", "tuning", "history", "examples")
-#: A study's page shows this many adversarial examples for each method and norm.
-SHOWN = 2
 
 
 def shown_only(samples: Samples) -> Samples:
-    """Drop the pictures that the page does not show. Their arrays are those named after a norm, as `l2/clean`."""
-    arrays = {name: array[:SHOWN] if "/" in name else array for name, array in samples.arrays.items()}
+    """Keep as many pictures as the page shows. Their arrays are those named after a norm, as `l2/clean`."""
+    count, _ = AMONG_OTHERS
+    arrays = {name: array[:count] if "/" in name else array for name, array in samples.arrays.items()}
     return replace(samples, arrays=arrays)
 
 

@@ -64,6 +64,10 @@ def leading_measures(view: RunView, cell: Cell) -> list[Measure]:
     return [CLEAN, *view.worst_cases(cell), *view.measures(cell, "certified_accuracy", "median_margin")]
 
 
+def is_attacked(view: RunView, cell: Cell) -> bool:
+    return len(leading_measures(view, cell)) > 1
+
+
 def leaderboard(view: RunView, cell: Cell, title: str = "") -> list[Table]:
     measures = [*leading_measures(view, cell), *view.measures(cell, SECONDS.metric)]
     return values(view, title, sources(cell, measures))
@@ -77,7 +81,7 @@ def regime_boards(view: RunView, scope: Scope) -> list[Table]:
     if BALANCED.metric in view.directions:
         found += values(view, "Balanced accuracy by training set", across_cells(view, scope, BALANCED))
     for cell in scope.regimes:
-        if len(leading_measures(view, cell)) > 1:
+        if is_attacked(view, cell):
             found += leaderboard(view, cell, f"Leaderboard with {wording.regime_name(scope, cell)}")
     return found
 

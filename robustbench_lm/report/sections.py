@@ -35,13 +35,14 @@ class _Entry(NamedTuple):
 
 def sections(view: RunView) -> list[Section]:
     """The sections that have anything to show."""
-    evidence = "budget" if _attacked(view) or not any(scope.regimes for scope in view.scopes) else "regimes"
+    attacked = any(boards.is_attacked(view, scope.main) for scope in view.scopes)
+    evidence = "budget" if attacked or not any(scope.regimes for scope in view.scopes) else "regimes"
     opened = {"leaderboard", "sweeps" if sweeps.sweeps(view) or len(view.scopes) > 1 else evidence}
     if is_one_model(view):
         opened = {"leaderboard", "classes", "weakest", "witnesses"}
     found = []
     with theme():
-        for anchor, title, blocks, introduction in _outline(_Contents(view)):
+        for anchor, title, blocks, introduction in _outline(_Contents(view), attacked):
             if anchor in _ACROSS_SCOPES:
                 parts = [Part("", tuple(blocks(scope))) for scope in view.scopes[:1]]
             else:
@@ -51,11 +52,7 @@ def sections(view: RunView) -> list[Section]:
     return sorted(found, key=lambda section: section.folded)
 
 
-def _attacked(view: RunView) -> bool:
-    return any(boards.leading_measures(view, scope.main) != [CLEAN] for scope in view.scopes)
-
-
-def _outline(contents: "_Contents") -> list[_Entry]:
+def _outline(contents: "_Contents", attacked: bool) -> list[_Entry]:
     view = contents.view
     return [
         _Entry(
@@ -63,8 +60,7 @@ def _outline(contents: "_Contents") -> list[_Entry]:
             "Leaderboard",
             contents.leaderboard,
             "Worst case is the share of examples that no attack broke within the budget ε. A margin is the distance "
-            "to the closest misclassified point found. A stronger attack can only lower them."
-            * _attacked(view),
+            "to the closest misclassified point found. A stronger attack can only lower them." * attacked,
         ),
         _Entry(
             "classes",
@@ -81,8 +77,7 @@ def _outline(contents: "_Contents") -> list[_Entry]:
         _Entry("sweeps", "Sweeps", contents.sweeps, "Methods that differ in one number, as a curve over it."),
         _Entry(
             "budget",
-            "Accuracy by "
-            + wording.listed(["budget"] * _attacked(view) + ["training time"] * (not view.is_eval)),
+            "Accuracy by " + wording.listed(["budget"] * attacked + ["training time"] * (not view.is_eval)),
             contents.budget,
             "",
         ),

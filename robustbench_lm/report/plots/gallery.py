@@ -20,12 +20,12 @@ from robustbench_lm.threat import NORMS, format_eps, get_norm
 
 _MOST_COLUMNS = 12
 #: How many examples of a model are shown, and at how many pixels at most: if it is alone, and among others.
-_ALONE, _AMONG_OTHERS = (6, 224), (2, 96)
+_ALONE, AMONG_OTHERS = (6, 224), (2, 96)
 
 
 def galleries(canvas: Canvas, cell: Cell) -> list[Gallery]:
     view, found = canvas.view, []
-    count, side = _ALONE if len(view.run.samples) == 1 else _AMONG_OTHERS
+    count, side = _ALONE if len(view.run.samples) == 1 else AMONG_OTHERS
     for norm in NORMS:
         rows = {m: tuple(islice(_exhibits(view, cell, m, norm, side), count)) for m in view.methods(cell)}
         if rows := {method: exhibits for method, exhibits in rows.items() if exhibits}:
