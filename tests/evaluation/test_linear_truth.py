@@ -73,7 +73,7 @@ def test_a_thousand_classes():
     margins = measure_margins(model, x, y)
     assert margins.upper.tolist() == pytest.approx(truth.tolist(), rel=1e-3)
     few_classes = problem(11, "l2", count=4)[:3]
-    assert margins.backward_passes == measure_margins(*few_classes).backward_passes
+    assert margins.backward_passes == measure_margins(*few_classes).backward_passes < 150 * len(x)
 
 
 @pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2), ("l1", np.inf)])
