@@ -18,7 +18,7 @@ test: $(VENV)/.installed-dev
 ## Run the tests on the least versions that the package allows. Needs uv.
 test-minimum:
 	uv venv --clear $(VENV)/minimum
-	uv pip install --python $(VENV)/minimum --resolution lowest-direct --editable ".[timm,cluster,onnx,hf,parquet]"
+	uv pip install --python $(VENV)/minimum --resolution lowest-direct --editable ".[timm,cluster,onnx,hf,parquet,trees,tensorboard]"
 	uv pip freeze --python $(VENV)/minimum --exclude-editable > $(VENV)/minimum/pinned.txt
 	uv pip install --python $(VENV)/minimum --constraint $(VENV)/minimum/pinned.txt --editable ".[dev]"
 	$(VENV)/minimum/bin/pytest
@@ -58,5 +58,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --editable ".[dev,torchattacks,timm,cluster,onnx,hf,parquet]"
+	$(BIN)/pip install --editable ".[dev,torchattacks,timm,cluster,onnx,hf,parquet,trees,tensorboard]"
 	touch $@ $(VENV)/.installed

@@ -8,9 +8,9 @@ from robustbench_lm.config.schema import (
     EvaluateSettings,
     Method,
     Regimes,
-    TrainSettings,
     TuningSettings,
     ValidationSettings,
     default_batch_size,
 )
 from robustbench_lm.config.settings import Settings, validate
+from robustbench_lm.config.training import TrainSettings

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, optim
 
-from robustbench_lm.config.schema import Augmentation, TrainSettings
+from robustbench_lm.config.training import Augmentation, TrainSettings
 from robustbench_lm.errors import InputError
 from robustbench_lm.models import head_of
 from robustbench_lm.training.muon import Muon, hidden_matrices

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from robustbench_lm.config.schema import Augmentation
+from robustbench_lm.config.training import Augmentation
 from robustbench_lm.losses import l_softmax, large_margin
 from robustbench_lm.models import build_classifier, layer_names
 from robustbench_lm.models.parts import unfolded_conv2d
