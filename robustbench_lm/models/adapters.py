@@ -54,6 +54,7 @@ class Predictor(nn.Module):
                 "the model must be a torch.nn.Module, a function, or an object with predict_proba, decision_function "
                 f"or predict, not {type(model).__name__}"
             )
+        self.threshold: float | None = None
         self.owner = owner = getattr(model, "__self__", model)
         method = getattr(model, "__name__", None) if owner is not model else None
         self.decide: Callable[..., Any] | None = None
@@ -108,13 +109,17 @@ class Predictor(nn.Module):
         return torch.tensor([known.get(class_key(str(label)), len(known) - 1) for label in distinct])[inverse]
 
     def _call(self, function: Any, x: Tensor) -> Any:
+        return function(self.inputs(x))
+
+    def inputs(self, x: Tensor) -> Any:
+        """The frame or array that the model is given for the points `x` [N, ...]."""
         array = x.detach().cpu().numpy().copy()
         if self.whole:
             array[:, self.whole] = array[:, self.whole].round()
         if hasattr(self.owner, "n_features_in_"):
             array = array.reshape(len(array), -1)
         names = getattr(self.owner, "feature_names_in_", None)
-        return function(array if names is None else self._frame(array, list(names)))
+        return array if names is None else self._frame(array, list(names))
 
     def _frame(self, array: np.ndarray, names: Sequence[str]) -> pd.DataFrame:
         """The features under the names that the estimator was fitted on, with one-hot groups as text if it wants."""
@@ -161,3 +166,10 @@ class FromProbability(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         p = scores_of(self.model(x), len(x))
         return torch.cat([1 - p, p], 1)
+
+
+def predictor_of(model: nn.Module) -> Predictor | None:
+    """The function or estimator that `model` evaluates, unless something else changes its inputs or decisions."""
+    while isinstance(model, WithSurrogate | FromLabels | FromProbability):
+        model = model.model
+    return model if isinstance(model, Predictor) else None

@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     one_hot: Tensor
     steps: Tensor
     members: Tensor
+    missing: Tensor
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Constraints:
     categorical: tuple[tuple[int, ...], ...] = ()
     #: For each of `integer`, how many steps make one unit of eps.
     steps: tuple[float, ...] = ()
+    #: For each feature, the value that stands for a missing one, and so cannot change. Empty if none is missing.
+    missing: tuple[float, ...] = ()
     _layouts: dict[Any, Layout] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,15 +82,21 @@ class Constraints:
             steps[list(self.integer)] = new(self.steps or [1] * len(self.integer))
             masks = mask(self.fixed), mask(self.integer), mask(sum(self.categorical, ()))
             self._layouts[like.device] = Layout(
-                new(self.low), new(self.high), *masks, steps, members.long().view(-1, widest)
+                new(self.low),
+                new(self.high),
+                *masks,
+                steps,
+                members.long().view(-1, widest),
+                new(self.missing or [math.nan] * len(self.low)),
             )
         return self._layouts[like.device]
 
     def box(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each feature's least and largest value, like `x` [N, ...]. A fixed one has only its value in `x`."""
+        """Each feature's least and largest value, like `x` [N, ...]. A fixed or missing one has only its own."""
         layout, flat = self.layout(x), x.flatten(1)
-        low, high = (flat.where(layout.fixed, end.to(x)).view_as(x) for end in (layout.low, layout.high))
-        return low, high
+        held = layout.fixed | (flat == layout.missing.to(x))
+        low, high = flat.minimum(layout.low.to(x)), flat.maximum(layout.high.to(x))
+        return flat.where(held, low).view_as(x), flat.where(held, high).view_as(x)
 
     def reach(self, x: Tensor, norm: Norm, eps: float | Tensor) -> tuple[Tensor, Tensor]:
         """`box` for the valid inputs `x`, less the steps and categories that cost more than `eps`, or [N] of them."""
