@@ -12,7 +12,7 @@ from robustbench_lm.attacks import Target
 from robustbench_lm.attacks.views import TRUSTED
 from robustbench_lm.errors import EvaluationError
 from robustbench_lm.signs import doubts_worst_case
-from robustbench_lm.stats import share_interval
+from robustbench_lm.stats import near_chance, share_interval
 from robustbench_lm.threat import LINF, format_eps
 
 #: Counts for a norm and eps; with eps None, for the norm; with both None, for the model.
@@ -94,19 +94,27 @@ def audit_suite(norm: str, counts: Counter[str], *, wrapped: bool) -> Iterator[A
         yield AuditWarning("weak-suite", message, norm)
 
 
+def _audit_collapse(prediction: Tensor, y: Tensor, classes: int) -> Iterator[AuditWarning]:
+    """Warn of a model that is no better than a guess. Balanced accuracy decides, since a class may be rare."""
+    examples, sizes = len(y), y.bincount()
+    balanced = (y.bincount((prediction == y).double()) / sizes).nanmean().item()
+    commonest, others = int(prediction.bincount().max()), examples - int(sizes.max())
+    # Missing one or two rare cases is no evidence.
+    telling = examples >= 10 and others > min(2, (1 - ONE_CLASS) * examples)
+    if telling and commonest >= ONE_CLASS * examples and near_chance(balanced, len(y.unique())):
+        yield AuditWarning("collapsed", f"The model gives one class to {commonest} of {examples} examples.")
+    elif telling and examples >= 50 and share_interval(balanced * examples, examples).low <= 1 / classes:
+        yield AuditWarning(
+            "collapsed",
+            f"Balanced accuracy is {balanced:.1%}, and chance is {1 / classes:.1%}. Check the input "
+            "normalisation, and that the labels follow the order of the model's outputs.",
+        )
+
+
 def audit_model(
     prediction: Tensor, y: Tensor, classes: int, counts: Counter[str], squashed: bool
 ) -> Iterator[AuditWarning]:
-    examples, correct = len(y), int((prediction == y).sum())
-    commonest = int(prediction.bincount().max())
-    if commonest >= ONE_CLASS * examples > int(y.bincount().max()) and examples >= 10:
-        yield AuditWarning("collapsed", f"The model gives one class to {commonest} of {examples} examples.")
-    elif examples >= 50 and share_interval(correct, examples).low <= 1 / classes:
-        yield AuditWarning(
-            "collapsed",
-            f"Clean accuracy is {correct / examples:.1%}, and chance is {1 / classes:.1%}. Check the input "
-            "normalisation, and that the labels follow the order of the model's outputs.",
-        )
+    yield from _audit_collapse(prediction, y, classes)
     if counts["unstable"]:
         message = (
             f"{counts['unstable']} adversarial examples did not hold in another batch, and do not count."

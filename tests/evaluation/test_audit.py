@@ -55,6 +55,22 @@ def test_collapsed(net, sample, around):
     assert "order of the model's outputs" in shuffled.warnings[0].message
 
 
+@pytest.mark.parametrize(
+    ("rare", "found", "collapsed"),
+    [(42, 38, False), (42, 10, False), (42, 1, True), (10, 0, True), (1, 0, False)],
+)
+def test_a_detector_of_rare_cases_is_judged_by_balanced_accuracy(rare, found, collapsed):
+    rows = torch.arange(2000)
+    result = evaluate(
+        torch.nn.Identity(),
+        F.one_hot((rows < found).long(), 2).float(),
+        (rows < rare).long(),
+        eps=0,
+        suite="fgsm",
+    )
+    assert ("collapsed" in signs(result)) == collapsed
+
+
 def test_transferred_examples_expose_a_model_with_false_gradients(net, sample, around):
     protocol = Protocol(load_suite("pgd"), {"linf": (0.1,)})
     found = measure_model(
