@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from pydantic_core import to_jsonable_python
 from torch import Tensor
@@ -189,13 +190,13 @@ def _sample(wanted: EvalOptions, test: Split) -> Tensor:
 
 
 def _chance_hint(record: Record, classes: int) -> list[str]:
-    """Give a note if accuracy is near chance. It needs no statistical support, as a first try has few examples."""
+    """Give a note if balanced accuracy is near chance. It needs no statistical support: a first try is small."""
     prediction, label = (record.arrays[f"examples/{name}"] for name in ("prediction", "label"))
-    accuracy = (prediction == label).mean()
+    accuracy = float(np.mean([(prediction[label == each] == each).mean() for each in np.unique(label)]))
     one_class = len(set(prediction.tolist())) == 1 < len(set(label.tolist()))
     if not near_chance(accuracy, classes) and not one_class:
         return []
     return [
-        f"Clean accuracy is {accuracy:.1%}, and chance is {1 / classes:.1%}. If the model is better than that, "
+        f"Balanced accuracy is {accuracy:.1%}, and chance is {1 / classes:.1%}. If the model is better than that, "
         "check the normalisation (--mean, --std), the class order (--classes) and that its weights were loaded."
     ]
