@@ -13,7 +13,7 @@ train:
   grad_clip: 5
   augment: {shift: 4, flip: true}
 validation: {examples: 5000, labels: clean}
-tuning: {budget: 4, train_size: 10000}
+tuning: {budget: 4, metric: accuracy, train_size: 10000}
 methods:
   cross-entropy:
     tune: {train.lr: [0.03, 0.1], train.dropout: [0, 0.3]}

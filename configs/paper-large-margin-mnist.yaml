@@ -6,6 +6,7 @@ train: {steps: 20000, subset_steps: 10000, batch_size: 256, optimizer: sgd, lr: 
 validation: {examples: 5000, labels: clean}
 tuning:
   budget: 12
+  metric: accuracy
   tune: {train.dropout: [0, 0.5], train.weight_decay: [0, 0.0005]}
 methods:
   cross-entropy:

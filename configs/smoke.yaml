@@ -9,6 +9,7 @@ methods:
 regimes:
   label_noise: [0.5]
   train_size: [100]
+validation: null  # under label noise too, train on every example
 seeds: [0, 1]
 evaluate:
   threats: {linf: [0.05, 0.1], l2: [0.25, 0.5]}

@@ -156,10 +156,13 @@ class ValidationSettings(Settings):
 
 
 class TuningSettings(Settings):
-    """How the methods' `tune` grids are searched. `tune` here is added to every method's grid."""
+    """How the methods' `tune` grids are searched. `tune` here is added to every method's grid.
+
+    Without a `metric`, each condition is tuned on that of its verdict.
+    """
 
     budget: PositiveInt | None = None
-    metric: Literal["accuracy", "robust_accuracy", "median_margin"] = "accuracy"
+    metric: Literal["accuracy", "balanced_accuracy", "robust_accuracy", "median_margin"] | None = None
     eps: PositiveFloat | None = None
     train_size: Size | None = None
     tune: Grid = {}
@@ -294,8 +297,10 @@ class Config(Settings):
         baseline, method = next(iter(self.methods.items()))
         if not method.regimes:
             raise ValueError(f"methods.{baseline}: the baseline is needed in every regime")
-        if self.tuning.eps and self.tuning.metric != "robust_accuracy":
+        if self.tuning.eps and self.tuning.metric not in (None, "robust_accuracy"):
             raise ValueError("tuning.eps goes with tuning.metric: robust_accuracy")
-        if self.tuning.metric == "robust_accuracy" and not self.evaluate.threats.by_norm():
+        if (
+            self.tuning.eps or self.tuning.metric == "robust_accuracy"
+        ) and not self.evaluate.threats.by_norm():
             raise ValueError("tuning.metric: robust_accuracy needs at least one eps in evaluate.threats")
         return self

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from robustbench_lm.report import audit, boards, methods, wording
 from robustbench_lm.report.blocks import Answer, Bar, Card, Claim, Statement
 from robustbench_lm.report.questions import LEAST_TELLING, Question, is_telling, questions, ranking
-from robustbench_lm.report.view import CLEAN, SECONDS, Cell, Comparison, Measure, RunView
+from robustbench_lm.report.view import CLEAN, SECONDS, Cell, Comparison, Measure, Reading, RunView
 from robustbench_lm.report.wording import amount, listed
+from robustbench_lm.results.schema import AT_CHECKPOINTS
 from robustbench_lm.threat import format_eps
 
 _MOST_BARS = 9
@@ -52,9 +53,10 @@ def _lead(view: RunView, asked: Sequence[Question]) -> Iterator[Claim]:
     """One claim for each method that leads, with all the places where it does."""
     by_leader, chosen = defaultdict(list), "chosen " * (len(view.shown) < len(view.run_methods))
     unbeaten = f"no {chosen}method is shown to beat {view.baseline}"
-    for question in asked:
+    # Under noise a lead may be that of one checkpoint, so it is named only where some method beats the baseline.
+    level = [question for question in asked if question.cell.noisy and not _standing(view, question)]
+    for question in (question for question in asked if question not in level):
         by_leader[ranking(view, question)[0]].append(question)
-    level = []
     for leader, led in by_leader.items():
         by_standing = defaultdict(list)
         for question in led:
@@ -75,7 +77,19 @@ def _lead(view: RunView, asked: Sequence[Question]) -> Iterator[Claim]:
                 " ".join(map(wording.sentence_case, parts)),
             )
     if level:
-        yield Claim("", f"{wording.sentence_case(unbeaten)} {_places(view, level, joint='or')}.")
+        text = f"{wording.sentence_case(unbeaten)} {_places(view, level, joint='or')}."
+        yield Claim("", text, " ".join(part for q in level for part in _wins_at_one_checkpoint(view, q)))
+
+
+def _wins_at_one_checkpoint(view: RunView, question: Question) -> Iterator[str]:
+    winners = defaultdict(list)
+    for method in ranking(view, question):
+        found = view.comparison(question.cell, method, question.measure)
+        for checkpoint in (c for c, there in found.checkpoints.items() if there.wins) if found else ():
+            winners[checkpoint].append(method)
+    for checkpoint, names in winners.items():
+        where = wording.sentence_case(_places(view, [question]))
+        yield f"{where}, {listed(names, most=2)} {'do' if names[1:] else 'does'} at the {checkpoint} checkpoint only."
 
 
 def _alone(view: RunView, question: Question) -> Claim:
@@ -178,7 +192,16 @@ def _order(view: RunView, alike: Sequence[Question]) -> list[str]:
 def _statements(view: RunView, question: Question) -> Iterator[Statement]:
     cell, measure = question.cell, question.measure
     readings, (leader, *others) = view.readings(cell, measure), ranking(view, question)
-    best = f"{leader}, {wording.with_interval(measure.metric, readings[leader])}"
+    best, both = (
+        f"{leader}, {wording.with_interval(measure.metric, readings[leader])}",
+        _at_checkpoints(view, question),
+    )
+    if both and all(leader in found for found in both.values()):
+        values = (
+            f"{wording.with_interval(measure.metric, r[leader])} at the {c} checkpoint"
+            for c, r in both.items()
+        )
+        best = f"{leader}, {listed(values)}"
     proof = Measure("certified_accuracy", norm=measure.norm, eps=measure.eps)
     if certified := view.readings(cell, proof).get(leader):
         best += f", with {amount(proof.metric, certified.mean)} proved robust"
@@ -195,6 +218,13 @@ def _statements(view: RunView, question: Question) -> Iterator[Statement]:
     yield from (Statement(topic, text) for topic, text in texts.items() if text)
 
 
+def _at_checkpoints(view: RunView, question: Question) -> dict[str, dict[str, Reading]]:
+    """The readings at the last and the selected checkpoint, where the question is about more than little data."""
+    cell, measure = question.cell, question.measure
+    names = AT_CHECKPOINTS.get(measure.metric, {}) if cell.noisy or measure != CLEAN else {}
+    return {checkpoint: view.readings(cell, measure._replace(metric=m)) for checkpoint, m in names.items()}
+
+
 def _against(view: RunView, question: Question, leader: str, other: str) -> str:
     cell, measure = question.cell, question.measure
     found, readings = view.comparison(cell, leader, measure, other), view.readings(cell, measure)
@@ -206,16 +236,23 @@ def _against(view: RunView, question: Question, leader: str, other: str) -> str:
             else "Not measurable against"
         )
         return f"{ahead} {other}; {_untested(view, found)}."
-    verdict = found.verdict
-    if found.note:
-        verdict = f"no verdict, given the {'warning' if 'warning' in found.note else 'failed seeds'}"
-    elif verdict == "inconclusive":
-        verdict += " once corrected for the number of methods" * (not found.low <= 0 <= found.high)
-    elif not found.firm:
-        verdict += " on these test examples only"
     uneven = found.seeds < max(readings[method].seeds for method in (leader, other))
     whom = f" against {other}" * (other != view.baseline) + f" on {found.seeds} shared seeds" * uneven
-    return f"{_difference(measure, found)}{whom}: {verdict}, {wording.p_value(found.p)}."
+    places = {f" at the {c} checkpoint": there for c, there in found.checkpoints.items()} or {"": found}
+    return " ".join(
+        f"{_difference(measure, there)}{whom}{place}: {_verdict(there)}, {wording.p_value(there.p)}."
+        for place, there in places.items()
+    )
+
+
+def _verdict(found: Comparison) -> str:
+    if found.note:
+        return f"no verdict, given the {'warning' if 'warning' in found.note else 'failed seeds'}"
+    if found.verdict == "inconclusive":
+        return found.verdict + " once corrected for the number of methods" * (
+            not found.low <= 0 <= found.high
+        )
+    return found.verdict if found.firm else f"{found.verdict} on these test examples only"
 
 
 def _difference(measure: Measure, found: Comparison) -> str:
@@ -273,6 +310,11 @@ def _notes(view: RunView, question: Question, leader: str) -> Iterator[str]:
     sound = [m for m in ranking(view, question) if not boards.marks(view, cell, m, question.measure)]
     if sound and leader not in sound:
         yield f"Of the values that are not in doubt, that of {sound[0]} is the highest."
+    for checkpoint, found in _at_checkpoints(view, question).items():
+        top = max(found, key=lambda method: found[method].mean, default=leader)
+        if leader in found and found[top].mean > found[leader].mean:
+            value = amount(question.measure.metric, found[top].mean)
+            yield f"At the {checkpoint} checkpoint, {top} has the highest mean, {value}."
     for remark in view.manifest.remarks.get(view.original[leader], ()):
         yield f"{leader} {remark}."
     if lost := listed(view.lost(cell)):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 from robustbench_lm.report import audit, wording
 from robustbench_lm.report.blocks import Column, Line, Table, TableCell
@@ -19,6 +20,7 @@ from robustbench_lm.report.view import (
     RunView,
     Scope,
 )
+from robustbench_lm.results.schema import AT_CHECKPOINTS
 
 #: More columns of values than this do not fit on a printed page, so the table is continued.
 MAX_COLUMNS = 8
@@ -73,13 +75,40 @@ def leaderboard(view: RunView, cell: Cell, title: str = "") -> list[Table]:
     return values(view, title, sources(cell, measures))
 
 
+def checkpoint_boards(
+    view: RunView, scope: Scope, cells: Iterable[Cell], measures: Sequence[Measure], title: str
+) -> list[Table]:
+    """Each measure at the last and at the selected checkpoint, side by side."""
+    columns = []
+    for cell, measure in product(cells, measures):
+        regime = wording.regime_name(scope, cell) if cell != scope.main else ""
+        for checkpoint, metric in AT_CHECKPOINTS[measure.metric].items():
+            if view.readings(cell, there := measure._replace(metric=metric)):
+                name = f"{wording.sentence_case(regime) or wording.metric_name(measure.metric)}, {checkpoint}"
+                columns.append(ColumnSource(Column(name, wording.measure_detail(measure)), cell, there))
+    return values(view, title, columns)
+
+
+def attacked_checkpoints(view: RunView, scope: Scope) -> list[Table]:
+    """The main cell's leaderboard at both checkpoints, if both were attacked."""
+    if not view.measures(scope.main, "selected_robust_accuracy"):
+        return []
+    measures = [CLEAN, *view.worst_cases(scope.main)]
+    return checkpoint_boards(view, scope, [scope.main], measures, "Leaderboard by checkpoint")
+
+
 def regime_boards(view: RunView, scope: Scope) -> list[Table]:
     """Clean accuracy in every cell, then the whole leaderboard of each other cell that was attacked."""
     if not scope.regimes:
         return []
     found = values(view, "Test accuracy by training set", across_cells(view, scope, CLEAN))
+    found += checkpoint_boards(
+        view, scope, [cell for cell in scope.regimes if cell.noisy], [CLEAN], "Test accuracy by checkpoint"
+    )
     if BALANCED.metric in view.directions:
         found += values(view, "Balanced accuracy by training set", across_cells(view, scope, BALANCED))
+        imbalanced = [cell for cell in scope.regimes if cell.kind == "imbalance"]
+        found += checkpoint_boards(view, scope, imbalanced, [BALANCED], "Balanced accuracy by checkpoint")
     for cell in scope.regimes:
         if is_attacked(view, cell):
             found += leaderboard(view, cell, f"Leaderboard with {wording.regime_name(scope, cell)}")
@@ -123,7 +152,8 @@ def published(view: RunView) -> list[Table]:
     found = []
     for scope in view.scopes:
         name = wording.scope_name(scope.main)
-        for table in leaderboard(view, scope.main, "Leaderboard") + regime_boards(view, scope):
+        tables = leaderboard(view, scope.main, "Leaderboard") + attacked_checkpoints(view, scope)
+        for table in tables + regime_boards(view, scope):
             found.append(replace(table, title=f"{table.title}: {name}"))
     return found
 

@@ -18,6 +18,7 @@ def caveats(view: RunView) -> list[Statement]:
         "Masked gradients": _masking(view),
         "Certificates": _messages(view, UNPROVED),
         "Threat model": _messages(view, ADVICE),
+        "Checkpoints": _checkpoints(view),
         "Failed trials": _failures(view),
         "Unequal terms": _remarks(view),
         "Left out": _left_out(view),
@@ -113,6 +114,19 @@ def _messages(view: RunView, signs: frozenset[str]) -> str:
             name = wording.trained_name(view, view.scope_of(found.cell).main, found.method)
             methods[found.text][name] = None
     return " ".join(f"{listed(names)}: {text}" for text, names in methods.items())
+
+
+def _checkpoints(view: RunView) -> str:
+    noisy = [
+        cell for scope in view.scopes for cell in scope.regimes if cell.noisy and view.readings(cell, CLEAN)
+    ]
+    if not all(view.measures(cell, "selected_accuracy") for cell in noisy):
+        return (
+            "Without validation examples, only the last checkpoint is measured. Under label noise, "
+            "stopping early can undo a gain that it shows."
+        )
+    both = "Under label noise, a method beats another only if it does at both the last and the selected checkpoint."
+    return both if noisy and view.all_methods[1:] else ""
 
 
 def _remarks(view: RunView) -> str:

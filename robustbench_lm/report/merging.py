@@ -73,6 +73,8 @@ def _recipe_differences(first: Run, second: Run) -> Iterator[str]:
     for group, settings in ours.items():
         if theirs.get(group, settings) != settings:
             yield f"Tuning chose differently for {group[-1]}: {settings} against {theirs[group]}."
+    if _validated_under_noise(first) | _validated_under_noise(second) == {True, False}:
+        yield "Under label noise, one holds out validation examples and the other does not."
     for a, b in itertools.product(_origins(first), _origins(second)):
         for dataset, model, method in a["trained"]:
             if not any(names[:2] == [dataset, model] for names in b["trained"]):
@@ -81,6 +83,12 @@ def _recipe_differences(first: Run, second: Run) -> Iterator[str]:
             one, other = (_recipe(origin["config"], model, shared) for origin in (a, b))
             for part in (part for part in one if part in other):
                 yield from _unequal(part, one[part], other[part])
+
+
+def _validated_under_noise(run: Run) -> set[bool]:
+    """Whether the run's noisy trials had validation examples. Empty if it has none."""
+    noisy = run.results.query("label_noise > 0 and status == 'ok'")
+    return {"selected_accuracy" in set(noisy["metric"])} if len(noisy) else set()
 
 
 def _recipe(config: Mapping[str, Any], model: str, method: str | None) -> dict[str, Any]:

@@ -38,6 +38,7 @@ LOSSES = {
 _SETTINGS = {"lr": "learning rate", "eps": "ε", "ce_weight": "cross-entropy weight"}
 _SCORES = {
     "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
     "robust_accuracy": "accuracy under attack",
     "median_margin": "median margin",
 }
@@ -54,7 +55,12 @@ def descriptions(view: RunView) -> list[Listing]:
         alike = [
             settings[other] for other in recipes if other != method and recipes[other].get("loss") == loss
         ]
-        own = {k: v for k, v in settings[method].items() if not alike or any(o.get(k) != v for o in alike)}
+        threat = ("norm", "eps") if "eps" in settings[method] else ()
+        own = {
+            k: v
+            for k, v in settings[method].items()
+            if k in threat or not alike or any(o.get(k) != v for o in alike)
+        }
         rows.append((method, text, _spelt(own)))
     key = "Tuned settings are those chosen with clean labels and all data." * (len(view.scopes) == 1)
     header = ("Method", "What it is", "Settings")
@@ -71,11 +77,12 @@ def tuning(view: RunView, scope: Scope) -> list[Listing]:
     chosen: list[Listing] = []
     tried: dict[str, dict[str, dict[Cell, str]]] = defaultdict(lambda: defaultdict(dict))
     for cell in scope.cells:
-        # A cell that is not attacked is tuned for accuracy.
+        # Format 1 has no `scored_by`. It tuned a cell that is not attacked for accuracy.
         scored = metric if view.measures(cell, metric) else "accuracy"
         rows = []
         for method, candidates in _candidates(view, cell).items():
             for row in candidates:
+                scored = row["scored_by"] or scored
                 settings, score = _spelt(_parsed(row["settings"])) or "defaults", _score(scored, row)
                 tried[method][settings][cell] = "✓ " * bool(row["chosen"]) + score
                 rows += [(method, settings, score, str(len(candidates)))] * bool(row["chosen"])
@@ -110,6 +117,8 @@ def _settings(view: RunView, method: str, recipe: Mapping[str, Any]) -> dict[str
     """The settings that a method was trained with in the main cell, other than those that all methods share."""
     own = {k: v for k, v in recipe.items() if k not in ("loss", "train", "tune", "regimes", "model")}
     own |= {f"train.{key}": value for key, value in recipe.get("train", {}).items()}
+    if isinstance(model := recipe.get("model"), dict):
+        own |= {f"model.{key}": value for key, value in model.items() if key != "name"}
     chosen = [own | dict(_parsed(chosen_settings(view, scope.main, method))) for scope in view.scopes]
     found = {
         k: v if all(other.get(k) == v for other in chosen) else "tuned" for c in chosen for k, v in c.items()

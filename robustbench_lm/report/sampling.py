@@ -11,6 +11,7 @@ from robustbench_lm import stats
 
 #: The metrics that count test examples.
 _SHARES = {f"{kind}_accuracy" for kind in ("clean", "last", "selected", "robust", "certified", "gaussian")}
+_SHARES |= {"last_robust_accuracy", "selected_robust_accuracy", "union_accuracy"}
 #: The column of examples.csv.gz from which a metric is computed.
 _COLUMNS = {
     "robust_accuracy": "margin_upper",

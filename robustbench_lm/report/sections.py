@@ -10,7 +10,7 @@ from robustbench_lm.report.blocks import Block, Chart, Charts, Part, Section
 from robustbench_lm.report.opening import is_one_model
 from robustbench_lm.report.plots import attacks, budget, cost, curves, features, gallery, margins, sweeps
 from robustbench_lm.report.plots.canvas import Canvas, theme
-from robustbench_lm.report.view import BALANCED, CLEAN, Measure, RunView, Scope
+from robustbench_lm.report.view import BALANCED, CLEAN, RunView, Scope
 from robustbench_lm.results.schema import RECORDED
 
 _GEOMETRY = ("angular_margin", "intra_class_angle", "inter_class_angle")
@@ -168,7 +168,8 @@ class _Contents:
             return further
         columns = boards.sources(cell, boards.leading_measures(view, cell))
         differences = boards.differences(view, f"Differences from {view.baseline}, with p-values", columns)
-        return [*boards.leaderboard(view, cell), *further, *_folded(differences)]
+        tables = boards.leaderboard(view, cell) + boards.attacked_checkpoints(view, scope)
+        return [*tables, *further, *_folded(differences)]
 
     def per_model(self, blocks: Callable[..., Sequence[Block]], scope: Scope) -> list[Block]:
         models = self.view.methods(scope.main) if self.view.is_eval else []
@@ -195,7 +196,9 @@ class _Contents:
         tables += boards.differences(view, title, boards.across_cells(view, scope, CLEAN))
         further = {name: wording.metric_name(name) for name in self._further() if name != BALANCED.metric}
         for metric, title in (_BY_REGIME | further).items():
-            tables += boards.values(view, title, boards.across_cells(view, scope, Measure(metric)))
+            measures = dict.fromkeys(m for cell in scope.cells for m in view.measures(cell, metric))
+            columns = [column for m in measures for column in boards.across_cells(view, scope, m)]
+            tables += boards.values(view, title, columns)
         return [*_charts(charts + curves.memorisation(canvas, scope)), first, *_folded(tables)]
 
     def audit(self, scope: Scope) -> list[Block]:
@@ -226,7 +229,8 @@ class _Contents:
         return _charts(features.projections(self.canvas, scope.main), small=True) + table
 
     def training(self, scope: Scope) -> list[Block]:
-        checkpoints = () if scope.regimes else ("last_accuracy", "selected_accuracy")
+        shown = scope.regimes or boards.attacked_checkpoints(self.view, scope)
+        checkpoints = () if shown else ("last_accuracy", "selected_accuracy")
         return [
             *_charts(curves.training_curves(self.canvas, scope)),
             *self._table(scope, "Test accuracy by stopping rule", *checkpoints),

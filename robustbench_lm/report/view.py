@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -96,11 +96,14 @@ class Comparison:
     note: str | None
     seeds: int
     sampled: bool
+    #: Under label noise, the same comparison at the last and at the selected checkpoint.
+    checkpoints: Mapping[str, "Comparison"] = field(default_factory=dict)
 
     @property
     def firm(self) -> bool:
-        """Whether there is a verdict that the choice of test examples cannot explain."""
-        return self.verdict != "inconclusive" and not self.low <= 0 <= self.high
+        """Whether there is a verdict that the choice of test examples cannot explain, at any checkpoint."""
+        here = self.verdict != "inconclusive" and not self.low <= 0 <= self.high
+        return here and all(found.firm for found in self.checkpoints.values())
 
     @property
     def wins(self) -> bool:
@@ -291,6 +294,8 @@ class RunView:
         if not math.isnan(over_seeds.low):
             over_examples = sampling.difference(*(self._sample(cell, m, measure) for m in (method, other)))
             both = stats.combined(over_seeds, over_examples) if over_examples else over_seeds
+        names = schema.AT_CHECKPOINTS.get(measure.metric, {}) if cell.noisy else {}
+        at = {c: self.comparison(cell, method, measure._replace(metric=m), other) for c, m in names.items()}
         return Comparison(
             both.mean,
             both.low,
@@ -301,6 +306,7 @@ class RunView:
             row["note"],
             row["seeds"],
             sampled=bool(over_examples),
+            checkpoints={checkpoint: found for checkpoint, found in at.items() if found},
         )
 
     @cached_property
@@ -312,7 +318,9 @@ class RunView:
     def _pairs(self) -> dict[tuple[Any, ...], Row]:
         """The rows of pairwise.csv for the metrics by which the answer ranks methods."""
         found, results = self.manifest, self.run.results
-        ranked = results["metric"].isin([CLEAN.metric, BALANCED.metric, "median_margin"])
+        ranked = results["metric"].isin(
+            [CLEAN.metric, *schema.AT_CHECKPOINTS[CLEAN.metric].values(), BALANCED.metric, "median_margin"]
+        )
         results = results[ranked | (results["attack"] == WORST_CASE)]
         return self._by_pair(compare_pairs(results, found.methods, found.warnings, found.directions))
 

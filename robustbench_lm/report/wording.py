@@ -21,6 +21,8 @@ _METRICS = {
     "last_accuracy": "Last checkpoint",
     "selected_accuracy": "Selected checkpoint",
     "robust_accuracy": "Worst case",
+    "worst_class_accuracy": "Worst class",
+    "union_accuracy": "All threats at once",
     "certified_accuracy": "Certified",
     "gaussian_accuracy": "Gaussian noise",
     "median_margin_lower": "Proved margin",

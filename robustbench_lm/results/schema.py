@@ -24,8 +24,17 @@ _WHAT = ["metric", "attack", "norm", "eps"]
 _WHERE = ["noise_type", "layer"]
 _VERDICT = ["baseline", "difference", "low", "high", "p", "verdict", "seeds", "note"]
 _MEMORISATION = ["right_label_accuracy", "wrong_label_accuracy", "wrong_label_corrected"]
+_ROBUST_CURVES = ["robust_accuracy", "train_robust_accuracy"]
 #: Written only where they hold something, and absent from the folders of release 0.1.0.
-OPTIONAL_COLUMNS = ("name", "content", "adversarial_prediction", "architecture", *_MEMORISATION)
+OPTIONAL_COLUMNS = (
+    "name",
+    "content",
+    "adversarial_prediction",
+    "architecture",
+    *_MEMORISATION,
+    *_ROBUST_CURVES,
+)
+OPTIONAL_COLUMNS += ("scored_by",)
 COLUMNS = {
     "results": [*_WHO, "seed", *_WHAT, "value", "n", "status", *_WHERE, "architecture"],
     "summary": [*_WHO, *_WHAT, "mean", "low", "high", "seeds", "failed", "warnings", *_WHERE],
@@ -38,9 +47,17 @@ COLUMNS = {
     ],
     "training_examples": [*TRIAL, "index", "label", "given_label", "mean_margin", "source"],
     "history": [
-        *(*_WHO, "seed", "step", "loss", "train_accuracy", "validation_score", "noise_type", *_MEMORISATION)
+        *(*_WHO, "seed", "step", "loss", "train_accuracy", "validation_score", "noise_type"),
+        *(*_MEMORISATION, *_ROBUST_CURVES),
     ],
-    "tuning": [*_WHO, "settings", "score", "trainings", "chosen", "noise_type"],
+    "tuning": [*_WHO, "settings", "score", "trainings", "chosen", "noise_type", "scored_by"],
+}
+
+CHECKPOINTS = ("last", "selected")
+#: The metrics that a training with validation has at both checkpoints, and their names there.
+AT_CHECKPOINTS = {
+    metric: {checkpoint: f"{checkpoint}_{metric.removeprefix('clean_')}" for checkpoint in CHECKPOINTS}
+    for metric in ("clean_accuracy", "robust_accuracy", "balanced_accuracy")
 }
 
 #: The metrics that get a verdict in every run, with +1 where more is better.
@@ -49,6 +66,8 @@ DIRECTION = {
     "last_accuracy": 1,
     "selected_accuracy": 1,
     "robust_accuracy": 1,
+    "last_robust_accuracy": 1,
+    "selected_robust_accuracy": 1,
     "certified_accuracy": 1,
     "gaussian_accuracy": 1,
     "median_margin": 1,
@@ -68,10 +87,11 @@ RECORDED = {
     "normalised_layer_margin",
 }
 RECORDED |= {"realised_noise", "train_seconds", "train_steps", "peak_memory_mb"}
+RECORDED |= set(AT_CHECKPOINTS["balanced_accuracy"].values())
 
 TEXT_COLUMNS = {"dataset", "model", "method", "metric", "attack", "norm", "status", "noise_type", "layer"}
 TEXT_COLUMNS |= {"warnings", "baseline", "verdict", "note", "settings", "name", "content"}
-TEXT_COLUMNS |= {"architecture", "source"}
+TEXT_COLUMNS |= {"architecture", "source", "scored_by"}
 WHOLE_COLUMNS = {
     "train_size",
     "seed",
@@ -241,7 +261,7 @@ def _types(name: str) -> dict[str, Any]:
 
 def is_share(metric: str) -> bool:
     """Whether the metric is a fraction between 0 and 1."""
-    return metric.endswith(("_accuracy", "_auc", "_noise"))
+    return metric.endswith(("_accuracy", "_auc", "_noise")) or metric == "calibration_error"
 
 
 def rows(frame: pd.DataFrame) -> list[Row]:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from robustbench_lm import stats
 from robustbench_lm.results.schema import (
+    AT_CHECKPOINTS,
     CELL,
     COLUMNS,
     DIRECTION,
@@ -25,15 +26,22 @@ from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
 
 
 def affects(warning: Mapping[str, Any], metric: Mapping[str, Any]) -> bool:
-    """Whether an audit finding casts doubt on a metric of the same trial."""
+    """Whether an audit finding casts doubt on a metric of the same trial.
+
+    A finding on a model with two checkpoints names its `checkpoint`, and says whether that is the `evaluated` one.
+    """
+    named = [c for names in AT_CHECKPOINTS.values() for c, name in names.items() if name == metric["metric"]]
+    if not (warning.get("checkpoint") in (None, *named) if named else warning.get("evaluated", True)):
+        return False
     if warning["sign"] == "collapsed":
         return True
-    if warning["sign"] in UNPROVED or metric["metric"] not in ("robust_accuracy", "median_margin"):
+    attacked = metric["attack"] or metric["metric"] in ("robust_accuracy", "median_margin")
+    if warning["sign"] in UNPROVED or not attacked:
         return False
     if warning["sign"] in TEXTBOOK_ONLY and metric["attack"] in (None, "worst_case"):
         return False
     same_eps = None in (warning["eps"], metric["eps"]) or warning["eps"] == metric["eps"]
-    return warning["norm"] in (None, metric["norm"]) and same_eps
+    return (None in (warning["norm"], metric["norm"]) or warning["norm"] == metric["norm"]) and same_eps
 
 
 class _ByMetric:
@@ -132,7 +140,20 @@ def _verdicts(
             verdict = stats.verdict(directions[row["metric"]] * row["difference"], p)
             note = _doubt(indexed, row, verdict)
             comparisons.append(row | {"p": p, "verdict": "inconclusive" if note else verdict, "note": note})
-    return pd.DataFrame(comparisons, columns=COLUMNS["comparisons"])
+    return pd.DataFrame(_at_both_checkpoints(comparisons), columns=COLUMNS["comparisons"])
+
+
+def _at_both_checkpoints(comparisons: list[Row]) -> list[Row]:
+    """Under label noise, withhold a verdict that holds at only one of the last and the selected checkpoint."""
+    identity = [*GROUP, *METRIC, "baseline"]
+    verdicts = {key(row, identity): row["verdict"] for row in comparisons}
+    for row in (row for row in comparisons if row["label_noise"]):
+        for checkpoint, metric in AT_CHECKPOINTS.get(row["metric"], {}).items():
+            there = verdicts.get(key(row | {"metric": metric}, identity), row["verdict"])
+            if row["verdict"] not in (there, "inconclusive"):
+                note = f"{row['verdict']} does not hold at the {checkpoint} checkpoint"
+                row |= {"verdict": "inconclusive", "note": note}
+    return comparisons
 
 
 def _paired(seeds: list[Row], others: list[Row]) -> Row:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from robustbench_lm.store import content_key
 from robustbench_lm.study.keying import Keyer
 from robustbench_lm.study.methods import Candidate, ExpandedMethod
 from robustbench_lm.study.regimes import checked_size, regimes_for, subset_size
+from robustbench_lm.study.selection import selection_for, validation_split
 from robustbench_lm.study.specs import Data, Measurement, PairsSource, Selection, Training, Trial
 from robustbench_lm.training import step_count
 
@@ -37,6 +37,10 @@ class Group:
     probes: list[Training]
     measurement: Measurement
 
+    @property
+    def selection(self) -> Selection | None:
+        return self.trainings[0].selection
+
     def tuning(self, position: int) -> list[Training]:
         """The trainings that score one candidate. Their seeds do not depend on the config's."""
         return [
@@ -53,30 +57,37 @@ class Cells:
     """A config's regimes on one data set. The first is the main cell: clean labels and all of the data."""
 
     def __init__(
-        self, config: Config, folder: Path, spec: Spec, dataset: Dataset, selection: Selection | None
+        self, config: Config, folder: Path, spec: Spec, dataset: Dataset, protocol: Protocol
     ) -> None:
         train, test, wanted = dataset.train, dataset.test, config.evaluate
-        self.config, self.selection, self.full = config, selection, len(train)
+        self.config, self.protocol, self.full = config, protocol, len(train)
         self.notes: list[str] = []
         self.keyer = Keyer(train.take(train.sample(2)), len(dataset.classes))
-        self.kept = selection.split.kept(self.full) if selection else self.full
-        aside = (selection and selection.split.examples) or 0
+        split = validation_split(config)
+        self.kept, aside = (split.kept(self.full), split.examples or 0) if split else (self.full, 0)
         if aside > self.full - len(dataset.classes):
             raise InputError(
                 f"validation.examples: {aside} leaves too few of the {self.full} training examples"
             )
         with located("regimes"):
             self.regimes = regimes_for(dataset, config.regimes, folder, self.notes, aside=aside)
-            size_of = partial(
-                checked_size, dataset, validation=selection.split if selection else None, seeds=config.seeds
-            )
-            self.sizes = list(map(size_of, self.regimes))
+        self.selections = [
+            selection_for(config, protocol, regime, len(dataset.classes), main=not position)
+            for position, regime in enumerate(self.regimes)
+        ]
+        with located("regimes"):
+            self.sizes = [
+                checked_size(dataset, regime, selection and selection.split, config.seeds)
+                for regime, selection in zip(self.regimes, self.selections, strict=True)
+            ]
         with located("tuning.train_size"):
             self.most_for_tuning = subset_size(dataset, config.tuning.train_size or self.full, aside)
             for regime, size in zip(self.regimes, self.sizes, strict=True):
                 # A regime that leaves examples out may lose a class in the smaller set.
                 if size < regime.train_size and self.most_for_tuning < regime.train_size:
-                    size_of(replace(regime, train_size=self.most_for_tuning))
+                    checked_size(
+                        dataset, replace(regime, train_size=self.most_for_tuning), split, config.seeds
+                    )
         self.data = Data(train.fingerprint, len(dataset.classes), train.input_shape, spec, test.fingerprint)
         examples, pairs = len(test.sample(wanted.examples)), _pairs(config, folder, train.input_shape)
         self.unattacked = Measurement(
@@ -88,24 +99,20 @@ class Cells:
         labels: dict[str, Any],
         model: Spec,
         methods: Mapping[str, ExpandedMethod],
-        protocol: Protocol,
         metrics: Mapping[str, Spec],
     ) -> Iterator[Group]:
         keyer, main = self.keyer, self.regimes[0]
-        keyed = {name: [self._keyed(c, model) for c in method.candidates] for name, method in methods.items()}
+        keyed = {}
+        for name, method in methods.items():
+            with located(f"methods.{name}"):
+                keyed[name] = [self._keyed(candidate, model) for candidate in method.candidates]
         with located("evaluate.metrics"):
             measured = tuple((name, keyer.metric(spec, model)) for name, spec in metrics.items())
         unattacked = replace(self.unattacked, metrics=measured)
-        attacked = self._attacked(unattacked, keyer.model(model), protocol)
-        for regime, size in zip(self.regimes, self.sizes, strict=True):
+        attacked = self._attacked(unattacked, keyer.model(model), self.protocol)
+        for regime, size, selection in zip(self.regimes, self.sizes, self.selections, strict=True):
             cell = {"noise_type": regime.noise_type, "label_noise": regime.label_noise, "train_size": size}
-            measurement, selection = attacked, self.selection
-            if regime is not main and self.config.evaluate.cells == "clean":
-                # Where only accuracy is measured, accuracy decides.
-                measurement, selection = (
-                    unattacked,
-                    selection and Selection(selection.split, "accuracy", None),
-                )
+            measurement = attacked if regime is main or self.config.evaluate.cells == "all" else unattacked
             smaller = replace(regime, train_size=self.most_for_tuning)
             for name, method in methods.items():
                 if not (method.in_regimes or regime is main):
@@ -118,7 +125,7 @@ class Cells:
                 )
 
     def _keyed(self, candidate: Candidate, shared: Spec) -> tuple[Spec, Spec, TrainSettings]:
-        model = candidate.model or shared
+        model = candidate.model_for(shared)
         return self.keyer.model(model), self.keyer.loss(candidate.loss, model), candidate.train
 
     def _attacked(self, unattacked: Measurement, model: Spec, protocol: Protocol) -> Measurement:

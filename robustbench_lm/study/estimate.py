@@ -16,8 +16,9 @@ from robustbench_lm.evaluation.evaluator import estimate_seconds
 from robustbench_lm.evaluation.measures import predict
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import content_key
+from robustbench_lm.study.selection import ATTACKED_SAMPLE
 from robustbench_lm.study.specs import Training, Trial
-from robustbench_lm.study.train import ATTACKED_SAMPLE, CURVE_SAMPLE, make_trainer
+from robustbench_lm.study.train import CURVE_SAMPLE, make_trainer
 from robustbench_lm.training.loop import INTERVALS
 
 #: The seconds for which one kind of training is timed, and after which no more settings of a loss are.
@@ -60,7 +61,7 @@ class _Timer:
         if kind not in self.known or (exact not in self.known and self.stepped < _ALL_STEPPING):
             self.known[kind] = self.known[exact] = self._step(training)
         size = training.regime.train_size
-        held = size - selection.split.kept(size) + (selection.split.examples or 0) if selection else 0
+        held = size - selection.split.kept(size) if selection else 0
         seconds = training.steps * self.known.get(exact, self.known[kind])
         seconds += (size + INTERVALS * (CURVE_SAMPLE + held)) * self._forward(training)
         if selection and selection.protocol:
@@ -72,7 +73,7 @@ class _Timer:
         training, wanted = trial.training, trial.measurement
         passes = len(training.data.load().test) * (2 + len(wanted.gaussian_noise)) + 5 * wanted.examples
         attacks = self._attacks(training, wanted.protocol, wanted.examples) if wanted.protocol else 0
-        return attacks + passes * self._forward(training)
+        return (2 if training.selection else 1) * attacks + passes * self._forward(training)
 
     def _net(self, training: Training) -> str:
         return content_key(training.data.fingerprint, training.model)

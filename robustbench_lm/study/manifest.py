@@ -20,7 +20,8 @@ from robustbench_lm.store import Store, as_keyed, content_key
 from robustbench_lm.study.commits import commits
 from robustbench_lm.study.methods import tuning_budget
 from robustbench_lm.study.plan import Plan, named_datasets
-from robustbench_lm.study.specs import Training, Trial
+from robustbench_lm.study.selection import validation_split
+from robustbench_lm.study.specs import Selection, Training, Trial
 from robustbench_lm.threat import format_eps
 
 
@@ -87,8 +88,10 @@ def _resolved(plan: Plan) -> dict[str, Any]:
         methods[name] |= {} if method.in_regimes else {"regimes": False}
     resolved: dict[str, Any] = config.model_dump() | {
         "methods": methods,
-        "validation": plan.selection and plan.selection.split,
+        "validation": validation_split(config),
     }
+    if not resolved["validation"] and any(group.selection for group in plan.groups):
+        del resolved["validation"]  # null would turn off the split under label noise
     resolved["regimes"] |= resolved["regimes"].pop("registered")
     resolved["evaluate"]["metrics"] = choices("metric", config.evaluate.metrics)
     resolved["tuning"]["tune"] = {}  # each method now carries its whole grid
@@ -163,16 +166,10 @@ def _memory_notes(trials: Sequence[Trial], store: Store) -> Iterator[str]:
 
 
 def _selection_notes(plan: Plan) -> Iterator[str]:
-    if plan.selection is None:
+    selections = [group.selection for group in plan.groups if group.selection]
+    if not selections:
         return
-    split, protocol, score = (
-        plan.selection.split,
-        plan.selection.protocol,
-        plan.selection.metric.replace("_", " "),
-    )
-    if protocol:
-        norm = protocol.norms[0]
-        score += f" ({norm} {format_eps(protocol.threats[norm][0])})" if protocol.threats else f" ({norm})"
+    split = selections[0].split
     labels = (
         "as noisy as the training labels"
         if split.labels == "noisy"
@@ -183,18 +180,36 @@ def _selection_notes(plan: Plan) -> Iterator[str]:
         if split.fraction
         else f"{split.examples:,} training examples are set aside for validation before any subset is drawn"
     )
+    if not validation_split(plan.config):
+        held = "Under label noise, a fifth as many examples as the training set has are first set aside for validation"
     yield f"{held}. Their labels are {labels}."
-    evaluated = "last checkpoint" if split.checkpoint == "last" else "selected checkpoint"
-    best = "accuracy" if split.checkpoint == "last" else score
-    yield f"The selected checkpoint is the one with the best validation {best}. The {evaluated} is the one evaluated."
-    if protocol and any(group.trainings[0].selection != plan.selection for group in plan.groups):
-        yield "Cells that are not attacked are scored by validation accuracy."
+    scores = dict.fromkeys(map(_score_name, selections))
+    if len(scores) > 1:
+        where = {"accuracy": " elsewhere", "balanced accuracy": " under class imbalance"}
+        first, *rest = scores
+        rest.sort(key=lambda name: name == "accuracy")
+        scores = dict.fromkeys(
+            [f"{first} with clean labels and all data", *(n + where.get(n, "") for n in rest)]
+        )
+    yield f"The validation score is {'; '.join(scores)}."
+    yield (
+        "Both the last checkpoint and the one selected on validation data are measured. "
+        f"A figure that names neither is the {split.checkpoint} one's."
+    )
     if budget := tuning_budget(plan.config):
-        yield f"Tuning chose by validation {score}, with {budget} trainings for each tuned method in each cell."
+        yield f"Tuning chose by the validation score, with {budget} trainings for each tuned method in each cell."
         if sizes := {g.probes[0].regime.train_size for g in plan.groups if g.probes is not g.trainings}:
             yield f"Cells with more examples were tuned on a subset of {', '.join(f'{n:,}' for n in sorted(sizes))}."
         if fixed := [name for name, method in plan.methods.items() if not method.candidates[0].repeats]:
             yield f"Not tuned, for want of a grid: {', '.join(fixed)}."
+
+
+def _score_name(selection: Selection) -> str:
+    name, protocol = selection.metric.replace("_", " "), selection.protocol
+    if protocol is None:
+        return name
+    threats = [f"{norm} {format_eps(eps)}" for norm, budgets in protocol.threats.items() for eps in budgets]
+    return f"{name} ({'the mean over ' if threats[1:] else ''}{', '.join(threats or protocol.margins)})"
 
 
 def protocol_metadata(

@@ -1,7 +1,7 @@
 """Measure a model, and store the result as a record."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -16,13 +16,13 @@ from robustbench_lm.errors import BenchError, EvaluationError, InputError
 from robustbench_lm.evaluation import Protocol, Results, Transfer, measure_model, measures
 from robustbench_lm.evaluation.context import eval_mode, with_smaller_batches
 from robustbench_lm.evaluation.measures import accuracy, layer_margins
-from robustbench_lm.evaluation.metrics import Metrics
+from robustbench_lm.evaluation.metrics import Attacked, Metrics
 from robustbench_lm.models import head_of
 from robustbench_lm.models.layers import uses_head
-from robustbench_lm.results.schema import Row, metric_row
+from robustbench_lm.results.schema import AT_CHECKPOINTS, CHECKPOINTS, Row, metric_row
 from robustbench_lm.seeds import seeded
 from robustbench_lm.stats import quantile
-from robustbench_lm.store import Record, Store
+from robustbench_lm.store import Record, Store, content_key
 from robustbench_lm.study.specs import Measurement, Training, Trial
 from robustbench_lm.study.train import EXAMPLES, trained_model
 
@@ -56,22 +56,52 @@ def _stored(training: Training, store: Store) -> Record:
 
 
 def _measure_trial(trial: Trial, trained: Record, store: Store, device: torch.device) -> Record:
+    """Measure the evaluated checkpoint in full. With validation, measure the other one's accuracies too."""
     training, wanted = trial.training, trial.measurement
-    test, model = training.data.load().test, trained_model(training, trained, training.checkpoint, device)
     transfer = _transfer(wanted.source, store, device) if wanted.source and wanted.protocol else None
-    record = measure(model, test, wanted, device, clean_on_split=True, seed=training.seed, transfer=transfer)
-    clean, *rest = record.metadata["figures"]
-    rows = [clean]
-    for checkpoint in ("last", "selected") if training.selection else ():
-        value = clean["value"]
-        if checkpoint != training.checkpoint:
-            value = _accuracy(trained_model(training, trained, checkpoint, device), test, wanted)
-        rows.append(metric_row(f"{checkpoint}_accuracy", value, n=len(test)))
-    metrics = Metrics(model, test, trained.under(EXAMPLES))
-    for name, spec in wanted.metrics:
-        if found := metrics.compute(spec):
-            rest.append(metric_row(name, found[0], n=found[1]))
-    return Record(record.metadata | {"figures": rows + rest}, record.arrays)
+    measure_at = partial(_measure_checkpoint, training, trained, device, transfer)
+    record = measure_at(training.checkpoint, wanted)
+    if not training.selection:
+        return record
+    attacked = wanted.protocol and wanted.protocol.threats
+    accuracies = replace(
+        wanted,
+        protocol=wanted.protocol if attacked else None,
+        measures=(),
+        gaussian_noise=(),
+        pairs=None,
+        metrics=tuple((name, spec) for name, spec in wanted.metrics if name in AT_CHECKPOINTS),
+    )
+    same = content_key(trained.under("last/")) == content_key(trained.under("selected/"))
+    rows, warnings = list(record.metadata["figures"]), []
+    for checkpoint in CHECKPOINTS:
+        evaluated = checkpoint == training.checkpoint
+        found = (record if evaluated or same else measure_at(checkpoint, accuracies)).metadata
+        both = (row for row in found["figures"] if row["metric"] in AT_CHECKPOINTS)
+        rows += [row | {"metric": AT_CHECKPOINTS[row["metric"]][checkpoint]} for row in both]
+        warnings += [w | {"checkpoint": checkpoint, "evaluated": evaluated} for w in found["warnings"]]
+    return Record(record.metadata | {"figures": rows, "warnings": warnings}, record.arrays)
+
+
+def _measure_checkpoint(
+    training: Training,
+    trained: Record,
+    device: torch.device,
+    transfer: Transfer | None,
+    checkpoint: str,
+    wanted: Measurement,
+) -> Record:
+    test, load = training.data.load().test, partial(trained_model, training, trained, checkpoint, device)
+    seed, attacked = training.seed, None
+    with seeded(seed, "measures", device=device):
+        record = measure(load(), test, wanted, device, clean_on_split=True, seed=seed, transfer=transfer)
+    if wanted.protocol:
+        distance = {norm: torch.from_numpy(d) for norm, d in record.under("margin_upper/").items()}
+        sample = test.take(torch.from_numpy(record.arrays["examples/index"]))
+        attacked = Attacked(sample, distance, wanted.protocol.threats)
+    metrics = Metrics(load, device, test, trained.under(EXAMPLES), attacked, seed)
+    rows = [metric_row(name, **found) for name, spec in wanted.metrics for found in metrics.compute(spec)]
+    return Record(record.metadata | {"figures": record.metadata["figures"] + rows}, record.arrays)
 
 
 def measure(

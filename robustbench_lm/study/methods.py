@@ -3,13 +3,14 @@
 import math
 import random
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
 from robustbench_lm.config import Choice, Config, Method, TrainSettings, validate, with_value
 from robustbench_lm.errors import InputError, located
 from robustbench_lm.registry import Spec, component
+from robustbench_lm.study.training_threat import from_threat
 
 #: The most trainings that a plan may hold, and so the most points in any grid.
 MAX_TRAININGS = 100_000
@@ -21,14 +22,23 @@ Grid = Mapping[str, tuple[Any, ...]]
 class Candidate:
     """One way to train a method. `point` is its place in the tuning grids, tried on `repeats` seeds.
 
-    `model` is the method's own, if it names one.
+    `model` is the method's own, if it names one. Otherwise `model_settings` change the study's.
+    `from_threat` are the loss's settings that the threat decided.
     """
 
     loss: Spec
     train: TrainSettings
     model: Spec | None
-    point: dict[str, Any]
-    repeats: int
+    model_settings: dict[str, Any]
+    from_threat: dict[str, Any]
+    point: dict[str, Any] = field(default_factory=dict)
+    repeats: int = 0
+
+    def model_for(self, shared: Spec) -> Spec:
+        if self.model or not self.model_settings:
+            return self.model or shared
+        with located(f"model {shared.name}"):
+            return component("model", shared.name).resolve(shared.settings | self.model_settings)
 
 
 @dataclass(frozen=True)
@@ -93,25 +103,31 @@ def expand_methods(config: Config) -> dict[str, ExpandedMethod]:
                 if title in methods or not title.strip():
                     raise InputError(f"each method needs a name of its own, and {title!r} is not one")
                 candidates = [
-                    Candidate(*_resolve(config, name, method, swept | point), point, count)
+                    replace(_resolve(config, name, method, swept | point), point=point, repeats=count)
                     for point, count in zip(points, repeats, strict=True)
                 ]
                 # A key that every grid sets may have no default.
                 common = {key: value for key, value in points[0].items() if all(key in g for g in grids)}
-                loss, train, model = _resolve(config, name, method, swept | common)
-                settings = {"loss": loss.name, **loss.settings, "train": train.model_dump()}
-                settings |= {"model": {"name": model.name, **model.settings}} if model else {}
+                settings = _spelt_out(_resolve(config, name, method, swept | common), candidates)
                 methods[title] = ExpandedMethod(candidates, grids, method.regimes, settings)
     return methods
+
+
+def _spelt_out(base: Candidate, candidates: list[Candidate]) -> dict[str, Any]:
+    """A method's settings as a config has them, without those that the threat decides apart for each candidate."""
+    apart = {k for c in candidates for k, v in c.from_threat.items() if base.from_threat.get(k) != v}
+    settings = {key: value for key, value in base.loss.settings.items() if key not in apart}
+    model = {"name": base.model.name, **base.model.settings} if base.model else base.model_settings
+    return {"loss": base.loss.name, **settings, "train": base.train.model_dump()} | (
+        {"model": model} if model else {}
+    )
 
 
 def _show(value: Any) -> str:
     return "+".join(map(_show, value)) if isinstance(value, list) else str(value)
 
 
-def _resolve(
-    config: Config, name: str, method: Method, values: dict[str, Any]
-) -> tuple[Spec, TrainSettings, Spec | None]:
+def _resolve(config: Config, name: str, method: Method, values: dict[str, Any]) -> Candidate:
     train = config.train.model_dump() | method.train
     own = {*method.train, *(key.removeprefix("train.") for key in values if key.startswith("train."))}
     if "epochs" in own and "steps" not in own:
@@ -125,11 +141,13 @@ def _resolve(
         raise InputError("train.epochs is swept or tuned, but has no effect beside this method's train.steps")
     with located("loss"):
         loss = component("loss", given.pop("loss", method.loss or name))
-    model = None
-    if "model" not in loss.schema.model_fields and (
-        named := given.pop("model", None)
-    ):  # else the loss's setting
+    named = None if "model" in loss.schema.model_fields else given.pop("model", None)
+    model, changes = None, {}
+    if isinstance(named, Mapping) and "name" not in named:
+        changes = dict(named)
+    elif named:
         with located("model"):
             choice = validate(Choice, named)
             model = component("model", choice.name).resolve(choice.settings)
-    return loss.resolve(given), settings, model
+    decided = from_threat(loss, given, config.evaluate)
+    return Candidate(loss.resolve(given | decided), settings, model, changes, decided)

@@ -7,15 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from robustbench_lm.attacks import Suite, load_suite
-from robustbench_lm.attacks.suite import keyed_suite, make_entry
-from robustbench_lm.config import (
-    Choice,
-    Config,
-    LoadedConfig,
-    TrainSettings,
-    ValidationSettings,
-)
+from robustbench_lm.attacks import load_suite
+from robustbench_lm.attacks.suite import keyed_suite
+from robustbench_lm.config import Choice, Config, LoadedConfig, TrainSettings
 from robustbench_lm.data import load_dataset
 from robustbench_lm.errors import InputError, located, unknown
 from robustbench_lm.evaluation import Protocol
@@ -23,7 +17,7 @@ from robustbench_lm.evaluation.metrics import ALWAYS
 from robustbench_lm.models.classifier import Origin
 from robustbench_lm.plugins import load_plugins
 from robustbench_lm.registry import Kind, Spec, component
-from robustbench_lm.results.schema import RECORDED, DatasetMetadata
+from robustbench_lm.results.schema import AT_CHECKPOINTS, RECORDED, DatasetMetadata
 from robustbench_lm.study.cells import Cells, Group
 from robustbench_lm.study.data_description import dataset_metadata, identities, table_metadata
 from robustbench_lm.study.methods import (
@@ -33,11 +27,9 @@ from robustbench_lm.study.methods import (
     method_count,
     tuning_budget,
 )
-from robustbench_lm.study.specs import Selection, Training
+from robustbench_lm.study.specs import Training
+from robustbench_lm.threat import format_eps
 
-#: Stands for the evaluator's version in a training's key, so that a better audit retrains nothing. Raise it when
-#: the validation score of an ordinary network changes.
-_SCORE_VERSION = 1
 _PATH_SETTINGS = ("root", "path")
 
 
@@ -47,7 +39,6 @@ class Plan:
     plugins: tuple[Path, ...]
     methods: dict[str, ExpandedMethod]
     protocol: Protocol
-    selection: Selection | None
     datasets: dict[str, DatasetMetadata]
     groups: list[Group]
     #: By data set, what its checkpoints must remember; and what was done to the data, for the report.
@@ -97,16 +88,14 @@ def make_plan(loaded: LoadedConfig) -> Plan:
             )
         with located("evaluate.metrics"):
             metrics, directions = _metrics(config)
-        plan = Plan(
-            loaded, plugins, methods, protocol, _selection(config, protocol), {}, [], directions=directions
-        )
+        plan = Plan(loaded, plugins, methods, protocol, {}, [], directions=directions)
         for name, spec in sources.items():
             dataset = load_dataset(spec)
             if not plan.datasets:
                 protocol = replace(protocol, suite=keyed_suite(suite, dataset.test.input_shape))
                 plan = replace(plan, protocol=protocol)
             protocol = replace(protocol, constraints=dataset.constraints)
-            cells = Cells(config, folder, spec, dataset, _selection(config, protocol))
+            cells = Cells(config, folder, spec, dataset, protocol)
             check_size(per_cell * len(cells.regimes) * len(sources), "trainings")
             index = dataset.test.sample(wanted.examples)
             plan.datasets[name] = dataset_metadata(dataset.test, index, dataset, protocol)
@@ -118,10 +107,10 @@ def make_plan(loaded: LoadedConfig) -> Plan:
             plan.notes.extend(f"{name}: {note}" for note in (*dataset.notes, *cells.notes))
             for title, model in models.items():
                 labels = {"dataset": name, "model": title}
-                plan.groups.extend(cells.groups(labels, model, methods, protocol, metrics))
+                plan.groups.extend(cells.groups(labels, model, methods, metrics))
         with located("class_names"):
             named_datasets(plan)
-    plan.notes.extend(_notes(config, plan.groups))
+    plan.notes.extend([*_threat_notes(methods), *_notes(config, plan.groups)])
     return plan
 
 
@@ -138,6 +127,17 @@ def named_datasets(plan: Plan) -> dict[str, DatasetMetadata]:
             )
         found[name] = found[name].model_copy(update={"classes": names or found[name].classes})
     return found
+
+
+def _threat_notes(methods: dict[str, ExpandedMethod]) -> Iterator[str]:
+    """Say which settings the threat decided."""
+    takers = defaultdict(list)
+    for name, method in methods.items():
+        for found in (c.from_threat for c in method.candidates if c.from_threat):
+            values = (f"{k} = {v if isinstance(v, str) else format_eps(v)}" for k, v in found.items())
+            takers[", ".join(values)].append(name)
+    for settings, names in takers.items():
+        yield f"From the threat, for training {', '.join(dict.fromkeys(names))}: {settings}."
 
 
 def _notes(config: Config, groups: list[Group]) -> Iterator[str]:
@@ -162,6 +162,8 @@ def _metrics(config: Config) -> tuple[dict[str, Spec], dict[str, int]]:
     if config.regimes.imbalance:
         listed.setdefault("balanced_accuracy", always["balanced_accuracy"])
     directions = {name: component("metric", spec.name).direction for name, spec in listed.items()}
+    if balanced := directions.get("balanced_accuracy"):
+        directions |= dict.fromkeys(AT_CHECKPOINTS["balanced_accuracy"].values(), balanced)
     return always | listed, {name: direction for name, direction in directions.items() if direction}
 
 
@@ -183,32 +185,3 @@ def _named(kind: Kind, choices: tuple[Choice, ...], folder: Path) -> dict[str, S
 
 def _short_name(choice: Choice) -> str:
     return (choice.name == "files" and Path(str(choice.settings.get("path", ""))).stem) or choice.name
-
-
-def _selection(config: Config, protocol: Protocol) -> Selection | None:
-    if not (config.validation or tuning_budget(config)):
-        return None
-    split, metric = config.validation or ValidationSettings(), config.tuning.metric
-    if metric == "robust_accuracy":
-        norm, grid = next(iter(protocol.threats.items()))
-        with located("tuning.eps"):
-            race = Protocol(
-                Suite((make_entry("race"),)),
-                {norm: (config.tuning.eps or max(grid),)},
-                version=_SCORE_VERSION,
-                constraints=protocol.constraints,
-            )
-        return Selection(split, metric, race)
-    if metric == "median_margin":
-        walk = Suite((make_entry("boundary-walk", {"role": "margin"}),))
-        return Selection(
-            split,
-            metric,
-            Protocol(
-                walk,
-                margins=protocol.margins[:1] or ("l2",),
-                version=_SCORE_VERSION,
-                constraints=protocol.constraints,
-            ),
-        )
-    return Selection(split, metric, None)

@@ -14,10 +14,11 @@ from robustbench_lm.evaluation import Protocol
 from robustbench_lm.registry import Spec
 from robustbench_lm.store import as_keyed, content_key
 from robustbench_lm.store.records import KEYED_IF_SET
+from robustbench_lm.threat import Threat
 
 # Raise one of these when a change to the training loop, or to a measure, can change a result.
 TRAINING_VERSION = 1
-MEASUREMENT_VERSION = 1
+MEASUREMENT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,14 @@ class Selection:
     split: ValidationSettings
     metric: str
     protocol: Protocol | None
+
+    @property
+    def threat(self) -> Threat | None:
+        """The threat under which a checkpoint is selected for robust accuracy: the first norm's largest."""
+        if not (self.protocol and self.protocol.threats):
+            return None
+        norm, budgets = next(iter(self.protocol.threats.items()))
+        return self.protocol.threat(norm, max(budgets))
 
 
 class _Same:

@@ -28,12 +28,13 @@ def choose(group: Group, store: Store) -> int:
 
 
 def tuning_rows(group: Group, store: Store) -> list[Row]:
-    if not group.candidates[0].repeats:
+    if not (group.candidates[0].repeats and group.selection):
         return []
     scores = _scores(group, store)
     return [
         group.labels
         | {"settings": json.dumps(candidate.point, default=str), "score": scores[position]}
         | {"trainings": candidate.repeats, "chosen": int(position == _best(scores))}
+        | {"scored_by": group.selection.metric}
         for position, candidate in enumerate(group.candidates)
     ]

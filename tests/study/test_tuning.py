@@ -102,7 +102,7 @@ def test_asymmetric_noise_and_labels_from_a_file(study, tiny, digits):
         "asymmetric_noise": {"rates": 0.5, "map": {7: 1}},
         "label_file": {"path": "labels.csv", "columns": "crowd"},
     }
-    results = study(tiny | {"regimes": regimes, "methods": ["hinge"], "seeds": 0}).results
+    results = study(tiny | {"regimes": regimes, "methods": ["hinge"], "seeds": 0, "validation": None}).results
     realised = results.query("metric == 'realised_noise'").set_index("noise_type").value.to_dict()
     assert realised == pytest.approx({"asymmetric": 0.05, "file:crowd": 0.5}, abs=0.002)
 

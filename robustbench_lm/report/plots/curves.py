@@ -22,11 +22,14 @@ _NAMES = {
     "loss": "Training loss",
     "train_accuracy": "Training accuracy",
     "validation_score": "Validation score",
+    "train_robust_accuracy": "Robust training accuracy",
+    "robust_accuracy": "Robust validation accuracy",
     "wrong_label_accuracy": "Wrong labels memorised",
     "wrong_label_corrected": "Wrong labels corrected",
 }
 _NOTES = {
     "loss": "Each loss has its own scale: compare shapes, not heights.",
+    "robust_accuracy": "A quick attack on a small sample. A fall while the training curve rises is robust overfitting.",
     "wrong_label_accuracy": "The share of wrongly labelled examples on which the model predicts the wrong label.",
     "wrong_label_corrected": "The share of wrongly labelled examples on which the model predicts the true label.",
 }
@@ -116,7 +119,7 @@ def _regime_note(canvas: Canvas, cells: Sequence[Cell], methods: Sequence[str]) 
 
 
 def training_curves(canvas: Canvas, scope: Scope) -> list[Chart]:
-    columns = ("loss", "train_accuracy", "validation_score")
+    columns = ("loss", "train_accuracy", "validation_score", "train_robust_accuracy", "robust_accuracy")
     return [chart for column in columns for chart in _curve(canvas, scope, scope.main, column)]
 
 
