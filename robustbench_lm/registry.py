@@ -27,6 +27,7 @@ ENTRY_POINTS = "robustbench_lm.plugins"
 _FIRST_NAMES = {
     "attack": "fgsm pgd cw ddn deepfool race boundary-walk patch-search",
     "loss": "cross-entropy hinge l2-svm l-softmax large-margin cross-lipschitz adversarial trades mma",
+    "metric": "balanced_accuracy wrong_label_auc",
     "model": "linear mlp cnn-small large-margin-mnist l-softmax-mnist l-softmax-cifar resnet18 wide-resnet",
 }
 _DIRECTIONS = {"higher": 1, "lower": -1, None: 0}

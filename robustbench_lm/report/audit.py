@@ -117,7 +117,7 @@ def _who(view: RunView, found: Finding) -> str:
 def _indexed(view: RunView) -> dict[tuple[object, ...], Finding]:
     if view not in _findings:
         groups: dict[tuple[Cell, str, str, str | None, float | None], dict[int, str]] = defaultdict(dict)
-        for cell, method, row in view.located(view.manifest.warnings):
+        for cell, method, row in view.located(w for w in view.manifest.warnings if w.get("evaluated", True)):
             groups[cell, method, row["sign"], row.get("norm"), row.get("eps")][row["seed"]] = row["message"]
         places: dict[str | None, int] = {norm: place for place, norm in enumerate(NORMS)}
         order = sorted(

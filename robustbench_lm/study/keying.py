@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -60,9 +59,7 @@ class Keyer:
         """Also refuses a plug-in that takes or returns the wrong thing."""
         if component("metric", spec.name).built_in or (net := self._net(model)) is None:
             return spec
-        labels = self.pair.y.numpy()
-        training = {"label": labels, "given_label": labels, "mean_margin": np.ones(2, np.float32)}
-        metrics = Metrics(net, self.pair, training)
+        metrics = Metrics.rehearsal(net, self.pair)
         keyed = with_dependencies(spec, lambda _: metrics.compute(spec))
         try:
             with seeded(0, "preflight"):

@@ -14,25 +14,23 @@ from robustbench_lm.config import default_batch_size
 from robustbench_lm.data import Split, TrainingSet, training_set
 from robustbench_lm.engines.devices import device_name
 from robustbench_lm.errors import EvaluationError, TrainingError
-from robustbench_lm.evaluation import measure_model
-from robustbench_lm.evaluation.measures import accuracy, predict
+from robustbench_lm.evaluation.measures import predict
 from robustbench_lm.models import build_classifier
 from robustbench_lm.models.checkpoint import Remodelling, restore
 from robustbench_lm.models.loss_hooks import LabelCounts
 from robustbench_lm.results.schema import metric_row
 from robustbench_lm.seeds import seeded
-from robustbench_lm.stats import quantile
 from robustbench_lm.store import Record, Store, content_key
 from robustbench_lm.study.rebuilding import find_remodelling
-from robustbench_lm.study.specs import Selection, Training
+from robustbench_lm.study.selection import scorer, watcher
+from robustbench_lm.study.specs import Training
 from robustbench_lm.training import Saver, Trainer, peak_memory
 from robustbench_lm.training.loss_state import NotRestorableError
 from robustbench_lm.training.probe import Usage, probe
 
-# How many examples set the normalisation, feed the training curve, and are attacked for a validation score.
+# How many examples set the normalisation, and feed the training curve.
 _NORMALISATION_SAMPLE = 2000
 CURVE_SAMPLE = 256
-ATTACKED_SAMPLE = 400
 #: Large images get a smaller sample, which would otherwise take gigabytes.
 _NORMALISATION_VALUES = 2**23
 #: In a training's record, the start of the names of the arrays that have a value for each training example.
@@ -133,10 +131,7 @@ def _train(
     trainer = make_trainer(training, given.train, device, labels, usage)
     score = watch = None
     if selection and given.validation:
-        score = _scorer(selection, given.validation, batch_size)
-        # An attack after every interval is worth its time only if it picks the checkpoint that is evaluated.
-        plain = partial(accuracy, data=given.validation, batch_size=batch_size)
-        watch = score if training.checkpoint == "selected" else plain
+        score, watch = (make(selection, given.validation, batch_size) for make in (scorer, watcher))
     curves = _curves(given, batch_size)
     trained = trainer.run(
         training.steps, accuracy=curves, validate=watch, saver=saver, saved=saved, history=history
@@ -193,22 +188,6 @@ def _curves(given: TrainingSet, batch_size: int) -> Callable[[nn.Module], dict[s
         return {name: int(found.sum()) / len(found) for name, found in hits.items() if len(found)}
 
     return curves
-
-
-def _scorer(selection: Selection, data: Split, batch_size: int) -> Callable[[nn.Module], float]:
-    protocol = selection.protocol
-    if protocol is None:
-        return partial(accuracy, data=data, batch_size=batch_size)
-    sample, (norm,) = data.take(data.sample(ATTACKED_SAMPLE)), protocol.norms
-
-    def score(model: nn.Module) -> float:
-        distance = measure_model(model, sample, protocol, keep=0).distance[norm]
-        if selection.metric == "median_margin":
-            # An unbroken example means that the attack failed, which must not win the selection.
-            return quantile(distance.nan_to_num(posinf=0), 0.5)
-        return (distance > protocol.threats[norm][0]).double().mean().item()
-
-    return score
 
 
 def _fit(model: nn.Module, given: TrainingSet, batch_size: int) -> list[dict]:

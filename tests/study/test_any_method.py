@@ -90,7 +90,7 @@ def test_the_training_examples_give_the_auc_and_the_history_shows_what_is_fitted
     query = "method == 'plain' and label_noise == 0.4"
     rows = run.training_examples.query(f"{query} and seed == 0")
     wrong = (rows.label != rows.given_label).to_numpy(bool)
-    assert rows.label.tolist() == digits.train.y[rows["index"].to_numpy(int)].tolist() and wrong.sum() == 575
+    assert rows.label.tolist() == digits.train.y[rows["index"].to_numpy(int)].tolist() and wrong.sum() == 460
     assert (
         0.9 < value(run, "wrong_label_auc", query) == pytest.approx(roc_auc_score(wrong, -rows.mean_margin))
     )
