@@ -1,7 +1,7 @@
 """Weights from a safetensors file or a torch checkpoint, under whatever wrappers saved them."""
 
 import pickle
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -92,6 +92,12 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[str, 
             raise InputError("it holds a wrapped and a bare copy of the weights; choose with --weights-key")
     prefix = _prefix(list(own), stored)
     inside = {name.removeprefix(prefix): tensor for name, tensor in stored.items() if name.startswith(prefix)}
+    missing = [name for name in own if name not in inside and not name.endswith("num_batches_tracked")]
+    if missing and {own[name] for name in missing} <= dict(model.named_buffers()).keys():
+        raise InputError(
+            f"the weights lack the model's buffers {', '.join(missing[:8])}. If those are constants, as for "
+            "normalisation, register them with persistent=False."
+        )
     try:
         model.load_state_dict({own.get(name, name): tensor for name, tensor in inside.items()})
     except RuntimeError as error:
@@ -109,14 +115,15 @@ def _prefix(wanted: list[str], stored: Mapping[str, Tensor]) -> str:
     """What comes before the model's own names, such as Lightning's `state_dict.model.`."""
     if not wanted:
         raise InputError("the model has no weights to fill")
-    starts = {name.removesuffix(wanted[0]) for name in stored if f".{name}".endswith(f".{wanted[0]}")}
-    fits = {start: sum(start + name in stored for name in wanted) for start in sorted(starts)}
+    known = set(wanted)
+    cuts = ((name, at) for name in stored for at in range(len(name)) if at == 0 or name[at - 1] == ".")
+    fits = Counter(name[:at] for name, at in cuts if name[at:] in known)
     if not fits:
         raise InputError(
             f"the weights do not fit the model: its names start with {wanted[0]!r}, "
             f"and the file's with {next(iter(stored))!r}"
         )
-    best = [start for start, count in fits.items() if count == max(fits.values())]
+    best = sorted(start for start, count in fits.items() if count == max(fits.values()))
     if len(best) > 1 and best[0]:
         keys = " and ".join(start.removesuffix(".") for start in best)
         raise InputError(f"it holds several sets of weights, under {keys}; choose with --weights-key")
