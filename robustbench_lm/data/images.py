@@ -94,4 +94,9 @@ def read_image(
         if fit and max(image.size) / min(image.size) * height * width > MAX_PIXELS:
             raise InputError(f"the image {path} is so narrow that scaling it would pass the limit on pixels")
         image = fit(image) if fit else ImageOps.fit(image, (width, height))
+        if image.size != (width, height):
+            raise InputError(
+                f"the model sees each image at its own size, so all must have one: {path} has "
+                f"{image.height} x {image.width} pixels, not {height} x {width}"
+            )
     return torch.from_numpy(np.array(image)).reshape(height, width, channels).permute(2, 0, 1).contiguous()

@@ -1,42 +1,78 @@
-"""An image classifier from the Hugging Face hub or a folder, as `hf:NAME`."""
+"""An image classifier from the Hugging Face hub or a folder, as `hf:NAME`.
+
+Its processor is taken apart by what it does, not by its settings: into resizing and cropping, which gives a picture,
+and a map of colours. One that does anything else stays whole, as the model's first layer.
+"""
 
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from robustbench_lm.data.class_map import Outputs, imagenet_outputs
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.errors import InputError, describe, missing_extra
 from robustbench_lm.models.classifier import Classifier, InputSpec
+from robustbench_lm.models.preprocessing import anchored, noise, pictures
+from robustbench_lm.models.timm_adapter import behind_preprocessing
 
 PREFIX = "hf:"
+#: How far from whole levels a processor's output may lie once its map of colours is undone.
+_ROUNDING = 0.01
 
 
 @dataclass(frozen=True, repr=False)
 class _Fit:
-    """The processor's resizing and cropping alone, for a picture or for a batch of floats."""
+    """The processor's resizing and cropping alone: all that it does, with its map of colours undone.
+
+    `order` gives the picture's channel for each of the model's. `mean` and `std` are in the picture's order.
+    """
 
     processor: Any
+    order: list[int]
+    mean: list[float]
+    std: list[float]
+
+    @classmethod
+    def of(cls, processor: Any, channels: int) -> "_Fit":
+        """Read the map of colours off what the processor makes of black, of white and of each primary colour."""
+        colours = torch.cat([torch.zeros(1, channels), torch.ones(1, channels), torch.eye(channels)])
+        plain = pictures(colours[:, :, None, None].expand(-1, -1, 256, 256))
+        black, white, *primaries = _pixel_values(processor, plain).double().flatten(2).median(2).values
+        order = (torch.stack(primaries) - black).abs().argmax(0)
+        black, white = black[order.argsort()], white[order.argsort()]
+        return cls(
+            processor, order.tolist(), (black / (black - white)).tolist(), (1 / (white - black)).tolist()
+        )
 
     def __call__(self, image: Any) -> Any:
-        pixels = self.processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")[
-            "pixel_values"
-        ]
+        values = _pixel_values(self.processor, image)
+        values = values[:, [self.order.index(channel) for channel in range(len(self.order))]]
+        mean, std = (values.new_tensor(numbers)[:, None, None] for numbers in (self.mean, self.std))
+        levels = 255 * (values * std + mean)
         if isinstance(image, Tensor):
-            return pixels
-        return Image.fromarray(
-            pixels[0].float().round().clamp(0, 255).byte().movedim(0, 2).squeeze(2).numpy()
-        )
+            return levels
+        if not (levels - levels.round().clamp(0, 255)).abs().max() < _ROUNDING:
+            raise InputError("the model's processor does more to an image than resize it and map its colours")
+        return pictures(levels / 255)[0]
 
     def __repr__(self) -> str:
         """Name the settings that decide the pixels, since this is a part of each image's fingerprint."""
         keys = ("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct")
         return repr([type(self.processor).__name__, *(self.processor.to_dict().get(key) for key in keys)])
+
+
+@dataclass(frozen=True)
+class _Unchanged:
+    def __call__(self, image: Any) -> Any:
+        return image
+
+
+def _pixel_values(processor: Any, images: Any) -> Tensor:
+    return processor(images, return_tensors="pt")["pixel_values"]
 
 
 class _Logits(nn.Module):
@@ -48,7 +84,32 @@ class _Logits(nn.Module):
         return self.net(pixel_values=x).logits
 
 
-def load_hf(name: str) -> tuple[Classifier, InputSpec]:
+class _Reordered(nn.Module):
+    def __init__(self, order: list[int]) -> None:
+        super().__init__()
+        self.order = order
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, self.order]
+
+
+class _WithProcessor(nn.Module):
+    """A network behind a processor that gives patches, tokens or pictures of several sizes."""
+
+    def __init__(self, net: nn.Module, processor: Any, channels: int) -> None:
+        super().__init__()
+        self.net, self.processor, self.channels = net, processor, channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.expand(-1, self.channels, -1, -1)
+        inputs = self.processor(pictures(x), return_tensors="pt").to(x.device)
+        if "pixel_values" in inputs:
+            smooth = partial(_pixel_values, self.processor)
+            inputs["pixel_values"] = anchored(lambda x: smooth(255 * x), x, inputs["pixel_values"])
+        return self.net(**inputs).logits
+
+
+def load_hf(name: str) -> tuple[nn.Module, InputSpec]:
     """Load the classifier behind its own normalisation. Code in its repository is never run."""
     try:
         import transformers
@@ -63,40 +124,33 @@ def load_hf(name: str) -> tuple[Classifier, InputSpec]:
         raise InputError(f"cannot load {PREFIX}{name} as an image classifier: {describe(error)}") from None
     if missing := sorted(key for key in loaded["missing_keys"] if not key.endswith("num_batches_tracked")):
         raise InputError(f"{PREFIX}{name} has no weights for {missing[0]}, so it is no trained classifier")
-    channels, fit = getattr(net.config, "num_channels", 3), _Fit(processor)
-    sizes = {fit(_noise(channels, *size)).size for size in ((300, 400), (500, 350))}
-    if len(sizes) > 1:
-        raise InputError(f"the preprocessing of {PREFIX}{name} gives images of several sizes; give it a crop")
-    width, height = sizes.pop()
-    mean, std = _normalisation(processor, channels)
-    outputs: Outputs = tuple(
-        (*str(label).split(", "), str(label)) for _, label in sorted(net.config.id2label.items())
-    )
+    return behind_processor(net, processor)
+
+
+def behind_processor(net: Any, processor: Any) -> tuple[nn.Module, InputSpec]:
+    """A network of transformers as a model of images in [0, 1], and what it takes."""
+    outputs = _outputs(net.config.id2label)
+    if hasattr(processor, "data_config"):  # a model of timm's
+        return behind_preprocessing(_Logits(net), processor.data_config, outputs)
+    channels = getattr(net.config, "num_channels", 3)
+    try:
+        fit = _Fit.of(processor, channels)
+        ((width, height),) = {
+            fit(*pictures(noise(channels, *size))).size for size in ((300, 400), (500, 350))
+        }
+    except (InputError, LookupError, RuntimeError, ValueError):
+        image_format = ImageFormat(channels, fit=_Unchanged())
+        return _WithProcessor(net, processor, channels), InputSpec(outputs, None, image_format)
+    model: nn.Module = _Logits(net)
+    if fit.order != sorted(fit.order):
+        model = nn.Sequential(_Reordered(fit.order), model)
     image_format = ImageFormat(channels, (height, width), fit)
-    return Classifier(_Logits(net), mean, std), InputSpec(
-        _named(outputs), (channels, height, width), image_format
-    )
+    return Classifier(model, fit.mean, fit.std), InputSpec(outputs, (channels, height, width), image_format)
 
 
-def _noise(channels: int, height: int, width: int) -> Image.Image:
-    pixels = np.random.default_rng(0).integers(0, 256, (height, width, channels), dtype=np.uint8)
-    return Image.fromarray(pixels.squeeze())
-
-
-def _normalisation(processor: Any, channels: int) -> tuple[list[float], list[float]]:
-    """Read the mean and deviation off what the processor makes of black and of white, whatever its settings."""
-    mode = "L" if channels == 1 else "RGB"
-    black, white = (
-        processor(Image.new(mode, (256, 256), colour), return_tensors="pt")["pixel_values"][0]
-        .double()
-        .mean((1, 2))
-        for colour in ("black", "white")
-    )
-    return (-black / (white - black)).tolist(), (1 / (white - black)).tolist()
-
-
-def _named(outputs: Outputs) -> Outputs:
-    """Drop placeholder names, and add ImageNet's WordNet ids, by which its folders are named, if timm has them."""
+def _outputs(labels: dict[int, str]) -> Outputs:
+    """The names of each output, without placeholders, and with the WordNet ids that name ImageNet's folders."""
+    outputs = tuple((*str(label).split(", "), str(label)) for _, label in sorted(labels.items()))
     if all(names[0] == f"LABEL_{number}" for number, names in enumerate(outputs)):
         return ()
     if len(outputs) == 1000 and outputs[0][0] == "tench" and find_spec("timm"):

@@ -1,6 +1,6 @@
 """Any model of timm, as `timm:NAME`: an architecture to train in `run`, or a trained model for `eval`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -64,9 +64,17 @@ def load_timm(name: str, weights: Mapping[str, Tensor] | None) -> tuple[Classifi
         outputs = ()
     if not net.num_classes:
         raise InputError(f"timm:{name} is a backbone with no classifier; train one with `run`")
-    config = timm.data.resolve_model_data_config(net)
+    return behind_preprocessing(net, timm.data.resolve_model_data_config(net), outputs)
+
+
+def behind_preprocessing(
+    net: nn.Module, config: Mapping[str, Any], outputs: Outputs
+) -> tuple[Classifier, InputSpec]:
+    """A network behind the normalisation of timm's data `config`, and what it takes."""
+    from timm.data import create_transform
+
     channels, height, width = config["input_size"]
-    transform = timm.data.create_transform(**config, normalize=False)
+    transform = create_transform(**config, normalize=False)
     del transform.transforms[-1]  # the step that makes a tensor of the image
     image_format = ImageFormat(channels, (height, width), transform)
     return Classifier(net, config["mean"], config["std"]), InputSpec(
@@ -82,14 +90,3 @@ def _outputs(net: Any) -> Outputs:
         return tuple((str(name),) for name in names)
     subset = infer_imagenet_subset(net)
     return imagenet_outputs(subset) if subset else ()
-
-
-class Resized(nn.Module):
-    """A model behind its own resizing and cropping, for arrays of images that have another size."""
-
-    def __init__(self, model: nn.Module, fit: Callable[[Any], Any], channels: int) -> None:
-        super().__init__()
-        self.model, self.fit, self.channels = model, fit, channels
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(self.fit(x).clamp(0, 1).expand(-1, self.channels, -1, -1))

@@ -14,6 +14,7 @@ from zipfile import BadZipFile, ZipFile, is_zipfile
 import torch
 from torch import nn
 
+from robustbench_lm.data.dataset import Split
 from robustbench_lm.data.files import image_format_for
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.scaling import Scale
@@ -24,10 +25,14 @@ from robustbench_lm.models.checkpoint import input_spec_from, open_checkpoint
 from robustbench_lm.models.classifier import Classifier, InputSpec
 from robustbench_lm.models.exported import load_exported
 from robustbench_lm.models.onnx_adapter import load_onnx
-from robustbench_lm.models.timm_adapter import PREFIX, Resized, load_timm
+from robustbench_lm.models.preprocessing import Resized, changes
+from robustbench_lm.models.timm_adapter import PREFIX, load_timm
 from robustbench_lm.models.weights import load_weights, read_weights, under_key
 from robustbench_lm.plugins import import_file
 from robustbench_lm.seeds import seeded
+
+#: Preprocessing is checked on this many of the user's examples.
+_CHECKED = 16
 
 
 @dataclass(frozen=True)
@@ -50,24 +55,30 @@ class UserModel:
             self.input_spec.image_format or image_format_for(self.input_spec.shape) or ImageFormat(channels)
         )
 
-    def resizes(self, shape: tuple[int, ...]) -> bool:
-        """Whether images of that shape must first pass through the model's own resizing."""
-        return self.image_format.fit is not None and len(shape) == 3 and shape != self.input_spec.shape
-
     def fitted(
-        self, shape: tuple[int, ...], scale: Scale | None, mean: Sequence[float], std: Sequence[float]
+        self,
+        data: Split,
+        scale: Scale | None,
+        mean: Sequence[float],
+        std: Sequence[float],
+        *,
+        from_files: bool,
     ) -> nn.Module:
-        """The model behind all of its preprocessing, so that eps is in the units of the inputs as attacked."""
-        model, fit = self.module, self.image_format.fit
-        if (mean or std) and self.input_spec.origin:
-            raise InputError(
-                "a model that `run` trained does its own normalisation; leave out --mean and --std"
-            )
+        """The model behind all of its preprocessing, so that eps is in the units of the inputs as attacked.
+
+        Images `from_files` passed through the model's own resizing and cropping as they were read.
+        """
+        model, fit, shape, own = self.module, self.image_format.fit, data.input_shape, self.input_spec.shape
         if (mean or std) and fit and isinstance(model, Classifier):
             mean, std, model = mean or model.mean.tolist(), std or model.std.tolist(), model.net
-        model = normalised(model, mean, std, (self.input_spec.shape or shape)[0])
-        if fit and self.input_spec.shape and self.resizes(shape):
-            return Resized(model, fit, self.input_spec.shape[0])
+        elif (mean or std) and (fit or self.input_spec.origin):
+            raise InputError("this model does its own normalisation; leave out --mean and --std")
+        model = normalised(model, mean, std, (own or shape)[0])
+        if fit and own and not from_files and len(shape) == 3 and shape[0] in (1, own[0]):
+            x = data.inputs(data.sample(_CHECKED))
+            # Values outside [0, 1] are no pictures: the user has prepared them.
+            if x.min() >= 0 and x.max() <= 1 and (shape != own or changes(fit, shape)):
+                return Resized(model, fit, own[0], x)
         if self.input_spec.shape not in (None, shape):
             raise InputError(
                 f"the model takes inputs of shape {self.input_spec.shape}, and the data has {shape}"

@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+from robustbench_lm.data import Split
 from robustbench_lm.errors import InputError
 from robustbench_lm.models.user import load_model
 
@@ -36,14 +37,15 @@ def test_photographs_are_predicted_as_timm_predicts_them(tmp_path, resnet, asses
     assert expected[1] == 967
 
 
-def test_small_arrays_pass_through_the_models_own_resizing(resnet):
+@pytest.mark.parametrize("name", ["timm:resnet18.a1_in1k", "hf:timm/resnet18.a1_in1k"])
+def test_small_grey_arrays_pass_through_the_models_own_resizing(resnet, name):
     pixels = np.asarray(Image.radial_gradient("L").resize((32, 32)))
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(resnet))
-    model = load_model("timm:resnet18.a1_in1k").fitted((1, 32, 32), None, (), ()).eval()
+    data = Split(torch.tensor(pixels)[None, None], torch.zeros(1))
+    model = load_model(name).fitted(data, None, (), (), from_files=False).eval()
     with torch.no_grad():
-        ours = model(torch.tensor(pixels)[None, None] / 255)
         theirs = resnet(transform(Image.fromarray(pixels).convert("RGB"))[None])
-    assert torch.corrcoef(torch.cat([ours, theirs]))[0, 1] > 0.95  # Pillow rounds to whole pixel levels
+        torch.testing.assert_close(model(data.inputs()), theirs)
 
 
 def test_fine_tuned_weights_bring_their_own_head(tmp_path):
