@@ -109,14 +109,14 @@ def _fitted(
     wanted: EvalOptions, given: UserModel, lender: UserModel | None, test_data: EvalData, device: torch.device
 ) -> EvalInputs:
     examples, shape = test_data.examples, test_data.split.input_shape
-    model = given.fitted(shape, test_data.scale, wanted.mean, wanted.std).to(device)
-    # Memory follows the size that the network sees, not that of the small images before it.
-    batch_size = default_batch_size(given.input_spec.shape or shape) if given.resizes(shape) else None
     folder = isinstance(examples.x, Stream) and not test_data.dataset
+    fitting = test_data.split, test_data.scale, wanted.mean, wanted.std
+    model = given.fitted(*fitting, from_files=folder).to(device)
+    # Memory follows the size that the network sees, not that of the small images before it.
+    own = given.input_spec.shape or shape
+    batch_size = default_batch_size(own) if own != shape else None
     with located("the surrogate"):
-        surrogate = (
-            lender.fitted(shape, test_data.scale, wanted.mean, wanted.std).to(device) if lender else None
-        )
+        surrogate = lender.fitted(*fitting, from_files=folder).to(device) if lender else None
     try:
         model, count = with_class_scores(model, surrogate, test_data.split, wanted.batch_size or batch_size)
     except InputError as error:
