@@ -19,6 +19,7 @@ from robustbench_lm.bounds.graph import Affine, Graph, Node, UnsupportedError, s
 from robustbench_lm.bounds.maps import Reshape, Select
 from robustbench_lm.bounds.translation import RULES, Arguments
 from robustbench_lm.errors import describe, is_device_fault
+from robustbench_lm.models.onnx_adapter import in_torch
 from robustbench_lm.models.probe import scores_of
 
 #: Enough examples for any mixing of them to show.
@@ -53,7 +54,7 @@ def trace(model: nn.Module, example: Tensor) -> Graph:
         raise UnsupportedError(f"it computes in {x.dtype}, and the bounds allow for float32 rounding only")
     recorder = _Recorder(AliasTracker(x))
     try:
-        with torch.no_grad(), _naming(model, recorder.layers), _Guard(recorder), recorder:
+        with torch.no_grad(), in_torch(model), _naming(model, recorder.layers), _Guard(recorder), recorder:
             out = model(x)
     except Exception as error:
         if is_device_fault(error):

@@ -1,7 +1,12 @@
-"""An ONNX model: ONNX Runtime gives its answers, and a conversion to torch its gradients."""
+"""An ONNX model: ONNX Runtime gives its answers, and a conversion to torch its gradients.
 
-import tempfile
-import warnings
+A file that only scores one tensor is a network. One with a label among its outputs, or with an input for each column,
+is an estimator in the style of scikit-learn.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,108 +15,192 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_lm.errors import InputError, describe, missing_extra
-from robustbench_lm.models.classifier import InputSpec
-from robustbench_lm.models.exported import AnyBatch
+from robustbench_lm.models.onnx_session import Session, dtype_of, read_onnx
 
-_TYPES = {"tensor(float)": torch.float32, "tensor(double)": torch.float64, "tensor(float16)": torch.float16}
-
-
-class _Session:
-    """ONNX Runtime on the CPU. `content` is the model with its weights, and is all that a fingerprint sees."""
-
-    def __init__(self, content: np.ndarray, _version: str = "", simplified: Path | None = None) -> None:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-        options.add_session_config_entry(
-            "session.intra_op.allow_spinning", "0"
-        )  # torch needs the cores in between
-        if simplified:  # this level folds constants, and adds no operator of ONNX Runtime's own
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-            options.optimized_model_filepath = str(simplified)
-        self.arguments = content, onnxruntime.__version__
-        self.runtime = onnxruntime.InferenceSession(
-            content.tobytes(), options, providers=["CPUExecutionProvider"]
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Session, self.arguments
+#: Stands in for a probability of zero, as trees give.
+_LEAST_PROBABILITY = 1e-30
 
 
-class _Runtime(nn.Module):
-    def __init__(self, session: _Session) -> None:
+class OnnxNetwork(nn.Module):
+    """Gives the outputs `names`. `twin` is a conversion that does the same arithmetic, or why there is none."""
+
+    def __init__(self, session: Session, names: Sequence[str], twin: nn.Module | str) -> None:
         super().__init__()
-        self.session = session
-
-    def answer(self, x: Tensor) -> dict[str, Any]:
-        runtime = self.session.runtime
-        (given,) = runtime.get_inputs()
-        outputs = runtime.run(
-            None, {given.name: x.detach().to("cpu", _TYPES[given.type]).contiguous().numpy()}
-        )
-        return {output.name: values for output, values in zip(runtime.get_outputs(), outputs, strict=True)}
+        self.session, self.names, self.twin = session, names, twin
+        self._in_torch = False
 
     def forward(self, x: Tensor) -> Any:
-        found = {}
-        for name, values in self.answer(x).items():
-            if isinstance(values, list):  # scikit-learn's models give each row's probabilities by class
-                values = np.array([list(row.values()) for row in values])
-            if values.dtype.kind in "fiu":
-                found[name] = torch.from_numpy(values).to(x.device)
-        return next(iter(found.values())) if len(found) == 1 else found
+        if self._in_torch:
+            if isinstance(self.twin, str):
+                raise InputError(self.twin)
+            return self.twin(x)
+        arrays = self.session.run(self.names, [x.detach().cpu().numpy()])
+        outputs = [torch.from_numpy(array).to(x.device) for array in arrays]
+        return outputs[0] if len(outputs) == 1 else dict(zip(self.names, outputs, strict=True))
 
 
-class _Arranged(nn.Module):
-    """A graph behind the layout and the type of float that it takes."""
-
-    def __init__(self, graph: nn.Module, dtype: torch.dtype, channels_last: bool) -> None:
-        super().__init__()
-        self.graph, self.dtype, self.channels_last = graph, dtype, channels_last
-
-    def forward(self, x: Tensor) -> Any:
-        return self.graph((x.movedim(1, 3) if self.channels_last else x).to(self.dtype))
-
-
-def load_onnx(path: Path) -> tuple[nn.Module, nn.Module | str, InputSpec]:
-    """The model as ONNX Runtime runs it; its conversion to torch, or why there is none; and what it takes."""
+@contextmanager
+def in_torch(model: nn.Module) -> Iterator[None]:
+    """In the block, any ONNX network within `model` runs as its conversion, whose operations can be traced."""
+    networks = [module for module in model.modules() if isinstance(module, OnnxNetwork)]
+    for network in networks:
+        network._in_torch = True
     try:
-        import onnx
+        yield
+    finally:
+        for network in networks:
+            network._in_torch = False
+
+
+class _Function:
+    """Gives the outputs `names` side by side, for an array or for a frame with a column for each input."""
+
+    def __init__(self, session: Session, names: Sequence[str]) -> None:
+        self.session, self.names = session, names
+        if len(session.inputs) > 1:
+            self.feature_names_in_ = [given.name for given in session.inputs]
+        elif len(session.sizes) == 1:
+            self.n_features_in_ = session.sizes[0]
+
+    def __call__(self, x: Any) -> np.ndarray:
+        return np.concatenate(self._run(self.names, x), 1)
+
+    def _run(self, names: Sequence[str], x: Any) -> list[np.ndarray]:
+        columns = [x[name] for name in self.feature_names_in_] if len(self.session.inputs) > 1 else [x]
+        return self.session.run(names, [np.asarray(column) for column in columns])
+
+
+class _Labeller(_Function):
+    """The output `label` decides."""
+
+    def __init__(self, session: Session, names: Sequence[str], label: str, classes: Sequence[Any]) -> None:
+        super().__init__(session, names)
+        self.label, self.classes_ = label, classes
+
+    def predict(self, x: Any) -> np.ndarray:
+        labels = self._run([self.label], x)[0][:, 0]
+        if self.classes_ and (other := set(labels.tolist()).difference(self.classes_)):
+            raise InputError(f"the model answers {min(other)!r}, which is none of the classes that it lists")
+        return labels.astype(int) if labels.dtype == bool else labels
+
+
+class _Classifier(_Labeller):
+    """The other outputs guide the attacks."""
+
+    def decision_function(self, x: Any) -> np.ndarray:
+        labels, *parts = self._run([self.label, *self.names], x)
+        scores = np.concatenate(parts, 1).astype(np.float64)
+        if _are_probabilities(scores):
+            return np.log(scores.clip(_LEAST_PROBABILITY))
+        if len(self.classes_) == 2 == scores.shape[1] and (scores[:, 0] == -scores[:, 1]).all():
+            # An SVM's two scores are one distance with both signs, in an order that exporters do not agree on.
+            return np.where(labels == np.array(self.classes_), abs(scores), -abs(scores))
+        return scores
+
+    def predict_proba(self, x: Any) -> np.ndarray:
+        if not _are_probabilities(scores := self(x)):
+            raise InputError("the model's scores are no probabilities")
+        return scores
+
+
+def _are_probabilities(scores: np.ndarray) -> bool:
+    return scores.shape[1] > 1 and scores.min() > -1e-6 and np.allclose(scores.sum(1), 1, atol=2e-3)
+
+
+@dataclass(frozen=True)
+class OnnxModel:
+    """`model` is a network or an estimator, and `converted` its conversion to torch, or why there is none."""
+
+    model: Any
+    converted: nn.Module | str
+    classes: list[Any]
+    #: The shape of one input, if the model insists on it.
+    shape: tuple[int, ...] | None
+    #: It takes whole numbers, so an image's pixels from 0 to 255.
+    takes_levels: bool
+
+
+def load_onnx(path: Path) -> OnnxModel:
+    try:
         import onnx2pytorch  # noqa: F401
         import onnxruntime  # noqa: F401
+
+        from robustbench_lm.models.onnx_conversion import convert, uses_float16
     except ImportError:
         raise missing_extra("An ONNX model", "onnx", "onnx onnxruntime onnx2pytorch") from None
     try:
-        content = np.frombuffer(onnx.load(path).SerializeToString(), np.uint8)
-        runtime = _Runtime(_Session(content))
+        proto = read_onnx(path)
+        classes = _classes(proto.graph)
+        _unzip(proto.graph)
+        session = Session.of(proto)
+        _check_inputs(session.inputs)
+        label, names = _outputs(session.outputs)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"damaged, or not a model that ONNX Runtime can run: {describe(error)}") from None
-    inputs = runtime.session.runtime.get_inputs()
-    if len(inputs) != 1 or inputs[0].type not in _TYPES or len(inputs[0].shape) < 2:
-        taken = ", ".join(f"{given.name} ({given.type})" for given in inputs)
-        raise InputError(f"the model must take one tensor of floats, a batch of inputs, and takes {taken}")
-    batch, *sizes = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
-    channels_last = len(sizes) == 3 and sizes[2] in (1, 3) and sizes[0] not in (1, 3)
-    sizes = [sizes[2], *sizes[:2]] if channels_last else sizes
-    shape = tuple(filter(None, sizes)) if all(sizes) else None
+    dtype = dtype_of(session.inputs[0])
+    rounds = dtype not in (np.float32, np.float64) or uses_float16(proto.graph)
+    converted: nn.Module | str = "it takes columns or gives only labels"
+    if names and len(session.inputs) == 1:
+        try:
+            converted = convert(proto, names, session)
+        except Exception as error:
+            converted = describe(error)
+    model: Any
+    if label:
+        model = (_Classifier if names else _Labeller)(session, names, label, classes)
+    elif len(session.inputs) > 1:
+        model = _Function(session, names)
+    else:
+        twin = "it rounds to float16 or to whole numbers" if rounds else converted
+        model = OnnxNetwork(session, names, twin)
+    flattens = not isinstance(model, OnnxNetwork) and len(session.sizes) <= 1
+    shape = tuple(session.sizes) if all(session.sizes) and not flattens else None
+    return OnnxModel(model, converted, classes, shape, dtype.kind in "iu")
 
-    def arranged(graph: nn.Module) -> nn.Module:
-        graph = _Arranged(graph, _TYPES[inputs[0].type], channels_last)
-        return AnyBatch(graph, torch.empty(batch, *(size or 64 for size in sizes))) if batch else graph
 
-    try:
-        converted: nn.Module | str = arranged(_converted(content))
-    except Exception as error:
-        converted = describe(error)
-    named = runtime.answer(torch.zeros(batch or 1, *shape)).values() if shape and len(shape) == 1 else ()
-    outputs = next((tuple((str(name),) for name in rows[0]) for rows in named if isinstance(rows, list)), ())
-    return arranged(runtime), converted, InputSpec(outputs, shape)
+def _check_inputs(inputs: Sequence[Any]) -> None:
+    kind = dtype_of(inputs[0])
+    tensor = len(inputs) == 1 and len(inputs[0].shape) > 1 and kind.kind in "fiu" and kind != np.int8
+    columns = len(inputs) > 1 and all(given.shape[1:] in ([], [1]) for given in inputs)
+    if not (tensor or columns):
+        taken = ", ".join(f"{given.name} ({given.type}, {given.shape})" for given in inputs)
+        raise InputError(
+            "the model must take a batch of inputs as one tensor of floats, uint8 or wider integers, or as one "
+            f"input for each column of a table. It takes {taken}"
+        )
 
 
-def _converted(content: np.ndarray) -> nn.Module:
-    import onnx
-    from onnx2pytorch import ConvertModel
+def _outputs(outputs: Sequence[Any]) -> tuple[str | None, list[str]]:
+    """The name of the output that holds labels, if one does, and the names of those that hold scores."""
+    floats = [output for output in outputs if dtype_of(output).kind == "f"]
+    labels = [output for output in outputs if output not in floats and output.shape[1:] in ([], [1])]
+    scores = [output.name for output in floats or outputs if output not in labels]
+    return labels[0].name if labels else None, ["logits"] if "logits" in scores else scores
 
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        _Session(content, simplified=Path(folder, "model.onnx"))
-        return ConvertModel(onnx.load(Path(folder, "model.onnx"))).eval()
+
+def _classes(graph: Any) -> list[Any]:
+    """The classes' names in the order of the scores, from the last node that lists them."""
+    from onnx import helper, numpy_helper
+
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in reversed(graph.node):
+        listed = [helper.get_attribute_value(a) for a in node.attribute if a.name.startswith("classlabels_")]
+        if node.op_type == "ArrayFeatureExtractor" and node.input[0] in constants:
+            listed = [numpy_helper.to_array(constants[node.input[0]]).ravel().tolist()]
+        if (names := next(filter(None, listed), [])) and len(set(names)) == len(names):
+            return [name.decode() if isinstance(name, bytes) else name for name in names]
+    return []
+
+
+def _unzip(graph: Any) -> None:
+    """Make each ZipMap give its scores as a tensor, and not as a dictionary for each row."""
+    from onnx import helper
+
+    for node in graph.node:
+        if node.op_type == "ZipMap":
+            node.CopyFrom(helper.make_node("Identity", node.input, node.output))
+            for value in (*graph.output, *graph.value_info):
+                if value.name == node.output[0]:
+                    value.ClearField("type")

@@ -45,6 +45,8 @@ class UserModel:
     notes: tuple[str, ...] = ()
     #: A conversion of `module` that has gradients, if it has none of its own.
     converted: nn.Module | None = None
+    #: It takes an image's pixels as whole numbers from 0 to 255.
+    takes_levels: bool = False
 
     @property
     def image_format(self) -> ImageFormat:
@@ -71,14 +73,15 @@ class UserModel:
         model, fit, shape, own = self.module, self.image_format.fit, data.input_shape, self.input_spec.shape
         if (mean or std) and fit and isinstance(model, Classifier):
             mean, std, model = mean or model.mean.tolist(), std or model.std.tolist(), model.net
-        elif (mean or std) and (fit or self.input_spec.origin):
+        elif (mean or std) and (fit or self.takes_levels or self.input_spec.origin):
             raise InputError("this model does its own normalisation; leave out --mean and --std")
-        model = normalised(model, mean, std, (own or shape)[0])
-        if fit and own and not from_files and len(shape) == 3 and shape[0] in (1, own[0]):
-            x = data.inputs(data.sample(_CHECKED))
-            # Values outside [0, 1] are no pictures: the user has prepared them.
-            if x.min() >= 0 and x.max() <= 1 and (shape != own or changes(fit, shape)):
-                return Resized(model, fit, own[0], x)
+        x = data.inputs(data.sample(_CHECKED))
+        # Values outside [0, 1] are no pixels: the user has prepared them for the model.
+        pixels = (len(shape) > 1 or getattr(data.x, "dtype", None) == torch.uint8) and x.equal(x.clamp(0, 1))
+        model = normalised(model, mean, [1 / 255] if pixels and self.takes_levels else std, (own or shape)[0])
+        arrays = pixels and not from_files and len(shape) == 3
+        if fit and own and arrays and shape[0] in (1, own[0]) and (shape != own or changes(fit, shape)):
+            return Resized(model, fit, own[0], x)
         if self.input_spec.shape not in (None, shape):
             raise InputError(
                 f"the model takes inputs of shape {self.input_spec.shape}, and the data has {shape}"
@@ -145,12 +148,12 @@ def _torchscript(path: Path, device: torch.device) -> UserModel:
 
 def _onnx(path: Path, _device: torch.device) -> UserModel:
     with located(path):
-        runtime, converted, input_spec = load_onnx(path)
-    if isinstance(converted, str):
-        return UserModel(
-            runtime, input_spec, notes=(f"{path.name} cannot be converted to torch: {converted}",)
-        )
-    return UserModel(runtime, input_spec, converted=converted)
+        found = load_onnx(path)
+    input_spec = InputSpec(tuple((str(name),) for name in found.classes), found.shape)
+    model = replace(_from_object(found.model), input_spec=input_spec, takes_levels=found.takes_levels)
+    if isinstance(found.converted, str):
+        return replace(model, notes=(f"{path.name} cannot be converted to torch: {found.converted}",))
+    return replace(model, converted=found.converted)
 
 
 def _pickled(path: Path, _device: torch.device) -> UserModel:
