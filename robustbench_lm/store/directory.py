@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from safetensors import safe_open
 
-from robustbench_lm.errors import InputError
+from robustbench_lm.errors import InputError, WriteError
 from robustbench_lm.store.locks import holding
 from robustbench_lm.store.records import (
     FORMAT,
@@ -40,7 +40,10 @@ class Store:
 
     @classmethod
     def open(cls, root: str | Path, *, create: bool = True) -> "Store":
-        """Open the store at `root`. Without `create`, looking at it leaves no trace."""
+        """Open the store at `root`. Without `create`, looking at it leaves no trace.
+
+        With it, an older store is marked as of today's format, so that an older release refuses it before any work.
+        """
         root = Path(root).expanduser().resolve()
         marker = root / MARKER
         try:
@@ -56,6 +59,9 @@ class Store:
                 f"{marker} is damaged, or is not run-bench's. Give another --store, or delete it; the records are kept."
             ) from None
         check_format(found, FORMAT, f"the store {root}")
+        if create and found < FORMAT:
+            with suppress(WriteError):  # a store that cannot be written can still be read
+                write_atomically(marker, json.dumps({"format": FORMAT}).encode())
         return cls(root, read_only=not create)
 
     def __reduce__(self) -> tuple[Any, ...]:

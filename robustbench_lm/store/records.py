@@ -20,7 +20,7 @@ from safetensors.numpy import save
 from robustbench_lm.dependencies import Dependencies
 from robustbench_lm.errors import InputError, WriteError
 
-FORMAT = 1
+FORMAT = 2
 #: The names of files that are being written, or whose writer was killed.
 PARTIAL = f".{'[0-9a-f]' * 32}.partial"
 _HEADER = "robustbench_lm"

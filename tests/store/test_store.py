@@ -112,6 +112,13 @@ def test_newer_formats_are_refused_and_left_alone(study, marker):
     assert files(study.folder) == before
 
 
+def test_an_older_store_is_marked_as_newer_by_a_run_and_not_by_a_look(tmp_path):
+    (marker := tmp_path / "store.json").write_text('{"format": 1}')
+    for create, expected in ((False, 1), (True, 2)):
+        Store.open(tmp_path, create=create)
+        assert json.loads(marker.read_text()) == {"format": expected}
+
+
 def test_a_claim_has_one_holder(tmp_path):
     store = Store.open(tmp_path)
     with store.claim(KEY) as first, store.claim(KEY) as second, store.claim("other") as other:
