@@ -74,6 +74,34 @@ def test_the_lead_claims_no_more_than_the_verdicts(run, values, claim):
     assert claim in said(with_values(regime, IN_NOISE, plain=0.7, **values))["lead"]
 
 
+@pytest.mark.parametrize(
+    ("selected", "verdict", "mark", "claim"),
+    [
+        ([0.80, 0.81, 0.80], "better", "▲", "wide is best with 50% label noise"),
+        ([0.71, 0.71, 0.71], "better", "△", "masking and wide do at the last checkpoint only"),
+        ([0.72, 0.68, 0.71], "inconclusive", "", "masking and wide do at the last checkpoint only"),
+        ([0.60, 0.61, 0.60], "inconclusive", "", "At the selected checkpoint, plain has the highest mean"),
+    ],
+)
+def test_under_noise_a_win_must_hold_at_both_checkpoints(run, selected, verdict, mark, claim):
+    assert "only the last checkpoint is measured" in said(run)["Checkpoints"]
+    last = run.results.query(IN_NOISE)
+    copies = (last.assign(metric=f"{checkpoint}_accuracy") for checkpoint in ("last", "selected"))
+    run = replace(run, results=table("results", pd.concat([run.results, *copies])))
+    run = with_values(run, "metric == 'selected_accuracy'", plain=0.7, masking=0.7, wide=selected)
+    for compared in (run.comparisons, run.pairwise):
+        found = compared.query("method == 'wide' and baseline == 'plain' and label_noise > 0")
+        assert found.set_index("metric").verdict[["clean_accuracy", "last_accuracy"]].tolist() == [
+            verdict,
+            "better",
+        ]
+    view = RunView(run)
+    assert boards.value(view, view.scopes[0].regimes[0], "wide", CLEAN).verdict == mark
+    for text in (terminal.render(run), summary.render(view, opening(view)).replace("**", "")):
+        assert claim in text.replace("wide and masking", "masking and wide")
+        assert re.search(r"at the last checkpoint: better.* at the selected checkpoint: ", text)
+
+
 def test_a_verdict_that_the_test_sample_may_explain_is_marked_as_such(run):
     close = with_values(run, IN_NOISE, plain=0.7, masking=0.6, wide=0.71)
     assert close.comparisons.query(f"{IN_NOISE} and method == 'wide'").verdict.item() == "better"
