@@ -17,9 +17,9 @@ from robustbench_lm.attacks.surrogate import SHARP, ScriptedRamps, Surrogate
 from robustbench_lm.errors import is_device_fault
 from robustbench_lm.models.probe import (
     ROUNDING,
-    Behaviour,
+    Description,
     placement,
-    probe_model,
+    probe_batches,
     require_finite,
     scores_of,
     tolerance,
@@ -66,24 +66,40 @@ class Target(nn.Module):
     Calling it gives the model's own outputs and gradients, as scores [N, K] with K at least 2: that is what
     the referee and other people's attacks get. `logits` and `margin_gradient` see through a final softmax,
     rounding and a cut graph, and are for attacks that must not be fooled by those.
+
+    `known` is the model's description, or a few inputs [N, ...] to make it from.
     """
 
     def __init__(
-        self, model: nn.Module, probe: Tensor, batch_size: int, passes: Passes | None = None
+        self, model: nn.Module, known: Description | Tensor, batch_size: int, passes: Passes | None = None
     ) -> None:
         super().__init__()
         self.model, self.batch_size, self.training = model, batch_size, False
         self.passes = passes or Passes()
-        self.device, self.dtype = placement(model, probe.device)
         self.scripted = is_scripted(model)
         self.lender: Target | None = None
         self.space: Threat | None = None
-        self.view, self.behaviour, self.is_view = View(), Behaviour(), False
-        self.squashed = self.probabilities = False
-        self.differentiable = self.alterable = self.has_gradients = True
-        self.behaviour = probe_model(self._call, probe, batch_size)
-        self._inspect_outputs(probe)
-        self._inspect_gradients(probe)
+        self.view, self.is_view = View(), False
+        if isinstance(known, Tensor):
+            self.description = Description(*placement(model, known.device))
+            self.description = probe_batches(self._call, known, batch_size, self.description)
+            self._probe_outputs(known)
+            self._probe_gradients(known)
+        else:
+            self.description = known
+        self.view = View(bridged=self.description.bridged)
+        self.has_gradients, self._logit_rounding = (
+            self.description.has_gradients,
+            self.description.logit_rounding,
+        )
+
+    @property
+    def classes(self) -> int:
+        return self.description.classes
+
+    @property
+    def squashed(self) -> bool:
+        return self.description.squashed
 
     def train(self, mode: bool = True) -> Self:
         """Stay in eval mode, whatever mode an attack library asks for."""
@@ -115,9 +131,11 @@ class Target(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.is_view:
             return self.surrogate_logits(x)
-        if len(x) == 1 and self.behaviour.needs_two:
+        if len(x) == 1 and self.description.needs_two:
             return self(torch.cat([x, x]))[:1]
-        return self._two_columns(_connected(self._call(x if self.differentiable else x.detach()), x))
+        return self._two_columns(
+            _connected(self._call(x if self.description.differentiable else x.detach()), x)
+        )
 
     def _two_columns(self, out: Tensor) -> Tensor:
         return (
@@ -129,8 +147,10 @@ class Target(nn.Module):
     def _call(self, x: Tensor) -> Tensor:
         self.passes.count_forward(len(x))
         # A model that seeds the global generators would give every restart of an attack the same numbers.
-        with seeded(0, "model", device=x.device) if self.behaviour.draws_numbers else nullcontext():
-            out = self.model(x.to(self.device, self.dtype, copy=True))  # a copy, as it may normalise in place
+        with seeded(0, "model", device=x.device) if self.description.draws_numbers else nullcontext():
+            out = self.model(
+                x.to(self.description.device, self.description.dtype, copy=True)
+            )  # a copy, as it may normalise in place
         out = scores_of(out, len(x)).to(x.device, torch.float32)
         return self._counting(out.clamp_min(-1e30))  # the log of a zero probability
 
@@ -139,39 +159,41 @@ class Target(nn.Module):
             out.register_hook(self.passes.count_backward)
         return out
 
-    def _inspect_outputs(self, probe: Tensor) -> None:
-        """Find out how many classes there are, whether the model ends in a softmax, and how its outputs round."""
-        with torch.no_grad(), Surrogate() as surrogate:
-            out = self._call(probe if len(probe) > 1 or not self.behaviour.needs_two else probe[[0, 0]])
-        self.squashed = surrogate.is_squashed(out)
-        sums_to_one = out.shape[1] > 1 and bool(((out.sum(1) - 1).abs() < 1e-4).all() and (out >= 0).all())
-        self.probabilities = sums_to_one and not self.squashed
-        self.width, self.classes = out.shape[1], max(2, out.shape[1])
-        # Scores near zero at the boundary still carry the rounding of the larger terms that made them.
-        self._score_rounding, self._logit_rounding = (
-            max(tolerance(v).median().item(), self.behaviour.batch_noise)
-            for v in (self.scores(probe), self.logits(probe))
-        )
-        if self.squashed or self.probabilities:
-            self._logit_rounding = max(self._logit_rounding, 4 * ROUNDING * math.log(1 + self.classes))
+    def _note(self, **found: Any) -> None:
+        self.description = replace(self.description, **found)
 
-    def _inspect_gradients(self, probe: Tensor) -> None:
-        """Find out whether autograd reaches the input, and whether our altered backward pass is right for it."""
-        y = self.scores(probe).argmax(1)
-        x = probe.detach().requires_grad_()
-        self.differentiable = attempt(lambda: _gradient(self(x), x)) is not None
-        plain, altered, smoothed = (
-            self.try_gradient(probe, y, smoothing) for smoothing in (None, SHARP, 1.0)
+    def _probe_outputs(self, x: Tensor) -> None:
+        """Find out whether the model ends in a softmax, and how its outputs round."""
+        with torch.no_grad(), Surrogate() as surrogate:
+            out = self._call(x if len(x) > 1 or not self.description.needs_two else x[[0, 0]])
+        squashed = surrogate.is_squashed(out)
+        sums_to_one = out.shape[1] > 1 and bool(((out.sum(1) - 1).abs() < 1e-4).all() and (out >= 0).all())
+        self._note(squashed=squashed, probabilities=sums_to_one and not squashed)
+        # Scores near zero at the boundary still carry the rounding of the larger terms that made them.
+        of_scores, of_logits = (
+            max(tolerance(values).median().item(), self.description.batch_noise)
+            for values in (self.scores(x), self.logits(x))
         )
-        # It is wrong where the forward pass is run again for the backward one, as under checkpointing.
-        self.alterable = plain is not None and altered is not None and same_direction(plain, altered)
-        self.alterable &= smoothed is not None
-        if not any(found is not None and found.any() for found in (plain, smoothed)):
-            self.view, self.alterable = View(bridged=True), True
-            bridged = self.try_gradient(probe, y, 1.0)
-            if bridged is None or not bridged.any():
-                self.view, self.has_gradients = View(), False
-                self.differentiable &= smoothed is not None
+        least = 4 * ROUNDING * math.log(1 + self.classes) if squashed or sums_to_one else 0
+        self._note(score_rounding=of_scores, logit_rounding=max(of_logits, least))
+
+    def _probe_gradients(self, x: Tensor) -> None:
+        """Find out whether autograd reaches the input, and whether our altered backward pass is right for it."""
+        y, leaf = self.scores(x).argmax(1), x.detach().requires_grad_()
+        self._note(differentiable=attempt(lambda: _gradient(self(leaf), leaf)) is not None)
+        plain, altered, smoothed = (self.try_gradient(x, y, smoothing) for smoothing in (None, SHARP, 1.0))
+        if any(found is not None and found.any() for found in (plain, smoothed)):
+            # It is wrong where the forward pass is run again for the backward one, as under checkpointing.
+            agrees = plain is not None and altered is not None and same_direction(plain, altered)
+            self._note(alterable=agrees and smoothed is not None)
+            return
+        self.view = View(bridged=True)
+        if (bridged := self.try_gradient(x, y, 1.0)) is not None and bridged.any():
+            self._note(bridged=True)
+        else:
+            self._note(
+                has_gradients=False, differentiable=self.description.differentiable and smoothed is not None
+            )
 
     def try_gradient(self, x: Tensor, y: Tensor, smoothing: float | None = 0.0) -> Tensor | None:
         """The gradient of the logit margin, or None if the model cannot be run that way."""
@@ -179,7 +201,7 @@ class Target(nn.Module):
 
     def misclassified(self, scores: Tensor, y: Tensor) -> Tensor:
         """Whether `scores` are wrong by more than rounding, and so would be wrong in any other batch."""
-        return logit_margin(scores, y) < -tolerance(scores).clamp_min(self._score_rounding)
+        return logit_margin(scores, y) < -tolerance(scores).clamp_min(self.description.score_rounding)
 
     def clearance(self, logits: Tensor) -> Tensor:
         """How far below zero [N] an attack must push a logit margin for the referee to accept the point."""
@@ -206,7 +228,7 @@ class Target(nn.Module):
 
     def surrogate_logits(self, x: Tensor, smoothing: float | None = 0.0) -> Tensor:
         """The logits [N, K] of this view, in the graph that `Surrogate` builds."""
-        if len(x) == 1 and self.behaviour.needs_two:
+        if len(x) == 1 and self.description.needs_two:
             return self.surrogate_logits(torch.cat([x, x]), smoothing)[:1]
         if self.lender:
             with torch.no_grad():
@@ -215,17 +237,20 @@ class Target(nn.Module):
         view = self.view
         bridge = x if view.bridged and x.requires_grad and torch.is_grad_enabled() else None
         recording: AbstractContextManager[list[Tensor]] = (
-            recording_heads(self.model, (len(x), self.width)) if view.heads else nullcontext([])
+            recording_heads(self.model, (len(x), self.description.width)) if view.heads else nullcontext([])
         )
-        with Surrogate(smoothing if self.alterable else None, bridge) as surrogate, recording as heads:
-            out = self._call(x if self.differentiable and bridge is None else x.detach())
+        with (
+            Surrogate(smoothing if self.description.alterable else None, bridge) as surrogate,
+            recording as heads,
+        ):
+            out = self._call(x if self.description.differentiable and bridge is None else x.detach())
         z = surrogate.unsquashed
         if view.heads and max(view.heads) < len(heads):
             beneath = [heads[position] for position in view.heads]
         elif self.squashed and z is not None and z.numel() == out.numel():
             beneath = [z.reshape(out.shape)]
         else:
-            return _connected(_as_logits((out + 1e-37).log() if self.probabilities else out), x)
+            return _connected(_as_logits((out + 1e-37).log() if self.description.probabilities else out), x)
         logits = mixture([_as_logits(head.to(out)) for head in beneath], view.temperature)
         return _connected(self._counting(with_decisions(logits, self._two_columns(out))), x)
 

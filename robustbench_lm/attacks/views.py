@@ -51,13 +51,13 @@ def find_views(model: Target, x: Tensor, threat: Threat) -> list[Target]:
 @torch.no_grad()
 def _heads(model: Target, points: Tensor) -> tuple[int, ...]:
     """The positions of the layers that mostly predict what the model does. None if its output is its only head."""
-    agreeing, plain = [], True
+    agreeing, plain, width = [], True, model.description.width
     for batch in points.split(model.batch_size):
-        with recording_heads(model.model, (len(batch), model.width)) as heads:
+        with recording_heads(model.model, (len(batch), width)) as heads:
             scores = model(batch)
-        decisions = [head.argmax(1) if model.width > 1 else (head[:, 0] > 0).long() for head in heads]
+        decisions = [head.argmax(1) if width > 1 else (head[:, 0] > 0).long() for head in heads]
         agreeing.append(torch.stack(decisions).to(scores.device) == scores.argmax(1))
-        plain &= len(heads) == 1 and heads[0].to(scores).equal(scores[:, -model.width :])
+        plain &= len(heads) == 1 and heads[0].to(scores).equal(scores[:, -width:])
     # Well above chance, since an ensemble's members disagree, and a tail may tie.
     shares = torch.cat(agreeing, 1).float().mean(1)
     return () if plain else tuple((shares > 0.3 + 0.6 / model.classes).nonzero()[:, 0].tolist())

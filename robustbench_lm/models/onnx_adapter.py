@@ -156,7 +156,7 @@ def load_onnx(path: Path) -> OnnxModel:
         twin = "it rounds to float16 or to whole numbers" if rounds else converted
         model = OnnxNetwork(session, names, twin)
     flattens = not isinstance(model, OnnxNetwork) and len(session.sizes) <= 1
-    shape = tuple(session.sizes) if all(session.sizes) and not flattens else None
+    shape = tuple(filter(None, session.sizes)) if all(session.sizes) and not flattens else None
     return OnnxModel(model, converted, classes, shape, dtype.kind in "iu")
 
 
@@ -189,7 +189,7 @@ def _classes(graph: Any) -> list[Any]:
         listed = [helper.get_attribute_value(a) for a in node.attribute if a.name.startswith("classlabels_")]
         if node.op_type == "ArrayFeatureExtractor" and node.input[0] in constants:
             listed = [numpy_helper.to_array(constants[node.input[0]]).ravel().tolist()]
-        if (names := next(filter(None, listed), [])) and len(set(names)) == len(names):
+        if (names := max(listed, key=len, default=None)) and len(set(names)) == len(names):
             return [name.decode() if isinstance(name, bytes) else name for name in names]
     return []
 

@@ -1,9 +1,9 @@
-"""Check, before any work, that a user's model is a function of one example that can be given a score."""
+"""The description of a model, and the check that it is a function of one example that can be given a score."""
 
 import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -24,15 +24,50 @@ _USUAL_BATCHES = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128, 256)
 
 
 @dataclass(frozen=True)
-class Behaviour:
-    """What an evaluation must allow for."""
+class Description:
+    """What a model takes and gives, and what an evaluation must allow for. `Target` makes it, from a few inputs."""
 
+    # Input
+    device: torch.device
+    dtype: torch.dtype
+
+    # Output
+    #: The number of scores for one example.
+    width: int = 0
+    #: It ends in a softmax or sigmoid, whose input attacks can reach.
+    squashed: bool = False
+    #: Its scores are probabilities that were made in another way.
+    probabilities: bool = False
+    #: How far rounding moves the difference of two scores, and of two logits beneath them.
+    score_rounding: float = 0.0
+    logit_rounding: float = 0.0
+
+    # Batch
     #: How far the rest of the batch moves the difference of two scores, where that is more than rounding.
     batch_noise: float = 0.0
     #: It fails on a single example, as after `squeeze()`.
     needs_two: bool = False
+
+    # Gradients
+    #: Autograd reaches the input.
+    differentiable: bool = True
+    #: Our altered backward pass is right for it.
+    alterable: bool = True
+    #: Its gradients are those that skip its preprocessing, as it has no others.
+    bridged: bool = False
+    has_gradients: bool = True
+
+    # Randomness
     #: It uses the global random generators without being random, as by seeding them itself.
     draws_numbers: bool = False
+
+    #: That of the network that lends it gradients, if one does.
+    surrogate: "Description | None" = None
+
+    @property
+    def classes(self) -> int:
+        """One logit stands for two classes."""
+        return max(2, self.width)
 
 
 def scores_of(output: Any, count: int) -> Tensor:
@@ -65,16 +100,6 @@ def placement(model: nn.Module, default: torch.device) -> tuple[torch.device, to
     return next(devices, default), next(floats, torch.float32)
 
 
-@torch.no_grad()
-def first_scores(model: nn.Module, x: Tensor, batch_size: int) -> Tensor:
-    """The model's outputs [N, K] for a few inputs, or an error that says why it has none."""
-
-    def call(x: Tensor) -> Tensor:
-        return scores_of(model(x.to(*placement(model, x.device), copy=True)), len(x))
-
-    return _first_call(call, x, batch_size)
-
-
 def tolerance(logits: Tensor) -> Tensor:
     """How far past the boundary [N] a point must be, in logits, for rounding not to bring it back."""
     # The third logit stands for the model's scale where the two at the boundary happen to be near zero.
@@ -89,8 +114,10 @@ def require_finite(scores: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def probe_model(call: Callable[[Tensor], Tensor], x: Tensor, batch_size: int) -> Behaviour:
-    """Try `call`, which gives scores, on a few inputs `x` [N, ...], in batches of several sizes and orders."""
+def probe_batches(
+    call: Callable[[Tensor], Tensor], x: Tensor, batch_size: int, known: Description
+) -> Description:
+    """Add to what is `known` by trying `call`, which gives scores, on `x` [N, ...] in several sizes and orders."""
     x = x[torch.arange(min(batch_size, max(len(x), 3))) % len(x)]
     before = _random_state(x.device)
     first = require_finite(_first_call(call, x, batch_size))
@@ -117,7 +144,7 @@ def probe_model(call: Callable[[Tensor], Tensor], x: Tensor, batch_size: int) ->
             "The usual cause is batch norm without running statistics: train it with track_running_stats=True, or "
             "fix its statistics."
         )
-    return Behaviour(noise, needs_two, draws)
+    return replace(known, width=first.shape[1], batch_noise=noise, needs_two=needs_two, draws_numbers=draws)
 
 
 def unrepeatable(draws_numbers: bool) -> EvaluationError:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from robustbench_lm import EvaluationError, InputError, evaluate, measure_margins
+from robustbench_lm.attacks import target
 
 Output = namedtuple("Output", "logits features")
 OWN = np.random.default_rng(0)
@@ -102,3 +103,10 @@ def reseeding(x):
 def test_a_random_model_gets_no_score(net, few, around, before, seed):
     with pytest.raises(EvaluationError, match="random at inference"):
         evaluate(around(net, before=before), *few, eps=1e-6, seed=seed)
+
+
+def test_eval_describes_a_model_once(assess, colours, colour_model, monkeypatch):
+    calls, probe = [], target.probe_batches
+    monkeypatch.setattr(target, "probe_batches", lambda *given: calls.append(given) or probe(*given))
+    assess(colour_model, colours())
+    assert len(calls) == 1
