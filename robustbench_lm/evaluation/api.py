@@ -15,7 +15,7 @@ from robustbench_lm.errors import InputError
 from robustbench_lm.evaluation.arguments import checked_inputs, checked_model
 from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.evaluator import measure_model
-from robustbench_lm.evaluation.outputs import with_class_scores
+from robustbench_lm.evaluation.outputs import described
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.threat import Box, NormName, check_norm, parse_number
 
@@ -113,8 +113,8 @@ def evaluate(
     protocol = Protocol(
         load_suite(suite), {known: grid}, (), box, batch_size, certify, exact_seconds, constraints=constraints
     )
-    model = with_class_scores(model, surrogate, data, batch_size)[0]
-    found = measure_model(model, data, protocol, seed=seed)
+    model, description, _ = described(model, surrogate, data, batch_size)
+    found = measure_model(model, data, protocol, seed=seed, description=description)
     device, budgets = data.x.device, torch.tensor(grid, dtype=torch.float64)[:, None]
     beyond = (found.distance[known] > max(grid)).to(device)
     adversarial = found.adversarial[known].to(device).clone()
@@ -154,8 +154,8 @@ def measure_margins(
     model, y = checked_model(model, surrogate, x, y)
     data, box, constraints, advice = checked_inputs(x, y, bounds, fixed, integer, categorical)
     protocol = Protocol(load_suite(suite), {}, (known,), box, batch_size, certify, constraints=constraints)
-    model = with_class_scores(model, surrogate, data, batch_size)[0]
-    found, device = measure_model(model, data, protocol, seed=seed), data.x.device
+    model, description, _ = described(model, surrogate, data, batch_size)
+    found, device = measure_model(model, data, protocol, seed=seed, description=description), data.x.device
     upper = found.distance[known].float().to(device)
     return Margins(
         norm=known,

@@ -22,17 +22,17 @@ from robustbench_lm.evaluation.cascade import Cascade
 from robustbench_lm.evaluation.certification import Certifier
 from robustbench_lm.evaluation.context import work_device
 from robustbench_lm.evaluation.measures import margin_estimates
+from robustbench_lm.evaluation.outputs import probe_size
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.transfer import Transfer
 from robustbench_lm.models.adapters import WithSurrogate
+from robustbench_lm.models.probe import Description
 from robustbench_lm.seeds import derive, seeded
 from robustbench_lm.store import Record, Store, content_key
 from robustbench_lm.threat import LINF
 
 #: Examples race each other within a block of at most this many batches.
 BATCHES_PER_BLOCK = 4
-#: The model is probed on this many examples, or on fewer where they are large enough for that to take time.
-_PROBE, _LEAST_PROBE, _PROBED_VALUES = 8, 2, 2**16
 #: Work that took fewer seconds is done again after an interruption.
 _WORTH_SAVING = 0.5
 
@@ -134,7 +134,9 @@ class Attacker:
         keep: int | None,
         transfer: Transfer | None,
         unfinished: Unfinished | None,
+        description: Description | None,
     ) -> None:
+        self.description = description
         self.model, self.data, self.protocol, self.batch_size = model, data, protocol, batch_size
         self.seed, self.keep, self.transfer, self.unfinished = seed, keep, transfer, unfinished
         self.device, self.passes, self.tally = work_device(model, data.y.device), Passes(), Tally()
@@ -176,22 +178,22 @@ class Attacker:
                 self.batch_size //= 2
 
     def _prepare(self) -> None:
-        """Probe the model and any surrogate, and find their views."""
-        size = min(
-            _PROBE, self.batch_size, max(_LEAST_PROBE, _PROBED_VALUES // math.prod(self.data.input_shape))
-        )
+        """Find the views of the model and of any surrogate. One that has no description yet is probed."""
+        size, known = probe_size(self.data, self.batch_size), self.description
         self.probe, space = (
             self.data.inputs(slice(size)).to(self.device, copy=True),
             self.protocol.threat(LINF),
         )
         model, surrogate = WithSurrogate.split(self.model)
         with seeded(self.seed, "evaluation", device=self.device):
-            self.target = Target(model, self.probe, self.batch_size, self.passes)
+            self.target = Target(model, known or self.probe, self.batch_size, self.passes)
             _check_labels(self.data.y, self.target.classes)
             self.views = find_views(self.target, self.probe, space)
             if surrogate is not None:
                 with located("the surrogate"):
-                    lender = Target(surrogate, self.probe, self.batch_size, self.passes)
+                    lender = Target(
+                        surrogate, (known and known.surrogate) or self.probe, self.batch_size, self.passes
+                    )
                     lent = find_views(lender, self.probe, space)
                     if not lent or lender.classes != self.target.classes:
                         cause = f"{lender.classes} classes, and the model has {self.target.classes}"

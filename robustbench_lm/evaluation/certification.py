@@ -33,7 +33,7 @@ class Certifier:
         self.findings: list[AuditWarning] = []
         with seeded(0, "certification", device=x.device):
             try:
-                graph = trace(model.model, x[0].to(model.dtype))
+                graph = trace(model.model, x[0].to(model.description.dtype))
             except UnsupportedError as error:
                 self._give_up(str(error))
                 return

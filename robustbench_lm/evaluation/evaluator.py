@@ -26,6 +26,7 @@ from robustbench_lm.evaluation.pacing import Pacer
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.transfer import Transfer
 from robustbench_lm.models.backends import direct_convolutions
+from robustbench_lm.models.probe import Description
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def measure_model(
     advance: Callable[[float], None] | None = None,
     unfinished: Unfinished | None = None,
     deadline: float | None = None,
+    description: Description | None = None,
 ) -> Results:
     """Take the clean accuracy of `model`, attack it on `data` and audit the attacks, on the model's device.
 
@@ -63,7 +65,8 @@ def measure_model(
     examples are kept, by default all. `advance` is told of each fraction of an example that is done.
 
     With `unfinished` it saves its work as it goes, and resumes from it. With `deadline`, a value of
-    `time.monotonic()`, the results cover only as many of the first examples as fit.
+    `time.monotonic()`, the results cover only as many of the first examples as fit. The model is probed unless
+    its `description` is given.
     """
     batch_size = protocol.batch_size_for(data.input_shape)
 
@@ -74,7 +77,14 @@ def measure_model(
     if protocol.norms:
         saved = None if deadline else unfinished
         with _attacking(
-            model, data, protocol, seed=seed, keep=keep, transfer=transfer, unfinished=saved
+            model,
+            data,
+            protocol,
+            seed=seed,
+            keep=keep,
+            transfer=transfer,
+            unfinished=saved,
+            description=description,
         ) as attacker:
             pacer = Pacer(attacker, advance)
             pacer.until(deadline) if deadline else pacer.finish()
@@ -94,13 +104,16 @@ def estimate_seconds(
     unfinished: Unfinished | None = None,
     *,
     trial_seconds: float = 6,
+    description: Description | None = None,
 ) -> float:
     """Estimate how long `measure_model` would attack, by attacking a few of the examples.
 
     After the first two, it tries only blocks in which the model itself takes under `trial_seconds`.
     """
     began = time.monotonic()
-    with _attacking(model, data, protocol, seed=0, keep=0, transfer=None, unfinished=unfinished) as attacker:
+    with _attacking(
+        model, data, protocol, seed=0, keep=0, transfer=None, unfinished=unfinished, description=description
+    ) as attacker:
         attacker.unfinished, pacer = None, Pacer(attacker)
         return time.monotonic() - began + pacer.estimate(trial_seconds)
 
@@ -132,7 +145,10 @@ def _audit(found: PerExample, attacker: Attacker) -> Iterator[AuditWarning]:
         attacker.protocol,
         attacker.tally.evidence,
     )
-    y, squashed = attacker.data.y[: len(found.prediction)].cpu(), target.squashed or target.probabilities
+    y, squashed = (
+        attacker.data.y[: len(found.prediction)].cpu(),
+        target.squashed or target.description.probabilities,
+    )
     warnings = list(audit_model(found.prediction, y, target.classes, evidence[None, None], squashed))
     for norm in protocol.norms:
         warnings += audit_norm(norm, evidence[norm, None])

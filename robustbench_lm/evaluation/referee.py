@@ -68,7 +68,7 @@ class Referee:
         scores = self.model.scores(points)
         wrong = self.model.misclassified(scores, y)
         close = ((scores.argmax(1) != y) & ~wrong).nonzero()[:, 0]
-        if len(close) and not self.model.behaviour.batch_noise:
+        if len(close) and not self.model.description.batch_noise:
             points[close], scores[close], wrong[close] = self._settle(
                 points[close], x[close], y[close], threat
             )
@@ -112,7 +112,7 @@ class Referee:
         """
         changed = self.model.scores(self.x.flip(0)).argmax(1).flip(0) != self.prediction
         if changed.sum() > 1 + _MOST_CHANGED * len(changed):
-            raise unrepeatable(self.model.behaviour.draws_numbers)
+            raise unrepeatable(self.model.description.draws_numbers)
         failed = 0
         for norm, distance in self.distance.items():
             rows = (distance.isfinite() & self.correct).nonzero()[:, 0].flip(0)

@@ -14,29 +14,37 @@ from robustbench_lm.data import Split
 from robustbench_lm.dependencies import Dependencies
 from robustbench_lm.evaluation.context import eval_mode
 from robustbench_lm.models.adapters import WithSurrogate
-from robustbench_lm.models.probe import first_scores
+from robustbench_lm.models.probe import Description
 from robustbench_lm.plugins import warn_of_unknown
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import content_key
 from robustbench_lm.threat import LINF, Bounds, Threat
 
 
-def model_identity(model: nn.Module, sample: Split, batch_size: int, device: torch.device) -> str:
+def model_identity(
+    model: nn.Module, description: Description, sample: Split, batch_size: int, device: torch.device
+) -> str:
     """Fingerprint a model by its weights, attributes and code, and by the files that it reads as it runs.
 
     No arithmetic has a part in it, so the gate can recognise the model on another machine and in another release.
     """
     uses = Dependencies().add(model)
     with eval_mode(model), seeded(0, "identity", device=device), uses.watch():
-        for part in (part for part in WithSurrogate.split(model) if part is not None):
-            first_scores(part, sample.inputs(slice(min(2, batch_size))).to(device), batch_size)
+        for part, known in zip(WithSurrogate.split(model), (description, description.surrogate), strict=True):
+            if part is not None and known:
+                Target(part, known, batch_size).scores(sample.inputs(slice(2)).to(device))
     if uses.unknown:
         warn_of_unknown("the model", uses.unknown)
     return uses.digest
 
 
 def model_fingerprint(
-    model: nn.Module, sample: Split, bounds: Bounds, batch_size: int, device: torch.device
+    model: nn.Module,
+    description: Description,
+    sample: Split,
+    bounds: Bounds,
+    batch_size: int,
+    device: torch.device,
 ) -> str:
     """Fingerprint a model by its weights, the user's source files, and its behaviour.
 
@@ -50,7 +58,7 @@ def model_fingerprint(
     }
     with eval_mode(model), seeded(0, "fingerprint", device=device):
         x = sample.inputs(slice(8)).to(device)
-        target, behaviour = Target(model, x[: min(2, batch_size)], len(x) if batch_size > 1 else 1), []
+        target, behaviour = Target(model, description, len(x) if batch_size > 1 else 1), []
         for eps in (0, 0.01, 0.1, 1):
             point = Threat(LINF, eps * (bounds[1] - bounds[0]), bounds).random_point(x)
             scores = target.scores(point)

@@ -16,8 +16,9 @@ from robustbench_lm.data.examples import Layout, is_number
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.evaluation.context import eval_mode
-from robustbench_lm.evaluation.outputs import with_class_scores
+from robustbench_lm.evaluation.outputs import described
 from robustbench_lm.models.adapters import Predictor
+from robustbench_lm.models.probe import Description
 from robustbench_lm.models.user import UserModel, load_model
 from robustbench_lm.seeds import seeded
 from robustbench_lm.single.data import EvalData, load_test_data
@@ -33,6 +34,7 @@ class EvalInputs:
     """A model and test examples that fit each other. Labels are the model's outputs, called `classes`."""
 
     model: nn.Module
+    description: Description
     test: Split
     test_data: EvalData
     classes: list[str]
@@ -118,7 +120,9 @@ def _fitted(
     with located("the surrogate"):
         surrogate = lender.fitted(*fitting, from_files=folder).to(device) if lender else None
     try:
-        model, count = with_class_scores(model, surrogate, test_data.split, wanted.batch_size or batch_size)
+        model, description, count = described(
+            model, surrogate, test_data.split, wanted.batch_size or batch_size, sampled=True
+        )
     except InputError as error:
         if folder:
             raise InputError(f"{error} Say what it takes with --image-size and --channels.") from error
@@ -159,7 +163,13 @@ def _fitted(
         pairs = [f"{name}={number}" for name, number in assigned.items()]
         notes.append(f"Classes and their outputs: {_some(pairs)}.")
     return EvalInputs(
-        model, Split(examples.x, y), test_data, classes, wanted.batch_size or batch_size, tuple(notes)
+        model,
+        description,
+        Split(examples.x, y),
+        test_data,
+        classes,
+        wanted.batch_size or batch_size,
+        tuple(notes),
     )
 
 
@@ -183,6 +193,6 @@ def _accuracy(inputs: EvalInputs, device: torch.device) -> float:
     with eval_mode(inputs.model), seeded(0, "probe", device=device):
         x = sample.inputs().to(device, copy=True)
         scores = Target(
-            inputs.model, x[:2], inputs.batch_size or default_batch_size(sample.input_shape)
+            inputs.model, inputs.description, inputs.batch_size or default_batch_size(sample.input_shape)
         ).scores(x)
     return (scores.argmax(1).cpu() == sample.y).double().mean().item()

@@ -64,8 +64,10 @@ def estimate_eval(
     sample = evaluation.test.take(evaluation.index)
     if records.get("evaluations", evaluation.key):
         return len(sample), None
-    unfinished = Unfinished(records, evaluation.key)
-    return len(sample), estimate_seconds(evaluation.inputs.model, sample, evaluation.protocol, unfinished)
+    inputs, unfinished = evaluation.inputs, Unfinished(records, evaluation.key)
+    return len(sample), estimate_seconds(
+        inputs.model, sample, evaluation.protocol, unfinished, description=inputs.description
+    )
 
 
 class _Evaluation:
@@ -96,9 +98,9 @@ class _Evaluation:
         )
         self.index = _sample(wanted, self.test)
         batch_size = self.protocol.batch_size_for(self.test.input_shape)
-        self.identity = model_identity(inputs.model, self.test, batch_size, self.device)
+        self.identity = model_identity(inputs.model, inputs.description, self.test, batch_size, self.device)
         self.behaviour = model_fingerprint(
-            inputs.model, self.test.take(self.index), data.bounds, batch_size, self.device
+            inputs.model, inputs.description, self.test.take(self.index), data.bounds, batch_size, self.device
         )
         self.measurement = Measurement(
             self.test.fingerprint, len(self.index), self.protocol, None, (), (), None
@@ -125,6 +127,7 @@ class _Evaluation:
                     advance=advance,
                     unfinished=Unfinished(store, key),
                     deadline=deadline,
+                    description=self.inputs.description,
                 )
             store.put("evaluations", key, found)
 
