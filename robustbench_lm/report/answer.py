@@ -78,7 +78,12 @@ def _lead(view: RunView, asked: Sequence[Question]) -> Iterator[Claim]:
             )
     if level:
         text = f"{wording.sentence_case(unbeaten)} {_places(view, level, joint='or')}."
-        yield Claim("", text, " ".join(part for q in level for part in _wins_at_one_checkpoint(view, q)))
+        parts = (
+            f"{wording.sentence_case(_places(view, [question]))}, {wins}" if level[1:] else wins
+            for question in level
+            for wins in _wins_at_one_checkpoint(view, question)
+        )
+        yield Claim("", text, " ".join(parts))
 
 
 def _wins_at_one_checkpoint(view: RunView, question: Question) -> Iterator[str]:
@@ -88,8 +93,7 @@ def _wins_at_one_checkpoint(view: RunView, question: Question) -> Iterator[str]:
         for checkpoint in (c for c, there in found.checkpoints.items() if there.wins) if found else ():
             winners[checkpoint].append(method)
     for checkpoint, names in winners.items():
-        where = wording.sentence_case(_places(view, [question]))
-        yield f"{where}, {listed(names, most=2)} {'do' if names[1:] else 'does'} at the {checkpoint} checkpoint only."
+        yield f"{listed(names, most=2)} {'do' if names[1:] else 'does'} at the {checkpoint} checkpoint only."
 
 
 def _alone(view: RunView, question: Question) -> Claim:

@@ -20,6 +20,7 @@ from robustbench_lm.store import Store, as_keyed, content_key
 from robustbench_lm.study.commits import commits
 from robustbench_lm.study.methods import tuning_budget
 from robustbench_lm.study.plan import Plan, named_datasets
+from robustbench_lm.study.rescoring import lacks_best_checkpoint
 from robustbench_lm.study.selection import validation_split
 from robustbench_lm.study.specs import Selection, Training, Trial
 from robustbench_lm.threat import format_eps
@@ -143,6 +144,12 @@ def _older_notes(trials: Sequence[Trial], store: Store) -> Iterator[str]:
             f"{older} of {len(trials)} trials reuse a training that an earlier release stored. It recorded no mean "
             "margins and no memorisation, so they have no rows in training_examples.csv.gz and no wrong_label_auc. "
             "To train them again, give a new --store."
+        )
+    stored = ((trial.training, store.metadata("trainings", trial.training.key) or {}) for trial in trials)
+    if count := sum("figures" in trained and lacks_best_checkpoint(t, trained) for t, trained in stored):
+        yield (
+            f"{count} of {len(trials)} trials reuse a training whose checkpoint an earlier release selected by plain "
+            "accuracy, so that one has no robust or balanced accuracy. To train them again, give a new --store."
         )
 
 

@@ -23,6 +23,7 @@ from robustbench_lm.results.schema import AT_CHECKPOINTS, CHECKPOINTS, Row, metr
 from robustbench_lm.seeds import seeded
 from robustbench_lm.stats import quantile
 from robustbench_lm.store import Record, Store, content_key
+from robustbench_lm.study.rescoring import lacks_best_checkpoint
 from robustbench_lm.study.specs import Measurement, Training, Trial
 from robustbench_lm.study.train import EXAMPLES, trained_model
 
@@ -63,16 +64,17 @@ def _measure_trial(trial: Trial, trained: Record, store: Store, device: torch.de
     record = measure_at(training.checkpoint, wanted)
     if not training.selection:
         return record
-    attacked = wanted.protocol and wanted.protocol.threats
+    comparable = not lacks_best_checkpoint(training, trained.metadata)
+    attacked = comparable and wanted.protocol and wanted.protocol.threats
     accuracies = replace(
         wanted,
         protocol=wanted.protocol if attacked else None,
         measures=(),
         gaussian_noise=(),
         pairs=None,
-        metrics=tuple((name, spec) for name, spec in wanted.metrics if name in AT_CHECKPOINTS),
+        metrics=tuple((name, spec) for name, spec in wanted.metrics if comparable and name in AT_CHECKPOINTS),
     )
-    same = content_key(trained.under("last/")) == content_key(trained.under("selected/"))
+    same = comparable and content_key(trained.under("last/")) == content_key(trained.under("selected/"))
     rows, warnings = list(record.metadata["figures"]), []
     for checkpoint in CHECKPOINTS:
         evaluated = checkpoint == training.checkpoint

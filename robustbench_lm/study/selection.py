@@ -101,7 +101,9 @@ def scorer(selection: Selection, data: Split, batch_size: int) -> Score:
 
 def watcher(selection: Selection, data: Split, batch_size: int) -> Score:
     """Make the function that scores a model as it trains, and so selects its best checkpoint."""
-    if selection.protocol and selection.split.checkpoint == "last":
+    if (
+        selection.metric == "median_margin" and selection.split.checkpoint == "last"
+    ):  # too slow to take 20 times
         return partial(accuracy, data=data, batch_size=batch_size)
     return scorer(selection, data, batch_size)
 
