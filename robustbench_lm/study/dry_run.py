@@ -9,6 +9,7 @@ from robustbench_lm.engines import Shard
 from robustbench_lm.store import DEFAULT_STORE, Store
 from robustbench_lm.study.plan import make_plan
 from robustbench_lm.study.preflight import preflight
+from robustbench_lm.study.rescoring import equivalents, stored_equivalent
 from robustbench_lm.study.run import ConfigSource, distinct, is_settled, is_trained, trainings_of, trials_of
 from robustbench_lm.study.specs import Training, Trial
 
@@ -39,7 +40,11 @@ def dry_run(
     records = Store.open(store or DEFAULT_STORE, create=False)
     trials = part.part(trials_of(plan, records))
     tuning, trainings, evaluations = distinct(plan.tuning_trainings()), trainings_of(trials), distinct(trials)
-    missing = {t.key: t for t in (*tuning, *trainings) if not is_trained(t, records)}
+    missing = {
+        t.key: t
+        for t in (*tuning, *trainings)
+        if not (is_trained(t, records) or stored_equivalent(t, records))
+    }
     preflight(plan, missing.values(), limit=_DRY_RUN_PREFLIGHTS)
     cached = {
         "tuning": [t.key not in missing for t in tuning],
@@ -61,4 +66,4 @@ def needed_keys(config: ConfigSource, overrides: Sequence[str] = ()) -> set[str]
         for seed in plan.config.seeds
     ]
     trainings = (*plan.tuning_trainings(), *trainings_of(trials))
-    return {training.key for training in trainings} | {trial.key for trial in trials}
+    return {found.key for t in trainings for found in (t, *equivalents(t))} | {trial.key for trial in trials}

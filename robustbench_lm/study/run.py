@@ -33,8 +33,9 @@ from robustbench_lm.study.publish import (
     save_checkpoints,
     training_examples,
 )
+from robustbench_lm.study.rescoring import rescore_or_train
 from robustbench_lm.study.specs import Training, Trial
-from robustbench_lm.study.train import parameter_count, train_job
+from robustbench_lm.study.train import parameter_count
 from robustbench_lm.study.tuning import choose, tuning_rows
 
 #: Several workers share a GPU if no model has more weights, and no training batch more values, than these.
@@ -214,7 +215,7 @@ def is_settled(trial: Trial, store: Store) -> bool:
 
 
 def training_jobs(trainings: Iterable[Training], store: Store, save_every: float) -> list[Job]:
-    work = partial(train_job, save_every=save_every)
+    work = partial(rescore_or_train, save_every=save_every)
     return [Job(work, is_trained, t) for t in distinct(trainings) if not is_trained(t, store)]
 
 

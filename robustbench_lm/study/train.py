@@ -141,7 +141,7 @@ def _train(
     trained.model.load_state_dict(checkpoints[training.checkpoint])
     validation_score = score(trained.model) if score else None
     rows = [
-        *_fit(trained.model, given, batch_size),
+        *fit_rows(trained.model, given, batch_size),
         metric_row("train_seconds", trained.seconds),
         metric_row("train_steps", training.steps),
         metric_row("peak_memory_mb", _step_memory(trainer)),
@@ -154,6 +154,7 @@ def _train(
         "figures": rows,
         "history": trained.history,
         "validation_score": validation_score,
+        "selected_by": selection and selection.metric,
         "weights": content_key(arrays),
         "remodelled_with": remodelling and asdict(labels),
         "remarks": [*usage.remarks, *["is told the true noise rate of each cell"] * told],
@@ -190,7 +191,7 @@ def _curves(given: TrainingSet, batch_size: int) -> Callable[[nn.Module], dict[s
     return curves
 
 
-def _fit(model: nn.Module, given: TrainingSet, batch_size: int) -> list[dict]:
+def fit_rows(model: nn.Module, given: TrainingSet, batch_size: int) -> list[dict]:
     """Measure how noisy the labels really were, and how many of the wrong ones the model learnt."""
     predicted, labels = predict(model, given.train, batch_size), given.train.y
     if len(predicted.unique()) == 1:
