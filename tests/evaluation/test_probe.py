@@ -108,5 +108,5 @@ def test_a_random_model_gets_no_score(net, few, around, before, seed):
 def test_eval_describes_a_model_once(assess, colours, colour_model, monkeypatch):
     calls, probe = [], target.probe_batches
     monkeypatch.setattr(target, "probe_batches", lambda *given: calls.append(given) or probe(*given))
-    assess(colour_model, colours())
+    assess(colour_model, colours(names="012"))
     assert len(calls) == 1
