@@ -87,6 +87,9 @@ class _Labeller(_Function):
 class _Classifier(_Labeller):
     """The other outputs guide the attacks."""
 
+    #: "ovo" if there is a score for each pair of classes, as scikit-learn says it.
+    decision_function_shape = "ovr"
+
     def decision_function(self, x: Any) -> np.ndarray:
         labels, *parts = self._run([self.label, *self.names], x)
         scores = np.concatenate(parts, 1).astype(np.float64)
@@ -125,12 +128,12 @@ def load_onnx(path: Path) -> OnnxModel:
         import onnx2pytorch  # noqa: F401
         import onnxruntime  # noqa: F401
 
-        from robustbench_lm.models.onnx_conversion import convert, uses_float16
+        from robustbench_lm.models.onnx_conversion import convert, rounds
     except ImportError:
         raise missing_extra("An ONNX model", "onnx", "onnx onnxruntime onnx2pytorch") from None
     try:
         proto = read_onnx(path)
-        classes = _classes(proto.graph)
+        classes, pairwise = _classes(proto.graph), _is_pairwise(proto.graph)
         _unzip(proto.graph)
         session = Session.of(proto)
         _check_inputs(session.inputs)
@@ -140,20 +143,22 @@ def load_onnx(path: Path) -> OnnxModel:
     except Exception as error:
         raise InputError(f"damaged, or not a model that ONNX Runtime can run: {describe(error)}") from None
     dtype = dtype_of(session.inputs[0])
-    rounds = dtype not in (np.float32, np.float64) or uses_float16(proto.graph)
+    coarse = dtype not in (np.float32, np.float64) or rounds(proto.graph)
     converted: nn.Module | str = "it takes columns or gives only labels"
     if names and len(session.inputs) == 1:
         try:
-            converted = convert(proto, names, session)
+            converted = convert(proto, names, session, as_logits=bool(label))
         except Exception as error:
             converted = describe(error)
     model: Any
     if label:
         model = (_Classifier if names else _Labeller)(session, names, label, classes)
+        if pairwise and len(classes) > 2:
+            model.decision_function_shape = "ovo"
     elif len(session.inputs) > 1:
         model = _Function(session, names)
     else:
-        twin = "it rounds to float16 or to whole numbers" if rounds else converted
+        twin = "it rounds to float16 or to whole numbers" if coarse else converted
         model = OnnxNetwork(session, names, twin)
     flattens = not isinstance(model, OnnxNetwork) and len(session.sizes) <= 1
     shape = tuple(filter(None, session.sizes)) if all(session.sizes) and not flattens else None
@@ -173,11 +178,18 @@ def _check_inputs(inputs: Sequence[Any]) -> None:
 
 
 def _outputs(outputs: Sequence[Any]) -> tuple[str | None, list[str]]:
-    """The name of the output that holds labels, if one does, and the names of those that hold scores."""
+    """The name of the output that holds labels, if one does, and the names of those that hold scores.
+
+    Beside a label, the scores are one output for each class, or else the narrowest, since features are wider.
+    """
     floats = [output for output in outputs if dtype_of(output).kind == "f"]
     labels = [output for output in outputs if output not in floats and output.shape[1:] in ([], [1])]
-    scores = [output.name for output in floats or outputs if output not in labels]
-    return labels[0].name if labels else None, ["logits"] if "logits" in scores else scores
+    scores = [output for output in floats or outputs if output not in labels]
+    if named := [output for output in scores if output.name == "logits"]:
+        scores = named
+    elif labels and (tables := [output for output in scores if output.shape[1:] not in ([], [1])]):
+        scores = [min(tables, key=lambda output: output.shape[1] if isinstance(output.shape[1], int) else 0)]
+    return labels[0].name if labels else None, [output.name for output in scores]
 
 
 def _classes(graph: Any) -> list[Any]:
@@ -192,6 +204,12 @@ def _classes(graph: Any) -> list[Any]:
         if (names := max(listed, key=len, default=None)) and len(set(names)) == len(names):
             return [name.decode() if isinstance(name, bytes) else name for name in names]
     return []
+
+
+def _is_pairwise(graph: Any) -> bool:
+    """Whether the scores are an SVM's own: one for each pair of classes."""
+    last = next((n for n in reversed(graph.node) if n.op_type not in ("Cast", "Identity", "ZipMap")), None)
+    return bool(last and last.op_type == "SVMClassifier" and all(a.name != "prob_a" for a in last.attribute))
 
 
 def _unzip(graph: Any) -> None:

@@ -1,9 +1,9 @@
-"""Convert an ONNX graph to torch, for its gradients and for bounds. The graph is first put in a form that
-`onnx2pytorch` reads."""
+"""Convert an ONNX graph to torch, for its gradients and for bounds, once it is in a form that `onnx2pytorch` reads."""
 
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +41,15 @@ class _Converted(nn.Module):
     def forward(self, x: Tensor) -> Any:
         x = x.flatten(1) if self.flat else x.movedim(1, 3) if self.channels_last else x
         out = self.graph(x.to(self.dtype))
-        return out.reshape(len(x), -1) if len(self.names) == 1 else dict(zip(self.names, out, strict=True))
+        parts = [part.reshape(len(x), -1) for part in (out if isinstance(out, list) else [out])]
+        return parts[0] if len(parts) == 1 else dict(zip(self.names, parts, strict=True))
 
 
-def convert(model: onnx.ModelProto, names: Sequence[str], session: Session) -> nn.Module:
-    """The part of `model` that gives the outputs `names`, in float32 or float64. This alters `model`."""
+def convert(model: onnx.ModelProto, names: Sequence[str], session: Session, *, as_logits: bool) -> nn.Module:
+    """The part of `model` that gives the outputs `names`, or the logits beneath them. This alters `model`.
+
+    It does not round to float16 or to whole numbers, which would leave no gradients.
+    """
     _widen_floats(model.graph)
     with tempfile.TemporaryDirectory() as folder:
         Session.of(model, simplified=Path(folder, "model.onnx"))
@@ -53,6 +57,8 @@ def convert(model: onnx.ModelProto, names: Sequence[str], session: Session) -> n
     if session.batch:
         _free_batch(model, session.batch)
     _keep(model.graph, names)
+    if as_logits:
+        _keep(model.graph, names := _logits(model.graph) or names)
     _rewrite_nodes(model.graph)
     with warnings.catch_warnings(action="ignore"):
         converted = _Converted(ConvertModel(model), names, session).eval()
@@ -71,13 +77,13 @@ def _casts(graph: onnx.GraphProto) -> list[onnx.AttributeProto]:
     return [a for node in graph.node if node.op_type == "Cast" for a in node.attribute if a.name == "to"]
 
 
-def uses_float16(graph: onnx.GraphProto) -> bool:
+def rounds(graph: onnx.GraphProto) -> bool:
+    """Whether the graph is quantised or uses float16, so that its conversion is another function."""
     types = [tensor.data_type for tensor in _tensors(graph)] + [cast.i for cast in _casts(graph)]
-    return TensorProto.FLOAT16 in types
+    return TensorProto.FLOAT16 in types or any("quantize" in node.op_type.lower() for node in graph.node)
 
 
 def _widen_floats(graph: onnx.GraphProto) -> None:
-    """Put float32 in the place of float16, in which gradients underflow."""
     for tensor in _tensors(graph):
         if tensor.data_type == TensorProto.FLOAT16:
             tensor.CopyFrom(
@@ -101,19 +107,18 @@ def _free_batch(model: onnx.ModelProto, batch: int) -> None:
     for node in model.graph.node:
         shape = shapes.get(node.output[0])
         if node.op_type == "Reshape" and shape and all(shape) and shape[0] % batch == 0:
-            node.input[1] = _constant(
-                model.graph, f"{node.output[0]}_shape", np.array([-1, *shape[1:]], "int64")
-            )
+            node.input[1] = _constant(model.graph, np.array([-1, *shape[1:]], "int64"))
 
 
-def _constant(graph: onnx.GraphProto, name: str, values: np.ndarray) -> str:
+def _constant(graph: onnx.GraphProto, values: np.ndarray, name: str | None = None) -> str:
+    name = name or f"added_constant_{len(graph.initializer)}"
     graph.initializer.append(numpy_helper.from_array(values, name))
     return name
 
 
 def _keep(graph: onnx.GraphProto, names: Sequence[str]) -> None:
     """Drop the other outputs, and the nodes that only they need."""
-    if len(names) == len(graph.output):
+    if names == [output.name for output in graph.output]:
         return
     del graph.output[:]
     graph.output.extend(map(helper.make_empty_tensor_value_info, names))
@@ -125,25 +130,69 @@ def _keep(graph: onnx.GraphProto, names: Sequence[str]) -> None:
             needed.update(graph.node[place].input)
 
 
+def _logits(graph: onnx.GraphProto) -> list[str]:
+    """The input of the graph's only softmax or sigmoid, if no weights follow it."""
+    kinds = [node.op_type for node in graph.node]
+    places = [place for place, kind in enumerate(kinds) if kind in ("Softmax", "Sigmoid")]
+    final = len(places) == 1 and not {"MatMul", "Gemm", "Conv"}.intersection(kinds[places[0] :])
+    return graph.node[places[0]].input[:1] if final else []
+
+
 def _rewrite_nodes(graph: onnx.GraphProto) -> None:
-    """Say in plainer terms what `onnx2pytorch` does not know."""
-    constants, nodes = {tensor.name: tensor for tensor in graph.initializer}, []
-    for node in graph.node:
-        settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-        first, result = node.input[:1], node.output[0]
-        if node.op_type == "Scaler":
-            offset, scale = (
-                _constant(graph, f"{result}_{name}", np.array(settings[name], "float32"))
-                for name in ("offset", "scale")
-            )
-            nodes.append(helper.make_node("Sub", [*first, offset], [f"{result}_centred"]))
-            node = helper.make_node("Mul", [f"{result}_centred", scale], [result])
-        elif node.op_type in ("LSTM", "GRU", "RNN") and all(
-            name in constants and not numpy_helper.to_array(constants[name]).any() for name in node.input[5:]
-        ):
-            del node.input[5:]  # the first states, which are zero by default
-        for attribute in [a for a in node.attribute if (a.name, settings[a.name]) in _NEWER_DEFAULTS]:
-            node.attribute.remove(attribute)
-        nodes.append(node)
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    nodes = [new for node in graph.node for new in _rewritten(node, graph, constants)]
     del graph.node[:]
     graph.node.extend(nodes)
+
+
+def _rewritten(
+    node: onnx.NodeProto, graph: onnx.GraphProto, constants: dict[str, Any]
+) -> list[onnx.NodeProto]:
+    """Nodes that `onnx2pytorch` knows and that do the same without rounding. Their constants join `graph`."""
+    settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+    def given(place: int, default: Any = None) -> Any:
+        name = node.input[place] if place < len(node.input) else ""
+        return numpy_helper.to_array(constants[name]) if name in constants else default
+
+    def step(kind: str, *operands: Any, **attributes: Any) -> onnx.NodeProto:
+        names = [_constant(graph, np.asarray(operand, "float32")) for operand in operands]
+        return helper.make_node(kind, names, [], **attributes)
+
+    match node.op_type:
+        case "Scaler":
+            steps = [step("Sub", settings["offset"]), step("Mul", settings["scale"])]
+        case "QuantizeLinear":
+            levels = np.iinfo((zero := given(2, np.uint8(0))).dtype)
+            steps = [step("Div", given(1)), step("Add", zero), step("Clip", levels.min, levels.max)]
+        case "DequantizeLinear" if (weights := given(0)) is not None:
+            along = [
+                -1 if axis == settings.get("axis", 1) % weights.ndim else 1 for axis in range(weights.ndim)
+            ]
+            scale, zero = (np.reshape(values, along).astype("float32") for values in (given(1), given(2, 0)))
+            _constant(graph, (weights.astype("float32") - zero) * scale, node.output[0])
+            return []
+        case "DequantizeLinear":
+            steps = [step("Sub", given(2, 0)), step("Mul", given(1))]
+        case "DynamicQuantizeLinear":
+            _constant(graph, np.ones((), "float32"), node.output[1])  # its scale
+            steps = [step("Identity")]
+        case "MatMulInteger" | "ConvInteger" if (weights := given(1)) is not None:
+            weights = weights.astype("float32") - given(3, 0)
+            steps = [
+                step("Sub", given(2, 0)),
+                step(node.op_type.removesuffix("Integer"), weights, **settings),
+            ]
+        case kind:
+            if kind in ("LSTM", "GRU", "RNN") and not any(
+                np.any(given(p, 1)) for p in range(5, len(node.input))
+            ):
+                del node.input[5:]  # the first states, which are zero by default
+            for attribute in [a for a in node.attribute if (a.name, settings[a.name]) in _NEWER_DEFAULTS]:
+                node.attribute.remove(attribute)
+            return [node]
+    names = [node.input[0], *(f"{node.output[0]}_step_{n}" for n in range(1, len(steps))), node.output[0]]
+    for new, (source, result) in zip(steps, pairwise(names), strict=True):
+        new.input.insert(0, source)
+        new.output.append(result)
+    return steps

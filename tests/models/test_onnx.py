@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from sklearn.svm import SVC, LinearSVC
 from torch import nn
 
 from robustbench_lm import evaluate
+from robustbench_lm.bounds import UnsupportedError, trace
 from robustbench_lm.errors import InputError
 from robustbench_lm.models.user import load_model
 
@@ -102,6 +104,27 @@ def test_float16_is_not_certified_by_its_wider_conversion(assess, net, few):
     assert any("float16" in warning["message"] for warning in run.manifest.warnings)
 
 
+@pytest.mark.parametrize("kind", ["dynamic", "static", "static for each channel"])
+def test_a_quantised_file_has_the_gradients_of_its_source(tmp_path, kind):
+    from onnxruntime import quantization
+
+    torch.manual_seed(0)
+    source = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), *ending(36))
+    x = torch.rand(32, 1, 8, 8, requires_grad=True)
+    paths = export(source, x.detach(), tmp_path / "float.onnx", **ANY_BATCH), str(tmp_path / "int8.onnx")
+    if kind == "dynamic":
+        quantization.quantize_dynamic(*paths, weight_type=quantization.QuantType.QUInt8)
+    else:
+        batches = SimpleNamespace(get_next=[None, {"x": x.detach().numpy()}].pop)
+        quantization.quantize_static(*paths, batches, per_channel="channel" in kind)
+    loaded = load_model(paths[1])
+    torch.testing.assert_close(loaded.converted(x), source(x), atol=0.01, rtol=0)
+    ours, theirs = (torch.autograd.grad(model(x).sum(), x)[0] for model in (loaded.converted, source))
+    assert torch.cosine_similarity(ours.flatten(), theirs.flatten(), 0) > 0.95
+    with pytest.raises(UnsupportedError, match="it rounds"):
+        trace(loaded.module, x[0].detach())
+
+
 def test_uint8_pixels_with_channels_last(assess, net, few, around):
     model = around(net, before=lambda x: x.permute(0, 3, 1, 2).float() / 255)
     export(model, torch.zeros(2, 8, 8, 1, dtype=torch.uint8), **ANY_BATCH)
@@ -112,7 +135,7 @@ def test_uint8_pixels_with_channels_last(assess, net, few, around):
 
 
 def test_a_network_with_a_label_keeps_its_gradients(assess, net, few, around):
-    export(around(net, after=lambda z: (z.argmax(1), z)), few[0][:2], **ANY_BATCH)
+    export(around(net, after=lambda z: (z.argmax(1), z.repeat(1, 2).sin(), z)), few[0][:2], **ANY_BATCH)
     run = assess("model.onnx", "test.npz", eps=(0.08,), suite=("fast",))
     expected = evaluate(net, *few, eps=0.08, suite="fast").robust_accuracy[0]
     assert figures(run)["robust_accuracy"] == expected and not run.manifest.warnings
@@ -127,7 +150,10 @@ def test_a_network_with_a_label_keeps_its_gradients(assess, net, few, around):
         (LinearSVC(), None),
         (LogisticRegression(), {"zipmap": "columns"}),
         (RandomForestClassifier(4, random_state=0), None),
-        (make_pipeline(StandardScaler(), MLPClassifier(4, max_iter=20, random_state=0)), {"zipmap": False}),
+        (
+            make_pipeline(StandardScaler(), MLPClassifier(4, max_iter=20, random_state=0)),
+            {"zipmap": "columns"},
+        ),
     ],
 )
 def test_the_label_decides(tmp_path, estimator, options, classes):
