@@ -121,15 +121,15 @@ class Metrics:
         """Offer everything that a metric may ask for, made up for an untrained model and two examples."""
         labels = pair.y.numpy()
         training = {"label": labels, "given_label": labels, "mean_margin": np.ones(2, np.float32)}
-        distance = dict.fromkeys(NORMS, torch.tensor([0.0, 1.0], dtype=torch.float64))
+        distance: dict[str, Tensor] = dict.fromkeys(NORMS, torch.tensor([0.0, 1.0], dtype=torch.float64))
         attacked = Attacked(pair, distance, dict.fromkeys(NORMS, (0.1,)))
         return cls(lambda: model, pair.y.device, pair, training, attacked)
 
     def compute(self, spec: Spec) -> list[dict[str, Any]]:
         """Each `value`, with the number `n` of examples behind it and any `attack`, `norm` and `eps`."""
         with located(f"metric {spec.name}"), seeded(self.seed, "metric", device=self.device):
-            asked = set(Hook(spec.build(), "it", _KEYWORDS).keywords)
-            found = [(where, self._call(spec, where)) for where in self._places(asked)]
+            hook = Hook(spec.build(), "it", _KEYWORDS)
+            found = [(where, self._call(hook, where)) for where in self._places(set(hook.keywords))]
         return [where | result for where, result in found if result]
 
     def _places(self, asked: set[str]) -> Iterator[dict[str, Any]]:
@@ -144,9 +144,9 @@ class Metrics:
         elif self.attacked and not asked.isdisjoint(_OF_ATTACKS):
             yield {"attack": "worst_case"}
 
-    def _call(self, spec: Spec, where: Mapping[str, Any]) -> dict[str, Any] | None:
+    def _call(self, hook: Hook, where: Mapping[str, Any]) -> dict[str, Any] | None:
         data, own = self._examples(bool(where)), partial(Tensor.to, device=self.device, copy=True)
-        with ExitStack() as stack, seeded(self.seed, "metric", device=self.device):
+        with ExitStack() as stack, torch.enable_grad():
             offered: dict[str, Callable[[], Any]] = {
                 "model": partial(self._model, stack),
                 "x": lambda: own(data.inputs()),
@@ -161,8 +161,6 @@ class Metrics:
                     "threats": lambda: dict(attacked.threats),
                 }
             offered |= {name: partial(self._column, column) for name, column in TRAINING.items()}
-            hook = Hook(spec.build(), "it", offered)
-            stack.enter_context(torch.enable_grad())
             if (result := hook.call_lazily(offered)) is None:
                 return None
         values = as_tensor(result, "its result").cpu().double()

@@ -242,10 +242,12 @@ def _against(view: RunView, question: Question, leader: str, other: str) -> str:
         return f"{ahead} {other}; {_untested(view, found)}."
     uneven = found.seeds < max(readings[method].seeds for method in (leader, other))
     whom = f" against {other}" * (other != view.baseline) + f" on {found.seeds} shared seeds" * uneven
-    places = {f" at the {c} checkpoint": there for c, there in found.checkpoints.items()} or {"": found}
+    names = {c: AT_CHECKPOINTS[measure.metric][c] for c in _at_checkpoints(view, question)}
+    both = {c: view.comparison(cell, leader, measure._replace(metric=m), other) for c, m in names.items()}
+    places = {f" at the {c} checkpoint": there for c, there in both.items() if there}
     return " ".join(
         f"{_difference(measure, there)}{whom}{place}: {_verdict(there)}, {wording.p_value(there.p)}."
-        for place, there in places.items()
+        for place, there in (places if len(places) > 1 else {"": found}).items()
     )
 
 

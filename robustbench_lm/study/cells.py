@@ -77,7 +77,7 @@ class Cells:
         ]
         with located("regimes"):
             self.sizes = [
-                checked_size(dataset, regime, selection and selection.split, config.seeds)
+                checked_size(dataset, regime, selection.split if selection else None, config.seeds)
                 for regime, selection in zip(self.regimes, self.selections, strict=True)
             ]
         with located("tuning.train_size"):

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import torch
+import torch.nn.functional as F
 
 from robustbench_lm import InputError, register
 from robustbench_lm.config import load_config
@@ -22,6 +24,21 @@ def own_pgd(*, norm: str = "linf", eps: float = 0.2, step_size: float = 0.05):
 @register.loss("own-fgsm")
 def own_fgsm(*, eps: float):
     return cross_entropy()
+
+
+@register.loss("smoothed")
+def smoothed(*, eps: float = 0.2):
+    return lambda model, x, y: F.cross_entropy(model(x), y, reduction="none", label_smoothing=eps)
+
+
+@register.loss("shaken")
+def shaken(*, eps: float = 0.2):
+    return lambda model, x, y: F.cross_entropy(model(x + eps * torch.randn_like(x)), y, reduction="none")
+
+
+@register.loss("bounded")
+def bounded(*, eps: float = 0.2):
+    return lambda model, x, y: cross_entropy()(model, x, y) + eps * next(model.parameters()).abs().sum()
 
 
 @register.loss("guarded")
@@ -46,7 +63,7 @@ def trained_with(method, threats):
         ("mma", {"linf": "8/255"}, {"norm": "linf", "d_max": 3 * LEVELS}),
         ("own-pgd", {"l2": 1}, {"norm": "l2", "eps": 1, "step_size": 0.25}),
         ({"loss": "own-pgd", "step_size": 0.1}, {"l2": 1}, {"eps": 1, "step_size": 0.1}),
-        ("own-fgsm", {"linf": "8/255"}, {"eps": LEVELS}),
+        *((loss, {"linf": "8/255"}, {"eps": LEVELS}) for loss in ("own-fgsm", "shaken", "bounded")),
         ({"loss": "trades", "norm": "l2"}, {"linf": [0.1, 0.2], "l2": 1}, {"norm": "l2", "eps": 1}),
         ({"loss": "trades", "eps": 0.3}, {"linf": [0.1, 0.2], "l2": 1}, {"norm": "linf", "eps": 0.3}),
         ({"loss": "trades", "eps": 0.3}, {"l2": [1, 2]}, {"norm": "l2", "eps": 0.3}),
@@ -54,7 +71,8 @@ def trained_with(method, threats):
         ("own-pgd", None, {"norm": "linf", "eps": 0.1}),
         ("mma", None, {"norm": "linf", "d_max": 0.3}),
         ("own-pgd", {}, {"norm": "linf", "eps": 0.2}),
-        # Neither of these has a budget.
+        # None of these has a budget.
+        ("smoothed", {"linf": [0.1, 0.3]}, {"eps": 0.2}),
         ("guarded", {"linf": [0.1, 0.2]}, {"norm": "l2", "eps": 1e-7}),
         ("large-margin", {"linf": 0.1}, {"norm": "l2", "gamma": 1}),
     ],
