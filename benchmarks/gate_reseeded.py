@@ -11,11 +11,10 @@ import numpy as np
 
 from robustbench_lm import run
 from robustbench_lm.gate import CheckResult
-from robustbench_lm.gate.classes import fallen_classes
-from robustbench_lm.gate.decision import decide
+from robustbench_lm.gate.decision import Pair, decide, fallen_classes
 from robustbench_lm.gate.metrics import Limits, promised
-from robustbench_lm.gate.pairing import measure
-from robustbench_lm.gate.trials import TrialResults, finished_trials
+from robustbench_lm.gate.soundness import Side
+from robustbench_lm.results.trials import TrialResults
 
 EPS = 0.06
 STUDY = {
@@ -54,14 +53,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=500)
     repeats, found, random = parser.parse_args().repeats, run(STUDY, workers=1), np.random.default_rng(0)
-    manifest, metrics = found.manifest, promised(found.manifest.protocol)
-    pairs = list(permutations(finished_trials(found).values(), 2))
+    metrics, (trials,) = promised(found.manifest.protocol), Side(found, "run").groups.values()
+    pairs = list(permutations(trials.values(), 2))
 
     def check(old: TrialResults, new: TrialResults, tolerances: dict[str, float]) -> tuple[str, bool]:
         """The verdict of two evals, and whether a class is named."""
-        before, after, limits = {((), None): old}, {((), None): new}, Limits.parse(0.02, tolerances, {})
-        verdict = CheckResult(decide(measure(manifest, before, manifest, after, metrics), limits)).verdict
-        return verdict, bool(fallen_classes(manifest, before, after, metrics, limits, set()))
+        pair, limits = Pair((), {None: old}, {None: new}), Limits.parse(0.02, tolerances, {})
+        return CheckResult(decide(pair.drops(metrics), limits)).verdict, bool(
+            fallen_classes([pair], metrics, limits)
+        )
 
     print(f"| tolerances | passed | inconclusive | regression | a class is named |\n{'|---' * 5}|")
     for name, tolerances in RECIPES.items():

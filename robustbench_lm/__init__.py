@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from robustbench_lm.results.folder import Run, read_run
     from robustbench_lm.study.run import run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AuditWarning",
     "BenchError",

@@ -3,6 +3,7 @@
 import signal
 import tempfile
 from difflib import get_close_matches
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from robustbench_lm.cli.listing import list_command
 from robustbench_lm.cli.report import report
 from robustbench_lm.cli.run import run
 from robustbench_lm.cli.store import store_command
-from robustbench_lm.errors import BenchError, describe, foreign_traceback
+from robustbench_lm.errors import BenchError, InputError, describe, foreign_traceback
 
 
 class _Terminated(KeyboardInterrupt):
@@ -27,19 +28,40 @@ def _terminate(*_: object) -> None:
     raise _Terminated
 
 
-def _report(ctx: click.Context, error: BaseException) -> None:
+def _mark_failed(args: list[str], error: BaseException) -> Path | None:
+    """Mark the run folder that a failed `run` or `eval` was to write, and return the note's path.
+
+    It reads the words itself, allowing for typing errors, since the command line may be what failed.
+    """
+    from robustbench_lm.results.destination import mark_failed, meant_folders
+    from robustbench_lm.results.files import model_name
+
+    words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("-") else [arg])]
+
+    def after(option: str) -> list[str]:
+        return [
+            b for a, b in pairwise(words) if a.startswith("-") and get_close_matches(a, [option], cutoff=0.79)
+        ]
+
+    if (words[0] in main.commands and words[0] not in ("run", "eval")) or get_close_matches(
+        "--dry-run", words, cutoff=0.8
+    ):
+        return None
+    out, values = next(reversed(after("--out")), None), [word for word in words if not word.startswith("-")]
+    if "eval" in words or get_close_matches(words[0], ["eval"], cutoff=0.75):
+        names = [Path(file).stem for file in after("--weights")] or list(map(model_name, values))
+        return mark_failed(meant_folders("eval", out, names), error)
+    return mark_failed(meant_folders("run", out, values), error)
+
+
+def _report(args: list[str], error: BaseException) -> None:
     """Print an error as one line, and mark the run folder that the command was to write."""
-    usage = isinstance(error, click.ClickException)
     if isinstance(error, click.ClickException):
         error.show()
+        error = InputError(error.format_message())
     else:
         click.echo(f"Error: {describe(error)}", err=True)
-    traceback, note = None if usage else foreign_traceback(error), None
-    if folder := ctx.meta.get("out"):
-        from robustbench_lm.results.folder import mark_unfinished
-
-        cause = error.format_message() if isinstance(error, click.ClickException) else describe(error)
-        note = mark_unfinished(folder, f"The last command that was to write it failed: {cause}", traceback)
+    traceback, note = foreign_traceback(error), _mark_failed(args, error)
     if traceback and note:
         click.echo(f"The traceback is in {note}", err=True)
     elif traceback and not isinstance(error, BenchError | OSError):
@@ -54,8 +76,13 @@ class _Commands(click.Group):
         if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
             meant = get_close_matches(args[0], self.commands, n=1, cutoff=0.75)
             if meant and not Path(args[0]).exists():
-                raise click.UsageError(f"no command or preset {args[0]!r}. Did you mean {meant[0]!r}?", ctx)
+                _report(
+                    args,
+                    click.UsageError(f"no command or preset {args[0]!r}. Did you mean {meant[0]!r}?", ctx),
+                )
+                ctx.exit(InputError.exit_code)
             args = ["run", *args]
+        ctx.meta["args"] = list(args)
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -63,13 +90,14 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt as stop:
+            _mark_failed(ctx.meta["args"], BenchError("it was stopped"))
             click.echo("Stopped. Finished work is in the store: run the same command to resume.", err=True)
             ctx.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except (Exception, SystemExit) as error:
             # Python's own exit code for a crash is 1, a regression, and that of a model's `sys.exit()` is 0.
-            _report(ctx, error)
+            _report(ctx.meta["args"], error)
             ctx.exit(getattr(error, "exit_code", BenchError.exit_code))
         finally:
             signal.signal(signal.SIGTERM, previous)
@@ -83,7 +111,7 @@ def main() -> None:
     Start with `run-bench quick`, which compares three losses on MNIST in a few minutes.
 
     Exit codes: 0 done or passed, 1 regression, 2 bad usage or input, 3 failed or not comparable,
-    4 inconclusive under --strict.
+    4 inconclusive.
     """
 
 

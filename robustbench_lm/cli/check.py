@@ -52,16 +52,16 @@ def check(
 ) -> None:
     """Fail if RUN_DIR is worse than BASELINE_DIR in clean accuracy, robust accuracy or median margin.
 
-    Two evals are paired by example, two runs by seed. A METRIC is clean_accuracy,
-    robust_accuracy[:NORM[:EPS]], median_margin[:NORM] or certified_accuracy[:NORM[:EPS]].
+    Two evals are paired by example, two runs by seed. A METRIC is clean_accuracy, balanced_accuracy or
+    median_margin[:NORM]; or robust_accuracy, balanced_robust_accuracy or certified_accuracy, each with [:NORM[:EPS]].
 
     \b
     Exit codes:
-      0  passed, or inconclusive without --strict
+      0  the evidence rules out a drop of 10 points, or 25% of a margin
       1  regression
       2  bad usage or input
       3  failed or not comparable
-      4  inconclusive under --strict
+      4  inconclusive, with room for such a drop or under --strict
     """
     from robustbench_lm import gate
     from robustbench_lm.results.files import NAMES
@@ -74,7 +74,9 @@ def check(
     try:
         result = gate.check(baseline_dir, run_dir, **flags, **_limits(tolerances, floors))
     except BenchError as error:
-        _write_reports(gate.CheckResult(problems=(str(error),)), junit, markdown)
+        _write_reports(
+            gate.CheckResult(problems=(str(error).partition(". The last command")[0],)), junit, markdown
+        )
         raise
     _write_reports(result, junit, markdown)
     click.echo(str(result))
@@ -85,14 +87,19 @@ def check(
 @click.command(short_help="Save the part of a run that `check` needs, to commit.")
 @click.argument("run_dir", type=_FOLDER)
 @click.argument("dest", type=_FOLDER)
-@click.option("--force", is_flag=True, help="Accept a model that has collapsed.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Accept a run that could hardly show a drop, or replace another study's baseline.",
+)
 def baseline(run_dir: Path, dest: Path, force: bool) -> None:
     """Write the part of RUN_DIR that `check` needs to the folder DEST, small enough to commit."""
-    from robustbench_lm.gate.baseline import FILES, write_baseline
+    from robustbench_lm.gate.baseline import write_baseline
+    from robustbench_lm.results.files import our_files
 
     if accepted := write_baseline(run_dir, dest, force=force):
         click.echo("\n  ".join(["Accepted, as the old baseline -> the new:", *accepted]))
-    size = sum((dest / name).stat().st_size for name in FILES)
+    size = sum(path.stat().st_size for path in our_files(dest))
     click.echo(f"Wrote {dest} ({size / 1000:,.0f} kB). Commit it, then: run-bench check {dest} RUN_DIR")
 
 
@@ -111,7 +118,7 @@ def _by_metric(option: str, given: tuple[str, ...]) -> dict[str, float]:
 
 
 def _write_reports(result: CheckResult, junit: Path | None, markdown: Path | None) -> None:
-    from robustbench_lm.gate.formats import to_junit, to_markdown
+    from robustbench_lm.gate.result import to_junit, to_markdown
     from robustbench_lm.store import writing
 
     for path, render in ((junit, to_junit), (markdown, to_markdown)):

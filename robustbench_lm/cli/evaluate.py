@@ -198,8 +198,7 @@ def eval_command(out: Path | None, store: Path | None, device: str, dry_run: boo
     from robustbench_lm.single.run import estimate_eval, run_eval
     from robustbench_lm.study.progress import clock
 
-    if dry_run:  # which leaves the run folder alone, even if it fails
-        click.get_current_context().meta.pop("out", None)
+    if dry_run:
         examples, seconds = estimate_eval(EvalOptions(**options), store=store, device=device)
         if seconds is None:
             click.echo(f"{examples:,} examples. The result is in the store, so there is nothing to attack.")

@@ -27,12 +27,14 @@ _MERGED = Path("reports/merged")
 )
 @click.option("--rename", multiple=True, metavar="METHOD=NAME", help="A display name. Can be repeated.")
 @click.option("--deviation", is_flag=True, help="Give tables the mean and standard deviation over seeds.")
+@click.option("--no-examples", is_flag=True, help="Leave out the pictures, rows and names of examples.")
 def report(
     run_dirs: tuple[Path, ...],
     out: Path | None,
     methods: tuple[str, ...],
     rename: tuple[str, ...],
     deviation: bool,
+    no_examples: bool,
 ) -> None:
     """Rebuild a run's report, or merge several runs into one.
 
@@ -41,7 +43,8 @@ def report(
     """
     from robustbench_lm.report import write_report
     from robustbench_lm.report.merging import merge
-    from robustbench_lm.results.folder import check_destination, read_run, write_run
+    from robustbench_lm.results.destination import make_room, subject_of
+    from robustbench_lm.results.folder import read_run, write_run
     from robustbench_lm.results.replacing import replacing
 
     sources = {folder.resolve(): folder for folder in run_dirs}
@@ -60,13 +63,13 @@ def report(
         name for text in methods for name in ([text] if text in known else map(str.strip, text.split(",")))
     ]
     names = dict(_renaming(text, known) for text in rename)
-    write = partial(write_report, methods=chosen, names=names, deviation=deviation)
+    write = partial(write_report, methods=chosen, names=names, deviation=deviation, examples=not no_examples)
     if out.resolve() in sources:
         write(run, out)
     else:
-        check_destination(out)
+        make_room(out, subject_of(run.manifest))
         with replacing(out, "tables", "report") as new:
-            write_run(run, new)
+            write_run(run.without_examples() if no_examples else run, new)
             write(run, new)
     click.echo(f"Report: {out / 'report.html'}")
 

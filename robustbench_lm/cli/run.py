@@ -52,8 +52,6 @@ def run(config: str, shard: str | None, dry_run: bool, **options: Any) -> None:
     from robustbench_lm.config import load_config
     from robustbench_lm.engines import Shard, check_device_name, keep_freed_memory
 
-    if dry_run:  # which leaves the run folder alone, even if it fails
-        click.get_current_context().meta.pop("out", None)
     # Most mistakes show here, before the wait for torch.
     load_config(config, options["overrides"])
     check_device_name(options["device"])

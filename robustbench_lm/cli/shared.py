@@ -17,19 +17,8 @@ if TYPE_CHECKING:
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
-def _remember_out(ctx: click.Context, _option: click.Parameter, folder: Path | None) -> Path | None:
-    """Note the run folder before any other option can fail, so that a failure is marked in it."""
-    ctx.meta["out"] = folder and folder.expanduser()
-    return folder
-
-
 out_option = click.option(
-    "--out",
-    type=FOLDER,
-    is_eager=True,
-    callback=_remember_out,
-    metavar="DIR",
-    help="The run folder.  [default: reports/NAME]",
+    "--out", type=FOLDER, metavar="DIR", help="The run folder.  [default: reports/NAME]"
 )
 store_option = click.option(
     "--store", type=FOLDER, metavar="DIR", help="Where finished work is kept.  [default: reports/.store]"

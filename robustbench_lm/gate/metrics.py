@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 from robustbench_lm.errors import InputError, located, unknown
 from robustbench_lm.results.schema import ProtocolMetadata
+from robustbench_lm.results.trials import BALANCED, WORST_CASE, Measure
 from robustbench_lm.threat import check_norm, format_eps, parse_number
 
-METRICS = ("clean_accuracy", "robust_accuracy", "median_margin", "certified_accuracy")
+METRICS = ("clean_accuracy", "robust_accuracy", "median_margin", "certified_accuracy", *BALANCED)
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Clean accuracy, worst-case or certified robust accuracy at one budget, or the median margin in one norm."""
+    """An accuracy, clean or at one budget, or the median margin in one norm."""
 
     metric: str
     norm: str | None = None
@@ -28,6 +29,25 @@ class Metric:
     @property
     def is_certified(self) -> bool:
         return self.metric == "certified_accuracy"
+
+    @property
+    def is_balanced(self) -> bool:
+        return self.metric in BALANCED
+
+    @property
+    def unbalanced(self) -> "Metric":
+        return replace(self, metric=BALANCED.get(self.metric, self.metric))
+
+    @property
+    def large_drop(self) -> float:
+        """The drop that a check must rule out to exit 0, and the most that luck with the seed is taken to explain."""
+        return 0.25 if self.is_margin else 0.10
+
+    @property
+    def measure(self) -> Measure:
+        """As results.csv has it."""
+        attack = WORST_CASE if self.metric.endswith("robust_accuracy") else None
+        return Measure(self.metric, attack, self.norm, self.eps)
 
     @property
     def pattern(self) -> str:
@@ -51,16 +71,20 @@ class Metric:
 
 
 CLEAN = Metric("clean_accuracy")
+BALANCED_CLEAN = Metric("balanced_accuracy")
 
 
-def promised(protocol: ProtocolMetadata, *, certified: bool = False) -> list[Metric]:
-    """Every metric that an attacked trial has under this protocol. With `certified`, its proofs too."""
-    names = ["robust_accuracy", *["certified_accuracy"] * certified]
-    robust = [
-        Metric(name, norm, eps) for name in names for norm, at in protocol.threats.items() for eps in at
-    ]
-    margins = [Metric("median_margin", norm) for norm in protocol.margins]
-    return list(dict.fromkeys([CLEAN, *robust, *margins]))
+def promised(protocol: ProtocolMetadata, *, certified: bool = False, balanced: bool = False) -> list[Metric]:
+    """Every metric that an attacked trial has under this protocol, with the certified and balanced ones on request."""
+
+    def at_each_budget(name: str) -> list[Metric]:
+        return [Metric(name, norm, eps) for norm, budgets in protocol.threats.items() for eps in budgets]
+
+    found = [CLEAN, *at_each_budget("robust_accuracy")]
+    found += at_each_budget("certified_accuracy") if certified else []
+    found += [Metric("median_margin", norm) for norm in protocol.margins]
+    found += [BALANCED_CLEAN, *at_each_budget("balanced_robust_accuracy")] if balanced else []
+    return list(dict.fromkeys(found))
 
 
 @dataclass(frozen=True)
@@ -90,9 +114,14 @@ class Limits:
     def name_certified(self) -> bool:
         return any(pattern.is_certified for pattern in (*self.tolerances, *self.floors))
 
+    @property
+    def name_balanced(self) -> bool:
+        return any(pattern.is_balanced for pattern in (*self.tolerances, *self.floors))
+
     def tolerance(self, metric: Metric) -> float:
-        found = _most_specific(self.tolerances, metric)
-        return self.default if found is None else found
+        """A balanced accuracy that has none of its own takes that of the plain one."""
+        found = (_most_specific(self.tolerances, each) for each in (metric, metric.unbalanced))
+        return next((tolerance for tolerance in found if tolerance is not None), self.default)
 
     def floor(self, metric: Metric) -> float | None:
         return _most_specific(self.floors, metric)

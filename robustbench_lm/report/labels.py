@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Listing
 from robustbench_lm.report.questions import questions
@@ -34,7 +35,9 @@ def _listing(view: RunView, scope: Scope, cell: Cell, rows: pd.DataFrame, *, fol
     lowest = by_example["mean_margin"].mean().nsmallest(_MOST_LABELS)
     firsts, lines = by_example.first().loc[lowest.index], []
     for (index, row), margin in zip(firsts.iterrows(), lowest, strict=True):
-        name = f"training example {index}" if pd.isna(row["source"]) else row["source"]
+        name = (
+            f"training example {index}" if pd.isna(row["source"]) else without_absolute_paths(row["source"])
+        )
         own = [view.class_name(cell, row["label"])] * cell.noisy
         lines.append(
             (name, view.class_name(cell, row["given_label"]), *own, wording.number("margin", margin))

@@ -13,8 +13,9 @@ from robustbench_lm.report.provenance import MERGED, origins
 from robustbench_lm.results import schema
 from robustbench_lm.results.comparability import differences
 from robustbench_lm.results.folder import Run
-from robustbench_lm.results.schema import METRIC, TRIAL, AttackMetadata, Manifest, Row, table
+from robustbench_lm.results.schema import METRIC, TRIAL, AttackMetadata, Manifest, Row, Subject, table
 from robustbench_lm.results.tables import pack_training_examples
+from robustbench_lm.store import content_key
 
 #: These differ between two runs of one trial, without either being wrong.
 _COSTS = ("train_seconds", "peak_memory_mb")
@@ -145,33 +146,43 @@ def _union(runs: Sequence[Run], name: str, identity: list[str]) -> pd.DataFrame:
 def _manifest(runs: Sequence[Run], command: str) -> Manifest:
     manifests = [run.manifest for run in runs]
     packages = _distinct(name for found in manifests for name in found.versions)
-    return manifests[0].model_copy(
-        update={
-            "name": wording.listed(_distinct(found.name for found in manifests)),
-            "command": command,
-            "config": {MERGED: _distinct(origin for run in runs for origin in _origins(run))},
-            "methods": _distinct(method for found in manifests for method in found.methods),
-            "seeds": sorted({seed for found in manifests for seed in found.seeds}),
-            "datasets": {name: metadata for found in manifests for name, metadata in found.datasets.items()},
-            "versions": {
-                name: " and ".join(_distinct(m.versions[name] for m in manifests if name in m.versions))
-                for name in packages
-            },
-            "protocol": manifests[0].protocol.model_copy(update={"attacks": _attacks(manifests)}),
-            "models": {},
-            "remarks": {
-                method: _distinct(text for other in manifests for text in other.remarks.get(method, ()))
-                for found in manifests
-                for method in found.remarks
-            },
-            "commits": {},
-            "descriptions": {name: text for found in manifests for name, text in found.descriptions.items()},
-            "directions": {name: sign for found in manifests for name, sign in found.directions.items()},
-            "device": "; ".join(_distinct(found.device for found in manifests)),
-            "notes": _distinct(note for found in manifests for note in found.notes),
-            "warnings": _distinct(warning for found in manifests for warning in found.warnings),
-            "failures": _distinct(failure for found in manifests for failure in found.failures),
-        }
+    return (
+        manifests[0]
+        .model_copy(
+            update={
+                "name": wording.listed(_distinct(found.name for found in manifests)),
+                "command": command,
+                "config": {MERGED: _distinct(origin for run in runs for origin in _origins(run))},
+                "methods": _distinct(method for found in manifests for method in found.methods),
+                "seeds": sorted({seed for found in manifests for seed in found.seeds}),
+                "datasets": {
+                    name: metadata for found in manifests for name, metadata in found.datasets.items()
+                },
+                "versions": {
+                    name: " and ".join(_distinct(m.versions[name] for m in manifests if name in m.versions))
+                    for name in packages
+                },
+                "protocol": manifests[0].protocol.model_copy(update={"attacks": _attacks(manifests)}),
+                "models": {},
+                "format": min(found.format for found in manifests),
+                "subject": Subject(kind="merged", key=content_key(sorted(str(run.folder) for run in runs))),
+                "remarks": {
+                    method: _distinct(text for other in manifests for text in other.remarks.get(method, ()))
+                    for found in manifests
+                    for method in found.remarks
+                },
+                "commits": {},
+                "descriptions": {
+                    name: text for found in manifests for name, text in found.descriptions.items()
+                },
+                "directions": {name: sign for found in manifests for name, sign in found.directions.items()},
+                "device": "; ".join(_distinct(found.device for found in manifests)),
+                "notes": _distinct(note for found in manifests for note in found.notes),
+                "warnings": _distinct(warning for found in manifests for warning in found.warnings),
+                "failures": _distinct(failure for found in manifests for failure in found.failures),
+            }
+        )
+        .without_paths()
     )
 
 

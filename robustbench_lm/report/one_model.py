@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from robustbench_lm import stats
+from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.report import audit, boards, wording
 from robustbench_lm.report.answer import bar, bar_key
 from robustbench_lm.report.blocks import (
@@ -179,7 +180,7 @@ def example_listings(view: RunView, cell: Cell, model: str) -> list[Listing]:
 
 
 def example_name(row: pd.Series) -> str:
-    return f"test example {row['index']}" if pd.isna(row["name"]) else str(row["name"])
+    return f"test example {row['index']}" if pd.isna(row["name"]) else without_absolute_paths(row["name"])
 
 
 def _of(view: RunView, model: str) -> str:

@@ -13,6 +13,7 @@ from robustbench_lm.report import provenance
 from robustbench_lm.report.blocks import Section
 from robustbench_lm.report.opening import Opening
 from robustbench_lm.report.palette import styles
+from robustbench_lm.report.sections import WITH_EXAMPLES
 from robustbench_lm.report.view import RunView
 
 _UNBROKEN = re.compile(r"(?:L[∞12] )?ε = |\bp [=<] ")
@@ -36,6 +37,7 @@ def render(view: RunView, opening: Opening, sections: Sequence[Section]) -> str:
         overview=provenance.overview(view),
         opening=opening,
         sections=sections,
+        shows_data=any(section.anchor in WITH_EXAMPLES for section in sections),
         metadata=provenance.metadata(view),
         recipes=provenance.recipes(view.manifest),
         report_options=provenance.report_options(view),

@@ -62,7 +62,8 @@ def report_options(view: RunView) -> str:
         words += [word for method in view.shown for word in ("--methods", method)]
     for method, name in view.shown.items():
         words += ["--rename", f"{method}={name}"] * (name != method)
-    return shlex.join(words + ["--deviation"] * view.deviation)
+    flags = {"--deviation": view.deviation, "--no-examples": not view.shows_examples}
+    return shlex.join(words + [flag for flag, given in flags.items() if given])
 
 
 def overview(view: RunView) -> list[str]:

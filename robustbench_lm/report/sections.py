@@ -24,6 +24,8 @@ _BY_REGIME = {
 }
 #: The sections that show every data set and model together.
 _ACROSS_SCOPES = ("methods", "sweeps")
+#: The sections that show or name single examples.
+WITH_EXAMPLES = ("weakest", "labels", "witnesses")
 
 
 class _Entry(NamedTuple):
@@ -43,6 +45,8 @@ def sections(view: RunView) -> list[Section]:
     found = []
     with theme():
         for anchor, title, blocks, introduction in _outline(_Contents(view), attacked):
+            if anchor in WITH_EXAMPLES and not view.shows_examples:
+                continue
             if anchor in _ACROSS_SCOPES:
                 parts = [Part("", tuple(blocks(scope))) for scope in view.scopes[:1]]
             else:

@@ -1,4 +1,4 @@
-"""summary.md: the answer and the leaderboards, for a pull request or a message."""
+"""summary.md: the answer and the leaderboards, for a pull request or a message. It names no example."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from robustbench_lm.report.view import RunView
 def render(view: RunView, opening: Opening) -> str:
     parts = [f"# {markdown(view.manifest.name)}", markdown(" · ".join(provenance.overview(view)))]
     for answer in opening.answers:
-        parts.append(f"## {answer.title or 'The answer'}")
+        parts.append(f"## {markdown(answer.title or 'The answer')}")
         for line in answer.lead:
             parts.append(
                 f"**{markdown(line.subject)}** " * bool(line.subject)
@@ -38,7 +38,6 @@ def _blocks(view: RunView) -> Iterator[tuple[str, Table | Listing]]:
     if is_one_model(view):
         cell, model = view.scopes[0].main, view.all_methods[0]
         yield from (("Classes", table) for table in one_model.class_tables(view, cell, model)[:1])
-        yield from ((found.title, found) for found in one_model.example_listings(view, cell, model)[:1])
     else:
         yield from ((table.title, table) for table in boards.published(view))
     for listings in (audit.masking_listing, audit.warning_listing, caveats.failure_listing):

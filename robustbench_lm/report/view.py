@@ -12,14 +12,14 @@ import pandas as pd
 
 from robustbench_lm import stats
 from robustbench_lm.errors import InputError, unknown
-from robustbench_lm.report import sampling
 from robustbench_lm.results import schema
+from robustbench_lm.results.compare import Sample, compare
 from robustbench_lm.results.folder import Run, Samples
 from robustbench_lm.results.schema import Row
-from robustbench_lm.results.summary import compare, compare_pairs, value_range
+from robustbench_lm.results.summary import against_baseline, between_pairs, value_range
+from robustbench_lm.results.trials import WORST_CASE, Measure, Seeds, Trials
 from robustbench_lm.threat import NORMS
 
-WORST_CASE = "worst_case"
 TEXTBOOK = ("fgsm", "pgd", "cw")
 
 
@@ -46,16 +46,6 @@ class Cell(NamedTuple):
     def kind(self) -> str:
         """The kind of regime, without its settings."""
         return (self.noise_type or "").partition(":")[0]
-
-
-class Measure(NamedTuple):
-    """One metric that is measured on each trial."""
-
-    metric: str
-    attack: str | None = None
-    norm: str | None = None
-    eps: float | None = None
-    layer: str | None = None
 
 
 CLEAN = Measure("clean_accuracy")
@@ -149,8 +139,9 @@ class RunView:
         methods: Sequence[str] = (),
         names: Mapping[str, str] | None = None,
         deviation: bool = False,
+        examples: bool = True,
     ) -> None:
-        self.run, self.manifest, self.deviation = run, run.manifest, deviation
+        self.run, self.manifest, self.deviation, self.shows_examples = run, run.manifest, deviation, examples
         self.is_eval = run.manifest.kind == "eval"
         self.directions = schema.DIRECTION | run.manifest.directions
         self.run_methods = list(dict.fromkeys([*run.manifest.methods, *run.results["method"].unique()]))
@@ -160,25 +151,23 @@ class RunView:
         self.all_methods = list(self.original)
         self.baseline = self.shown.get(self.run_methods[0], self.all_methods[0])
         #: The methods that train a model of their own, each with its name.
-        self.architectures: dict[str, str] = {}
-        self._seeds: dict[tuple[Cell, str], set[int]] = defaultdict(set)
-        self._failed: dict[tuple[Cell, str], set[int]] = defaultdict(set)
-        self._results: dict[tuple[Cell, str, Measure], list[Row]] = defaultdict(list)
-        for cell, method, row in self.located(schema.rows(run.results)):
-            self._seeds[cell, method].add(row["seed"])
-            if row["architecture"]:
-                self.architectures[method] = row["architecture"]
-            if row["status"] == "ok":
-                self._results[cell, method, _measure(row)].append(row)
-            else:
-                self._failed[cell, method].add(row["seed"])
+        own = self.located(schema.rows(run.results[run.results["architecture"].notna()]))
+        self.architectures: dict[str, str] = {method: row["architecture"] for _, method, row in own}
+        self._trials = Trials.of(run.results, run.manifest.warnings, run.examples)
+        self._finished: dict[tuple[Cell, str], Seeds] = {}
+        self._failed: dict[tuple[Cell, str], set[int]] = {}
         self._readings: dict[Cell, dict[Measure, dict[str, Reading]]] = defaultdict(dict)
-        for cell, method, row in self.located(schema.rows(run.summary)):
-            if row["mean"] is not None:
-                self._readings[cell].setdefault(_measure(row), {})[method] = self._read(cell, method, row)
-        self.scopes = _scopes(dict.fromkeys(cell for cell, _ in self._seeds))
+        for group, seeds in self._trials.finished.items():
+            for cell, method, _ in self.located([dict(zip(schema.GROUP, group, strict=True))]):
+                self._finished[cell, method], self._failed[cell, method] = seeds, self._trials.failed[group]
+                for measure in self._trials.measures(group):
+                    sample = Sample(self._trials.having(group, measure), measure)
+                    if not math.isnan(sample.over_seeds.mean):
+                        reading = _reading(sample, self._trials.signs(group, measure))
+                        self._readings[cell].setdefault(measure, {})[method] = reading
+        self.scopes = _scopes(dict.fromkeys(cell for cell, _ in self._finished))
         self._compared: dict[tuple[Cell, str, Measure, str], Comparison | None] = {}
-        if deviation and not any(len(seeds) > 1 for seeds in self._seeds.values()):
+        if deviation and not any(self.trials(*group) > 1 for group in self._finished):
             raise InputError("a standard deviation needs at least two seeds, and this run has one")
 
     def located(self, rows: Iterable[Row]) -> Iterator[tuple[Cell, str, Row]]:
@@ -203,13 +192,13 @@ class RunView:
 
     def methods(self, cell: Cell) -> list[str]:
         """The methods that were tried in the cell, failed or not."""
-        return [method for method in self.all_methods if (cell, method) in self._seeds]
+        return [method for method in self.all_methods if (cell, method) in self._finished]
 
     def trials(self, cell: Cell, method: str) -> int:
-        return len(self._seeds.get((cell, method), ()))
+        return len(self.finished(cell, method)) + self.failed(cell, method)
 
     def finished(self, cell: Cell, method: str) -> list[int]:
-        return sorted(self._seeds.get((cell, method), set()) - self._failed.get((cell, method), set()))
+        return sorted(self._finished.get((cell, method), {}).keys() - self._failed.get((cell, method), set()))
 
     def failed(self, cell: Cell, method: str) -> int:
         return len(self._failed.get((cell, method), ()))
@@ -220,7 +209,8 @@ class RunView:
 
     def count(self, cell: Cell, method: str, measure: Measure) -> int | None:
         """How many examples the metric was measured on."""
-        return next((row["n"] for row in self._results.get((cell, method, measure), ())), None)
+        trials = self._finished.get((cell, method), {}).values()
+        return next((trial.count(measure) for trial in trials if measure in trial.rows), 0) or None
 
     def measures(self, cell: Cell, *metrics: str) -> list[Measure]:
         """The cell's measures of those metrics: by metric, then by norm and eps."""
@@ -259,28 +249,6 @@ class RunView:
                 return samples
         return None
 
-    def _sample(self, cell: Cell, method: str, measure: Measure) -> sampling.Sample:
-        rows = self._results[cell, method, measure]
-        examples = self.examples(cell, method, measure.norm) if measure.attack in (None, WORST_CASE) else {}
-        values = {row["seed"]: _number(row["value"]) for row in rows}
-        return sampling.Sample(measure.metric, measure.eps, rows[0]["n"], values, examples)
-
-    def _read(self, cell: Cell, method: str, row: Row) -> Reading:
-        sample = self._sample(cell, method, _measure(row))
-        estimate = stats.Estimate(row["mean"], _number(row["low"]), _number(row["high"]))
-        if over_examples := sampling.interval(sample):
-            estimate = stats.combined(estimate, over_examples)
-        (least, most), values = value_range(row["metric"]), list(sample.values.values())
-        return Reading(
-            estimate.mean,
-            max(estimate.low, least),
-            min(estimate.high, most),
-            row["seeds"],
-            tuple((row["warnings"] or "").split()),
-            float(np.std(values, ddof=1)) if len(values) > 1 and np.isfinite(values).all() else math.nan,
-            sampled=bool(over_examples),
-        )
-
     def _compare(self, cell: Cell, method: str, measure: Measure, other: str) -> Comparison | None:
         table = self._against_baseline if self.baseline in (method, other) else self._pairs
         if not {method, other} <= self.readings(cell, measure).keys():
@@ -288,41 +256,42 @@ class RunView:
         if not (row := table.get((cell, method, measure, other))):
             if not (row := table.get((cell, other, measure, method))):
                 return None
-            row = _reversed(row)
-        over_seeds = stats.Estimate(*(_number(row[name]) for name in ("difference", "low", "high")))
-        both, over_examples = over_seeds, None
-        if not math.isnan(over_seeds.low):
-            over_examples = sampling.difference(*(self._sample(cell, m, measure) for m in (method, other)))
-            both = stats.combined(over_seeds, over_examples) if over_examples else over_seeds
+            row = row | {
+                "verdict": {"better": "worse", "worse": "better"}.get(row["verdict"], row["verdict"])
+            }
+        found = compare(self._finished[cell, method], self._finished[cell, other], measure)
         names = schema.AT_CHECKPOINTS.get(measure.metric, {}) if cell.noisy else {}
         at = {c: self.comparison(cell, method, measure._replace(metric=m), other) for c, m in names.items()}
         return Comparison(
-            both.mean,
-            both.low,
-            both.high,
-            (over_seeds.low, over_seeds.high),
+            found.over_both.mean,
+            found.over_both.low,
+            found.over_both.high,
+            (found.over_seeds.low, found.over_seeds.high),
             _number(row["p"]),
             row["verdict"],
             row["note"],
             row["seeds"],
-            sampled=bool(over_examples),
-            checkpoints={checkpoint: found for checkpoint, found in at.items() if found},
+            sampled=found.over_both is not found.over_seeds,
+            checkpoints={checkpoint: there for checkpoint, there in at.items() if there},
         )
 
     @cached_property
     def _against_baseline(self) -> dict[tuple[Any, ...], Row]:
-        found, baseline = self.manifest, self.original[self.baseline]
-        return self._by_pair(compare(self.run.results, baseline, found.warnings, found.directions))
+        return self._by_pair(
+            against_baseline(self._trials, self.original[self.baseline], self.manifest.directions)
+        )
 
     @cached_property
     def _pairs(self) -> dict[tuple[Any, ...], Row]:
         """The rows of pairwise.csv for the metrics by which the answer ranks methods."""
-        found, results = self.manifest, self.run.results
-        ranked = results["metric"].isin(
-            [CLEAN.metric, *schema.AT_CHECKPOINTS[CLEAN.metric].values(), BALANCED.metric, "median_margin"]
-        )
-        results = results[ranked | (results["attack"] == WORST_CASE)]
-        return self._by_pair(compare_pairs(results, found.methods, found.warnings, found.directions))
+        ranked = {
+            CLEAN.metric,
+            *schema.AT_CHECKPOINTS[CLEAN.metric].values(),
+            BALANCED.metric,
+            "median_margin",
+        }
+        trials = self._trials.only(lambda measure: measure.metric in ranked or measure.attack == WORST_CASE)
+        return self._by_pair(between_pairs(trials, self.manifest.methods, self.manifest.directions))
 
     def _by_pair(self, comparisons: pd.DataFrame) -> dict[tuple[Any, ...], Row]:
         return {
@@ -353,11 +322,20 @@ class RunView:
         return dict(found)
 
 
-def _reversed(row: Row) -> Row:
-    """A comparison with its two methods exchanged."""
-    difference, low, high = (-_number(row[name]) for name in ("difference", "high", "low"))
-    verdict = {"better": "worse", "worse": "better"}.get(row["verdict"], row["verdict"])
-    return row | {"difference": difference, "low": low, "high": high, "verdict": verdict}
+def _reading(sample: Sample, signs: Sequence[str]) -> Reading:
+    estimate, values, (least, most) = sample.over_seeds, sample.values, value_range(sample.measure.metric)
+    estimate = stats.Estimate(estimate.mean, max(estimate.low, least), min(estimate.high, most))
+    if sample.over_examples:
+        estimate = stats.combined(estimate, sample.over_examples)
+    return Reading(
+        estimate.mean,
+        max(estimate.low, least),
+        min(estimate.high, most),
+        len(values),
+        tuple(signs),
+        float(np.std(values, ddof=1)) if len(values) > 1 and np.isfinite(values).all() else math.nan,
+        sampled=bool(sample.over_examples),
+    )
 
 
 def _display_names(known: Sequence[str], chosen: Sequence[str], names: Mapping[str, str]) -> dict[str, str]:

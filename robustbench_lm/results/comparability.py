@@ -1,7 +1,8 @@
 """Which metrics of two runs can be compared, judged by what could have changed each of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from robustbench_lm.results.migration import with_attacks
 from robustbench_lm.results.schema import AttackMetadata, DatasetMetadata, Manifest, ProtocolMetadata
@@ -9,29 +10,40 @@ from robustbench_lm.threat import NORMS, format_eps
 
 #: The entries that the evaluator adds to a suite with no attack for margins.
 _DEFAULT_WALKS = {f"boundary-walk-{norm}" for norm in NORMS}
+_NOT_TRAINING = ("name", "description", "evaluate")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Differences:
     """How two runs differ, as sentences that give the first run's side first.
 
     `data` bears on every metric. The rest bears on robust accuracy and margins, in every norm, since the
     referee counts each attack's points in all of them. `stronger` holds the ways in which the second run's
-    evaluation is never weaker than the first's, and `attacks` all other differences.
+    evaluation is never weaker than the first's, and `attacks` all other differences. `upgraded` says
+    that its attacks have newer versions.
     """
 
     data: list[str] = field(default_factory=list)
     attacks: list[str] = field(default_factory=list)
     stronger: list[str] = field(default_factory=list)
+    upgraded: bool = False
 
 
 def differences(
-    a: Manifest, b: Manifest, sides: tuple[str, str] = ("baseline", "run"), *, by_content: bool = False
+    a: Manifest,
+    b: Manifest,
+    sides: tuple[str, str] = ("baseline", "run"),
+    *,
+    by_content: bool = False,
+    one_data_set: bool = False,
 ) -> Differences:
     """Compare the protocols, and the data sets that both runs have. `sides` names the runs in messages.
 
     With `by_content` the caller pairs the examples itself, so other test sets and samples make no difference.
+    With `one_data_set` its name, which is only a file's stem, makes none either.
     """
+    if one_data_set:
+        a = a.model_copy(update={"datasets": dict(zip(b.datasets, a.datasets.values(), strict=False))})
     found, old, new = Differences(), a.protocol, b.protocol
     if old.suite_fingerprint != new.suite_fingerprint:
         a, b = with_attacks(a, b), with_attacks(b, a)
@@ -53,6 +65,41 @@ def differences(
             _compare_examples(name, a.datasets[name], b.datasets[name], a.kind, found)
         _compare_treatment(name, a.datasets[name], b.datasets[name], found)
     return found
+
+
+def are_one_model(a: Manifest, b: Manifest, method: str, *, upgraded: bool) -> bool:
+    """Whether both runs measured the very same models for `method`, so that any drop is the evaluation's.
+
+    That takes equal fingerprints. Those of a format 1 `eval` missed code that a model file holds, so they excuse only
+    what newer attacks find. A study without any is known by its recipe, if none of that is the user's code.
+    """
+    if a.kind == "run" and a.models:
+        return a.models.get(method, "") == b.models.get(method)
+    if a.kind == "run":
+        same_data = all(data.train == b.datasets[name].train for name, data in a.datasets.items())
+        return same_data and not b.config.get("plugins") and look_alike(a, b)
+    if min(a.format, b.format) == 1:
+        return upgraded and look_alike(a, b)
+    first, second = (next(iter(side.models.values()), None) for side in (a, b))
+    return bool(first) and first == second
+
+
+def look_alike(a: Manifest, b: Manifest) -> bool:
+    """Whether two studies have one recipe, or two evaluated models one set of weights and outputs. It is no proof."""
+    if a.kind == "run":
+        return _is_part({key: value for key, value in a.config.items() if key not in _NOT_TRAINING}, b.config)
+    first, second = (side.config.get("model_fingerprint") for side in (a, b))
+    function = str(a.config.get("model", "")).partition(".py:")[2]  # one file may hold several
+    return bool(first) and first == second and str(b.config.get("model", "")).endswith(function)
+
+
+def _is_part(old: Any, new: Any) -> bool:
+    """Whether `new` has every setting of `old`. It may have more, which did not exist then."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return all(_is_part(value, new.get(key)) for key, value in old.items())
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_is_part, old, new))
+    return old == new
 
 
 def _compare_examples(
@@ -110,6 +157,7 @@ def _compare_attacks(
         )
     for what, (first, second) in versions.items():
         if first != second:
+            found.upgraded |= first < second
             (found.stronger if first < second else found.attacks).append(
                 f"The {sides[first > second]} is the older: it has version {min(first, second)} of {what}, "
                 f"and the {sides[first < second]} has version {max(first, second)}."

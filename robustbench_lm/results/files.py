@@ -22,7 +22,7 @@ TRACEBACKS = "tracebacks.txt"
 TRACEBACKS_HEADING = "Written by run-bench: the tracebacks of the trials that failed."
 #: There from the start of a command that would replace the folder's results, until it has done so.
 UNFINISHED = "run-bench-unfinished.txt"
-#: The folders in which INDEX lists the files that we wrote.
+#: The subfolders. In each, and in the run folder itself, INDEX lists the files as we wrote them.
 FOLDERS: dict[str, Part] = {"figures": "report", "checkpoints": "checkpoints"}
 INDEX = ".written.json"
 
@@ -38,11 +38,17 @@ _SIGNED: dict[str, tuple[Part, str]] = {
     "leaderboard.tex": ("report", "% Written by run-bench"),
 }
 NAMES = (*_SIGNED, *FOLDERS)
+_DOCUMENTS = ("summary.md", "leaderboard.tex")
 
 
 def file_name(text: str) -> str:
     """Turn `text` into one harmless part of a path."""
     return re.sub(r"[^\w.=+-]+", "-", text).strip(".-")[:80] or "run"
+
+
+def model_name(reference: str) -> str:
+    """What an evaluated model is called, if no file of weights names it."""
+    return re.sub(r"\.(safetensors|pt2|onnx|pt|joblib|pkl)$", "", Path(reference).name)
 
 
 def checkpoint_names(trials: Iterable[Row]) -> Iterator[str]:
@@ -58,10 +64,16 @@ def checkpoint_names(trials: Iterable[Row]) -> Iterator[str]:
         yield f"{name}.safetensors"
 
 
+def signed_files(folder: Path) -> dict[Path, Part]:
+    """Find the files at the top of `folder` that we once wrote, edited since or not, each with its part."""
+    return {folder / name: part for name, (part, _) in _SIGNED.items() if is_signed(folder / name)}
+
+
 def our_files(folder: Path) -> dict[Path, Part]:
-    """Find the files in `folder` that we wrote, by their content, each with its part."""
-    found: dict[Path, Part] = dict.fromkeys(folder.glob(PARTIAL), "tables")
-    found |= {folder / name: part for name, (part, _) in _SIGNED.items() if is_ours(folder / name)}
+    """Find the files in `folder` that are as we wrote them, each with its part."""
+    found: dict[Path, Part] = dict.fromkeys([*folder.glob(PARTIAL), *folder.glob(INDEX)], "tables")
+    index = read_index(folder)
+    found |= {path: part for path, part in signed_files(folder).items() if _is_unedited(path, index)}
     for name, part in FOLDERS.items():
         index = read_index(folder / name)
         paths = [
@@ -73,7 +85,7 @@ def our_files(folder: Path) -> dict[Path, Part]:
     return found
 
 
-def is_ours(path: Path) -> bool:
+def is_signed(path: Path) -> bool:
     """Whether a file at the top of a run folder is there, and has the text that we write in it."""
     with (
         suppress(OSError, EOFError, zlib.error),
@@ -81,6 +93,16 @@ def is_ours(path: Path) -> bool:
     ):
         return _SIGNED[path.name][1].encode() in file.read(4096 if path.name in TABLES.values() else -1)
     return False
+
+
+def _is_unedited(path: Path, index: dict[str, Any]) -> bool:
+    """A baseline has no index, nor has format 1, which wrote its page last. Its documents are taken to be edited."""
+    if path.name == UNFINISHED or index:
+        return path.name == UNFINISHED or file_digest(path) == index.get(path.name)
+    page = path.with_name("report.html")
+    return path.name not in _DOCUMENTS and not (
+        page.exists() and path.stat().st_mtime > page.stat().st_mtime + 2
+    )
 
 
 def _is_as_written(path: Path, entry: Any) -> bool:
@@ -97,7 +119,7 @@ def stamp(path: Path) -> list[int]:
 
 
 def read_index(folder: Path) -> dict[str, Any]:
-    """The entry for each file that the last run wrote in `figures` or `checkpoints`."""
+    """The entry for each file that the last run wrote in the folder."""
     try:
         index = json.loads((folder / INDEX).read_bytes())
         return dict(index["files"]) if index["format"] == 1 else {}

@@ -3,8 +3,7 @@
 import gzip
 import json
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,18 +15,17 @@ import robustbench_lm
 from robustbench_lm.errors import InputError, describe, unknown
 from robustbench_lm.results.files import (
     MANIFEST,
-    NAMES,
     SAMPLES,
     TABLES,
     UNFINISHED,
     checkpoint_names,
-    is_ours,
-    our_files,
+    is_signed,
 )
 from robustbench_lm.results.replacing import replacing
 from robustbench_lm.results.schema import CELL, FORMAT, OPTIONAL_COLUMNS, TRIAL, Manifest, Row, rows, table
-from robustbench_lm.results.summary import compare, compare_pairs, summarise
+from robustbench_lm.results.summary import against_baseline, between_pairs, summarise
 from robustbench_lm.results.tables import from_csv, to_csv
+from robustbench_lm.results.trials import Trials
 from robustbench_lm.store import Record, check_format, read_record, write_atomically, write_record
 
 if TYPE_CHECKING:
@@ -64,18 +62,30 @@ class Run:
     packed_training_examples: bytes = field(default=b"", repr=False)
 
     @property
+    def trials(self) -> Trials:
+        return Trials.of(self.results, self.manifest.warnings)
+
+    @property
     def summary(self) -> pd.DataFrame:
-        return table("summary", summarise(self.results, self.manifest.warnings))
+        return table("summary", summarise(self.trials))
 
     @property
     def comparisons(self) -> pd.DataFrame:
         found = self.manifest
-        return table("comparisons", compare(self.results, found.methods[0], found.warnings, found.directions))
+        return table("comparisons", against_baseline(self.trials, found.methods[0], found.directions))
 
     @property
     def pairwise(self) -> pd.DataFrame:
-        found = self.manifest
-        return table("pairwise", compare_pairs(self.results, found.methods, found.warnings, found.directions))
+        return table("pairwise", between_pairs(self.trials, self.manifest.methods, self.manifest.directions))
+
+    def without_examples(self) -> "Run":
+        """The run without the pictures, rows and names of any example."""
+        samples = [
+            Samples(found.trial, {name: array for name, array in found.arrays.items() if "/" not in name})
+            for found in self.samples
+        ]
+        examples = table("examples", self.examples.assign(name=None))
+        return replace(self, examples=examples, samples=samples, packed_training_examples=b"")
 
     @cached_property
     def training_examples(self) -> pd.DataFrame:
@@ -106,43 +116,6 @@ class Run:
         return robustbench_lm.load_checkpoint(self.folder / "checkpoints" / name)
 
 
-def is_baseline(folder: Path) -> bool:
-    """Whether `run-bench baseline` wrote the folder: it has a run's results, but not their summary."""
-    summaries = (folder / TABLES[name] for name in ("summary", "comparisons"))
-    return (folder / TABLES["results"]).exists() and not any(map(is_ours, summaries))
-
-
-def check_destination(folder: Path, *, for_baseline: bool = False) -> None:
-    """Refuse to write a run over a baseline, or over files that no run wrote."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file; --out takes a folder")
-    if (folder / MANIFEST).is_file():
-        read_manifest(folder)
-        if is_baseline(folder) and not for_baseline:
-            raise InputError(
-                f"{folder} is a baseline, which only `run-bench baseline RUN {folder}` replaces; give another --out"
-            )
-        return
-    ours = {path.relative_to(folder).parts[0] for path in our_files(folder)}
-    if clash := [name for name in NAMES if (folder / name).exists() and name not in ours]:
-        raise InputError(f"{folder} is not a run folder, and its {clash[0]} would be overwritten")
-
-
-def mark_unfinished(folder: Path, reason: str, traceback: str | None = None) -> Path | None:
-    """Note in a run folder that its results are about to be replaced, or that replacing them failed.
-
-    The gate refuses such a folder, so yesterday's results cannot pass for today's. Another folder gets the note
-    only for the sake of a traceback. Returns the note's path, if one was written.
-    """
-    with suppress(InputError, OSError):
-        check_destination(folder)
-        if traceback or (folder / MANIFEST).exists() or (folder / UNFINISHED).exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / UNFINISHED).write_text(f"{reason}\n\n{traceback or ''}", "utf-8", "replace")
-            return folder / UNFINISHED
-    return None
-
-
 def _unfinished(folder: Path) -> str | None:
     if not (folder / UNFINISHED).is_file():
         return None
@@ -158,8 +131,15 @@ def write_run(run: Run, folder: Path, *, only: Iterable[str] = tuple(TABLES)) ->
             write_atomically(new / UNFINISHED, run.unfinished.encode())
 
 
+def write_baseline_files(run: Run, folder: Path) -> None:
+    with replacing(folder, "tables", "report", indexed=False) as new:
+        _write_tables(run, new, ("results", "examples"))
+
+
 def _write_tables(run: Run, folder: Path, only: Iterable[str]) -> None:
-    write_atomically(folder / MANIFEST, run.manifest.model_dump_json(indent=2).encode() + b"\n")
+    write_atomically(
+        folder / MANIFEST, run.manifest.without_paths().model_dump_json(indent=2).encode() + b"\n"
+    )
     if run.samples:
         arrays = {f"{i}/{name}": a for i, found in enumerate(run.samples) for name, a in found.arrays.items()}
         write_record(folder / SAMPLES, Record({"trials": [found.trial for found in run.samples]}, arrays))
@@ -187,7 +167,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         content = json.loads(path.read_bytes())
         check_format(content["format"], FORMAT, f"the run folder {folder}")
-        return Manifest.model_validate(content)
+        return Manifest.model_validate(content).without_paths()
     except InputError:
         raise
     except OSError as error:
@@ -201,7 +181,7 @@ def read_run(folder: str | Path) -> Run:
     manifest = read_manifest(folder)
     frames = {name: _read_table(folder, name) for name in ("results", "examples")}
     frames |= {
-        name: _read_table(folder, name) for name in ("history", "tuning") if is_ours(folder / TABLES[name])
+        name: _read_table(folder, name) for name in ("history", "tuning") if is_signed(folder / TABLES[name])
     }
     record = read_record(folder / SAMPLES) or Record({"trials": []})
     samples = [Samples(trial, {}) for trial in record.metadata["trials"]]
@@ -214,7 +194,7 @@ def read_run(folder: str | Path) -> Run:
         samples=samples,
         folder=folder,
         unfinished=_unfinished(folder),
-        packed_training_examples=path.read_bytes() if is_ours(path) else b"",
+        packed_training_examples=path.read_bytes() if is_signed(path) else b"",
         **frames,
     )
 

@@ -1,5 +1,6 @@
 """Replace what a run folder holds: all at once, and without losing a file that we did not write."""
 
+import filecmp
 import logging
 import os
 import shutil
@@ -8,7 +9,17 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from robustbench_lm.results.files import FOLDERS, TABLES, Part, our_files
+from robustbench_lm.dependencies import file_digest
+from robustbench_lm.results.files import (
+    FOLDERS,
+    INDEX,
+    TABLES,
+    UNFINISHED,
+    Part,
+    our_files,
+    signed_files,
+    write_index,
+)
 from robustbench_lm.store import waiting_for, writing
 
 _NEW, _OLD = ".run-bench-new", ".run-bench-old"
@@ -16,10 +27,11 @@ _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def replacing(folder: Path, *parts: Part) -> Iterator[Path]:
+def replacing(folder: Path, *parts: Part, indexed: bool = True) -> Iterator[Path]:
     """Yield an empty folder to write in, which takes the place of those parts of `folder` if the block ends well.
 
-    The other parts, and the user's own files, stay. Writers of one folder take turns.
+    The other parts, the user's own files and those that they edited stay. Writers of one folder take turns.
+    Without `indexed`, which is for files that git may convert, an edit is not noticed.
     """
     if folder.name.endswith(_NEW):  # the caller is replacing a folder itself
         yield folder
@@ -38,10 +50,24 @@ def replacing(folder: Path, *parts: Part) -> Iterator[Path]:
         try:
             new.mkdir()
             yield new
-            replaced = {path for path, part in our_files(folder).items() if part in parts}
+            ours = our_files(folder)
+            replaced = {path for path, part in ours.items() if part in parts or path == folder / INDEX}
+            if indexed:
+                listed = [
+                    *(path for path in ours.keys() - replaced if path.parent == folder),
+                    *signed_files(new),
+                ]
+                write_index(
+                    new,
+                    {
+                        p.name: file_digest(p)
+                        for p in sorted(listed, key=lambda p: p.name)
+                        if p.name != UNFINISHED
+                    },
+                )
             written = _files_in(new)
-            kept = [path for path in _files_in(folder) if path not in replaced]
-            _move_aside(folder, new, kept)
+            edited = [path for path, part in signed_files(folder).items() if part in parts]
+            replaced |= _move_aside(folder, new, [p for p in _files_in(folder) if p not in replaced], edited)
             if movable and not Path.cwd().is_relative_to(folder) and _link_all(folder, new, replaced):
                 _swap(folder, new, old, replaced)
             else:
@@ -59,13 +85,20 @@ def _files_in(folder: Path) -> list[Path]:
     ]
 
 
-def _move_aside(folder: Path, new: Path, kept: list[Path]) -> None:
-    """Rename each of the user's files that has the name of one of the new files."""
+def _move_aside(folder: Path, new: Path, kept: list[Path], edited: list[Path]) -> set[Path]:
+    """Rename the `kept` files that were `edited` or have a new file's name. Returns those that equal the new one."""
+    same = set()
     for path in kept:
-        if (new / path.relative_to(folder)).exists():
+        successor = new / path.relative_to(folder)
+        if successor.is_file() and path.is_file() and filecmp.cmp(path, successor, shallow=False):
+            same.add(path)
+        elif successor.exists() or path in edited:
             names = (path.with_name(f"kept-{number}-{path.name}") for number in count(1))
             other = path.rename(next(name for name in names if not os.path.lexists(name)))
-            _log.warning("Warning: %s was edited, or is not run-bench's. It is kept as %s.", path, other.name)
+            _log.warning(
+                "Warning: %s may have been edited, or is not run-bench's. It is kept as %s.", path, other.name
+            )
+    return same
 
 
 def _link_all(folder: Path, new: Path, replaced: set[Path]) -> bool:

@@ -7,9 +7,10 @@ from typing import Any, Literal, SupportsFloat
 import pandas as pd
 from pydantic import BaseModel
 
+from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.store import content_key
 
-FORMAT = 1
+FORMAT = 2
 Row = dict[str, Any]
 
 #: What methods are compared within, what one method's seeds share, and what identifies one trial.
@@ -167,6 +168,7 @@ class DatasetMetadata(BaseModel):
     classes: list[str]
     eps_unit: str
     batch_size: int | None = None  # of the attacks
+    class_sizes: list[int] = []  # in the whole test split, by label
     table: TableMetadata | None = None
 
 
@@ -210,6 +212,14 @@ class ProtocolMetadata(BaseModel):
         return content_key(entries, batch_size, self.evaluator_version, self.transfer, *exact)
 
 
+class Subject(BaseModel):
+    """What a folder holds the results of. `key` is a digest of which config file, or which data and norm."""
+
+    kind: Literal["study", "eval", "merged", "baseline"]
+    name: str = ""
+    key: str | None = None
+
+
 class Manifest(BaseModel):
     """The contents of run.json.
 
@@ -240,6 +250,19 @@ class Manifest(BaseModel):
     commits: dict[str, str] = {}
     #: By name, the first line of the docstring of each loss that a plug-in registered.
     descriptions: dict[str, str] = {}
+    subject: Subject | None = None
+
+    def without_paths(self) -> "Manifest":
+        """The manifest with no absolute path in any text."""
+        return Manifest.model_validate(_without_paths(self.model_dump()))
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_paths(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_paths, value))
+    return without_absolute_paths(value) if isinstance(value, str) else value
 
 
 def first_columns(name: str) -> list[str]:

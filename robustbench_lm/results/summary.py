@@ -1,72 +1,27 @@
 """From per-trial results to the summary over seeds and the comparisons between methods."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
 import pandas as pd
 
 from robustbench_lm import stats
+from robustbench_lm.results.compare import Sample, compare
 from robustbench_lm.results.schema import (
     AT_CHECKPOINTS,
-    CELL,
     COLUMNS,
     DIRECTION,
     GROUP,
     METRIC,
     RECORDED,
-    TRIAL,
     Row,
     is_share,
     key,
-    rows,
 )
-from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
+from robustbench_lm.results.trials import Group, Measure, Trials
 
-
-def affects(warning: Mapping[str, Any], metric: Mapping[str, Any]) -> bool:
-    """Whether an audit finding casts doubt on a metric of the same trial.
-
-    A finding on a model with two checkpoints names its `checkpoint`, and says whether that is the `evaluated` one.
-    """
-    named = [c for names in AT_CHECKPOINTS.values() for c, name in names.items() if name == metric["metric"]]
-    if not (warning.get("checkpoint") in (None, *named) if named else warning.get("evaluated", True)):
-        return False
-    if warning["sign"] == "collapsed":
-        return True
-    attacked = metric["attack"] or metric["metric"] in ("robust_accuracy", "median_margin")
-    if warning["sign"] in UNPROVED or not attacked:
-        return False
-    if warning["sign"] in TEXTBOOK_ONLY and metric["attack"] in (None, "worst_case"):
-        return False
-    same_eps = None in (warning["eps"], metric["eps"]) or warning["eps"] == metric["eps"]
-    return (None in (warning["norm"], metric["norm"]) or warning["norm"] == metric["norm"]) and same_eps
-
-
-class _ByMetric:
-    """The results, indexed by group and metric."""
-
-    def __init__(self, results: pd.DataFrame, warnings: Iterable[Row]) -> None:
-        self.seeds: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
-        failed = set()
-        for row in rows(results):
-            finished = self.seeds[key(row, GROUP + METRIC)]
-            if row["status"] == "ok":
-                finished.append(row)
-            else:
-                failed.add(key(row, TRIAL))
-        self.failed = Counter(trial[:-1] for trial in failed)
-        self.warnings = defaultdict(list)
-        for warning in warnings:
-            self.warnings[key(warning, GROUP)].append(warning)
-
-    def signs(self, row: Row) -> list[str]:
-        return sorted({found["sign"] for found in self.warnings[key(row, GROUP)] if affects(found, row)})
-
-
-def _resolution(seeds: list[Row]) -> float:
-    return 1 / seeds[0]["n"] if seeds and seeds[0]["n"] and is_share(seeds[0]["metric"]) else 0.0
+_CLEAN = Measure("clean_accuracy")
 
 
 def value_range(metric: str) -> tuple[float, float]:
@@ -76,70 +31,79 @@ def value_range(metric: str) -> tuple[float, float]:
     return 0.0 if metric in RECORDED - {"angular_margin"} else -math.inf, math.inf
 
 
-def summarise(results: pd.DataFrame, warnings: Iterable[Row] = ()) -> pd.DataFrame:
+def summarise(trials: Trials) -> pd.DataFrame:
     """Each metric's mean over the finished seeds, with its 95% interval and the count of failed seeds."""
-    indexed, summary = _ByMetric(results, warnings), []
-    for names, seeds in indexed.seeds.items():
-        row = dict(zip(GROUP + METRIC, names, strict=True))
-        estimate = stats.mean_interval([seed["value"] for seed in seeds], resolution=_resolution(seeds))
-        least, most = value_range(row["metric"])
-        low, high = max(estimate.low, least), min(estimate.high, most)
-        row |= {"mean": estimate.mean, "low": low, "high": high, "seeds": len(seeds)}
-        summary.append(
-            row | {"failed": indexed.failed[key(row, GROUP)], "warnings": " ".join(indexed.signs(row))}
-        )
+    summary = []
+    for group in trials.finished:
+        for measure in trials.measures(group) or [_CLEAN]:
+            sample, (least, most) = (
+                Sample(trials.having(group, measure), measure),
+                value_range(measure.metric),
+            )
+            found = sample.over_seeds
+            row = {"mean": found.mean, "low": max(found.low, least), "high": min(found.high, most)}
+            row |= {"seeds": len(sample.trials), "failed": len(trials.failed[group])}
+            summary.append(
+                _names(group, measure) | row | {"warnings": " ".join(trials.signs(group, measure))}
+            )
     return pd.DataFrame(summary, columns=COLUMNS["summary"]).replace({"warnings": {"": None}})
 
 
-def compare(
-    results: pd.DataFrame,
-    baseline: str,
-    warnings: Iterable[Row] = (),
-    directions: Mapping[str, int] | None = None,
+def against_baseline(
+    trials: Trials, baseline: str, directions: Mapping[str, int] | None = None
 ) -> pd.DataFrame:
     """Each method against the baseline, paired by seed. `directions` adds to the metrics that get a verdict.
 
     `p` is corrected by Holm's method across the methods that share a metric. `low` and `high` are the
     plain 95% interval, so an interval can exclude zero while the verdict is inconclusive.
     """
-    indexed = _ByMetric(results, warnings)
-    return _verdicts(indexed, lambda row: [baseline] * (row["method"] != baseline), directions)
+    return _verdicts(trials, lambda group: [] if group[-1] == baseline else [baseline], directions)
 
 
-def compare_pairs(
-    results: pd.DataFrame,
-    methods: Sequence[str],
-    warnings: Iterable[Row] = (),
-    directions: Mapping[str, int] | None = None,
+def between_pairs(
+    trials: Trials, methods: Sequence[str], directions: Mapping[str, int] | None = None
 ) -> pd.DataFrame:
-    """As `compare`, with each method against every earlier one in its cell, and corrected across all pairs."""
-    indexed = _ByMetric(results, warnings)
-    tried = {names[: len(GROUP)] for names in indexed.seeds}
-    methods = list(dict.fromkeys([*methods, *results["method"].unique()]))
+    """As `against_baseline`, against every earlier method in the condition, and corrected across all pairs."""
+    methods = list(dict.fromkeys([*methods, *(group[-1] for group in trials.finished)]))
 
-    def earlier(row: Row) -> list[str]:
-        cell = key(row, CELL)
-        return [other for other in methods[: methods.index(row["method"])] if (*cell, other) in tried]
+    def earlier(group: Group) -> list[str]:
+        return [
+            other for other in methods[: methods.index(group[-1])] if (*group[:-1], other) in trials.finished
+        ]
 
-    return _verdicts(indexed, earlier, directions)
+    return _verdicts(trials, earlier, directions)
+
+
+def _names(group: Group, measure: Measure) -> Row:
+    return dict(zip(GROUP + METRIC, (*group, *measure), strict=True))
 
 
 def _verdicts(
-    indexed: _ByMetric, baselines: Callable[[Row], list[str]], directions: Mapping[str, int] | None
+    trials: Trials, baselines: Callable[[Group], list[str]], directions: Mapping[str, int] | None
 ) -> pd.DataFrame:
-    """Compare each group with its `baselines`. The comparisons of one cell and metric share one correction."""
+    """Compare each group with its `baselines`. The comparisons of one condition and metric share one correction."""
     directions, families = {**DIRECTION, **(directions or {})}, defaultdict(list)
-    for names, seeds in indexed.seeds.items():
-        row = dict(zip(GROUP + METRIC, names, strict=True))
-        for baseline in baselines(row) if row["metric"] in directions else ():
-            others = indexed.seeds.get(key(row | {"method": baseline}, GROUP + METRIC), [])
-            families[key(row, CELL + METRIC)].append(row | {"baseline": baseline} | _paired(seeds, others))
+    for group, seeds in trials.finished.items():
+        for measure in (found for found in trials.measures(group) or [_CLEAN] if found.metric in directions):
+            for other in ((*group[:-1], baseline) for baseline in baselines(group)):
+                difference = compare(seeds, trials.finished.get(other, {}), measure)
+                families[group[:-1], measure].append((group, other, difference))
     comparisons = []
-    for family in families.values():
-        for row, p in zip(family, stats.holm([row["p"] for row in family]), strict=True):
-            verdict = stats.verdict(directions[row["metric"]] * row["difference"], p)
-            note = _doubt(indexed, row, verdict)
-            comparisons.append(row | {"p": p, "verdict": "inconclusive" if note else verdict, "note": note})
+    for (_, measure), family in families.items():
+        corrected = stats.holm([difference.over_seeds.p for _, _, difference in family])
+        for (group, other, difference), p in zip(family, corrected, strict=True):
+            found, count = difference.over_seeds, len(difference.each_seed)
+            verdict = stats.verdict(directions[measure.metric] * found.mean, p)
+            note = _untestable(measure, count, p) or _blocked(trials, measure, verdict, group, other)
+            row = {
+                "baseline": other[-1],
+                "difference": found.mean,
+                "low": found.low,
+                "high": found.high,
+                "p": p,
+            }
+            row |= {"verdict": "inconclusive" if note else verdict, "seeds": count, "note": note}
+            comparisons.append(_names(group, measure) | row)
     return pd.DataFrame(_at_both_checkpoints(comparisons), columns=COLUMNS["comparisons"])
 
 
@@ -156,31 +120,21 @@ def _at_both_checkpoints(comparisons: list[Row]) -> list[Row]:
     return comparisons
 
 
-def _paired(seeds: list[Row], others: list[Row]) -> Row:
-    reference = {other["seed"]: other["value"] for other in others}
-    differences = [seed["value"] - reference[seed["seed"]] for seed in seeds if seed["seed"] in reference]
-    found = stats.mean_interval(differences, resolution=_resolution(seeds))
-    return {
-        "difference": found.mean,
-        "low": found.low,
-        "high": found.high,
-        "p": found.p,
-        "seeds": len(differences),
-    }
-
-
-def _doubt(indexed: _ByMetric, row: Row, verdict: stats.Verdict) -> str | None:
-    """Say why no verdict can be given, if so. Warnings and lost seeds count against the winner only."""
-    if row["seeds"] < 2:
+def _untestable(measure: Measure, seeds: int, p: float) -> str | None:
+    if seeds < 2:
         return "fewer than two paired seeds"
-    if math.isnan(row["p"]):
-        return "a margin is infinite" if row["metric"] in DIRECTION else "a value is not finite"
+    if math.isnan(p):
+        return "a margin is infinite" if measure.metric in DIRECTION else "a value is not finite"
+    return None
+
+
+def _blocked(
+    trials: Trials, measure: Measure, verdict: stats.Verdict, group: Group, baseline: Group
+) -> str | None:
+    """Say what blocks the verdict, if anything. Warnings and lost seeds count against the winner only."""
     if verdict == "inconclusive":
         return None
-    winner = row if verdict == "better" else row | {"method": row["baseline"]}
-    whose = "" if verdict == "better" else "the baseline's "
-    if signs := indexed.signs(winner):
+    winner, whose = (group, "") if verdict == "better" else (baseline, "the baseline's ")
+    if signs := trials.signs(winner, measure):
         return f"{verdict} is blocked by {whose}audit warning: {', '.join(signs)}"
-    if indexed.failed[key(winner, GROUP)]:
-        return f"{verdict} is blocked by {whose}failed seeds"
-    return None
+    return f"{verdict} is blocked by {whose}failed seeds" if trials.failed[winner] else None

@@ -1,4 +1,4 @@
-"""A run's tables as CSV text, safe to open in a spreadsheet."""
+"""A run's tables as CSV text, safe to open in a spreadsheet and without absolute paths."""
 
 import gzip
 import io
@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from robustbench_lm.errors import InputError, describe
+from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.results.schema import (
     COLUMNS,
     TEXT_COLUMNS,
@@ -81,6 +82,7 @@ def _line_start(trial: Row) -> bytes:
 
 
 def _escape(text: str) -> str:
+    text = without_absolute_paths(text)
     return f"'{text}" if _FORMULA.match(text) else text
 
 

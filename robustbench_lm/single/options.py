@@ -1,11 +1,11 @@
 """The options of `eval`."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from robustbench_lm.data.columns import Declared
 from robustbench_lm.registry import components
+from robustbench_lm.results.files import model_name
 from robustbench_lm.threat import NormName
 
 
@@ -51,9 +51,7 @@ class EvalOptions:
 
     @property
     def name(self) -> str:
-        if self.weights:
-            return self.weights.stem
-        return re.sub(r"\.(safetensors|pt2|onnx|pt|joblib|pkl)$", "", Path(self.model).name)
+        return self.weights.stem if self.weights else model_name(self.model)
 
     @property
     def names_a_data_set(self) -> bool:

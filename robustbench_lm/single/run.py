@@ -21,8 +21,9 @@ from robustbench_lm.evaluation import Protocol
 from robustbench_lm.evaluation.blocks import Unfinished
 from robustbench_lm.evaluation.evaluator import estimate_seconds
 from robustbench_lm.plugins import load_plugins
+from robustbench_lm.results.destination import attempting, check_destination, path_key, run_folder
 from robustbench_lm.results.folder import Run, read_run
-from robustbench_lm.results.schema import Manifest
+from robustbench_lm.results.schema import Manifest, Subject
 from robustbench_lm.single.identity import model_fingerprint, model_identity
 from robustbench_lm.single.inputs import load_inputs
 from robustbench_lm.single.options import EvalOptions
@@ -33,7 +34,7 @@ from robustbench_lm.study.data_description import dataset_metadata, identities, 
 from robustbench_lm.study.manifest import protocol_metadata, versions
 from robustbench_lm.study.measure import measure
 from robustbench_lm.study.progress import clock, progress_bar
-from robustbench_lm.study.publish import Collector, attempting, destination, publish
+from robustbench_lm.study.publish import Collector, publish
 from robustbench_lm.study.specs import Measurement
 from robustbench_lm.threat import check_bounds
 
@@ -49,11 +50,15 @@ def run_eval(
 ) -> Run:
     """Measure the model that `wanted` names, and return what was written to the run folder."""
     deadline = wanted.time_limit and time.monotonic() + wanted.time_limit
-    folder = destination(out, f"eval-{wanted.name}")
+    folder = run_folder(out, f"eval-{wanted.name}")
+    # A folder that the user names is for one model after another. The default is named after a file's stem alone.
+    files = [] if out else [path_key(file, folder) for file in (wanted.model, wanted.weights, wanted.data)]
+    subject = Subject(kind="eval", key=content_key(Path(wanted.data).name, wanted.norm, files))
+    check_destination(folder, subject)
     with attempting(folder):
         evaluation = _Evaluation(wanted, device)
         record = evaluation.measure(Store.open(store or DEFAULT_STORE), deadline, progress=progress)
-        return publish(evaluation.run(record, command), folder)
+        return publish(evaluation.run(record, command, subject), folder)
 
 
 def estimate_eval(
@@ -142,7 +147,7 @@ class _Evaluation:
             raise error
         return record
 
-    def run(self, record: Record, command: str) -> Run:
+    def run(self, record: Record, command: str, subject: Subject) -> Run:
         wanted, inputs, data = self.wanted, self.inputs, self.inputs.test_data
         data_name, index = (
             Path(wanted.data).resolve().stem,
@@ -166,6 +171,7 @@ class _Evaluation:
             kind="eval",
             name=wanted.name,
             command=command,
+            subject=subject,
             config=to_jsonable_python(asdict(wanted)) | {"model_fingerprint": self.behaviour},
             methods=[wanted.name],
             seeds=[wanted.seed],

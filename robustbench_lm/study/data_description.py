@@ -28,6 +28,7 @@ def dataset_metadata(
         input_shape=list(test.input_shape),
         classes=list(dataset.classes) if dataset else [str(label) for label in range(int(test.y.max()) + 1)],
         batch_size=protocol.batch_size_for(test.input_shape),
+        class_sizes=test.y.bincount().tolist(),
         eps_unit=range_unit("the training split")
         if dataset and dataset.scale
         else f"{values} in [{bounds[0]:g}, {bounds[1]:g}]",

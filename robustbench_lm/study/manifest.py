@@ -40,6 +40,8 @@ def study_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Sto
         trained = store.metadata("trainings", trial.training.key) or {}
         devices.add(trained.get("device"))
         weights[trial.labels["method"]].append(trained.get("weights"))
+        if trained.get("remodelled_with") or not component("model", trial.training.model.name).built_in:
+            weights[trial.labels["method"]].append(trial.training.key)  # which covers the code around them
     measured = (store.metadata("evaluations", trial.key) or {} for trial in trials)
     return Manifest(
         kind="run",

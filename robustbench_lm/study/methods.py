@@ -9,6 +9,7 @@ from typing import Any
 
 from robustbench_lm.config import Choice, Config, Method, TrainSettings, validate, with_value
 from robustbench_lm.errors import InputError, located
+from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.registry import Spec, component
 from robustbench_lm.study.training_threat import from_threat
 
@@ -124,7 +125,7 @@ def _spelt_out(base: Candidate, candidates: list[Candidate]) -> dict[str, Any]:
 
 
 def _show(value: Any) -> str:
-    return "+".join(map(_show, value)) if isinstance(value, list) else str(value)
+    return "+".join(map(_show, value)) if isinstance(value, list) else without_absolute_paths(str(value))
 
 
 def _resolve(config: Config, name: str, method: Method, values: dict[str, Any]) -> Candidate:

@@ -15,6 +15,7 @@ from robustbench_lm.errors import InputError, located, unknown
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.evaluation.metrics import ALWAYS
 from robustbench_lm.models.classifier import Origin
+from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.plugins import load_plugins
 from robustbench_lm.registry import Kind, Spec, component
 from robustbench_lm.results.schema import AT_CHECKPOINTS, RECORDED, DatasetMetadata
@@ -172,13 +173,15 @@ def _named(kind: Kind, choices: tuple[Choice, ...], folder: Path) -> dict[str, S
     specs, names = {}, list(map(_short_name, choices))
     for choice, name in zip(choices, names, strict=True):
         settings = dict(choice.settings)
-        shown = ", ".join(f"{key}={value}" for key, value in settings.items())
+        shown = without_absolute_paths(", ".join(f"{key}={value}" for key, value in settings.items()))
         paths = ("path", "test") if choice.name == "files" else _PATH_SETTINGS
         for key in paths if kind == "dataset" else ():
             if isinstance(settings.get(key), str):
                 settings[key] = str(folder / Path(settings[key]).expanduser())
         with located(kind):
             title = f"{name}({shown})" if shown and names.count(name) > 1 else name
+            if title in specs:
+                raise InputError(f"two of them would both be called {title}")
             specs[title] = component(kind, choice.name).resolve(settings)
     return specs
 

@@ -1,28 +1,27 @@
 """Gather the stored records into tables, and write the run folder with its checkpoints and report."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
-from robustbench_lm.errors import InputError, describe, foreign_traceback
 from robustbench_lm.models.checkpoint import save_checkpoint
+from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.report import write_report
 from robustbench_lm.report.escaping import one_line
+from robustbench_lm.results.destination import make_room, subject_of
 from robustbench_lm.results.files import (
     TRACEBACKS,
     TRACEBACKS_HEADING,
     Part,
     checkpoint_names,
-    file_name,
     read_index,
     stamp,
     write_index,
 )
-from robustbench_lm.results.folder import Run, Samples, check_destination, mark_unfinished, write_run
+from robustbench_lm.results.folder import Run, Samples, write_run
 from robustbench_lm.results.replacing import replacing
 from robustbench_lm.results.schema import Manifest, Row, table
 from robustbench_lm.store import Record, Store, content_key, write_atomically
@@ -30,8 +29,6 @@ from robustbench_lm.study.plan import Plan
 from robustbench_lm.study.specs import Trial
 from robustbench_lm.study.train import EXAMPLES, remodelling_of
 from robustbench_lm.threat import NORMS
-
-REPORTS = Path("reports")
 
 
 @dataclass
@@ -68,38 +65,15 @@ class Collector:
 
     def run(self, manifest: Manifest, tuning: list[Row] | None = None) -> Run:
         return Run(
-            manifest.model_copy(update={"warnings": self.warnings, "failures": self.failures}),
+            manifest.model_copy(
+                update={"warnings": self.warnings, "failures": self.failures}
+            ).without_paths(),
             results=table("results", self.results),
             examples=table("examples", pd.concat(self.examples) if self.examples else []),
             history=table("history", self.history),
             tuning=table("tuning", tuning or []),
             samples=self.samples,
         )
-
-
-def destination(out: str | Path | None, name: str) -> Path:
-    """Choose the run folder and check it, so that a bad one does not surface after hours of work."""
-    folder = Path(out).expanduser() if out else REPORTS / file_name(name)
-    check_destination(folder)
-    existing = next(parent for parent in (folder.resolve(), *folder.resolve().parents) if parent.exists())
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise InputError(f"cannot write {folder}: {existing} is not a writable folder")
-    return folder
-
-
-@contextmanager
-def attempting(folder: Path) -> Iterator[None]:
-    """Mark the run folder as unfinished while the block works towards `publish`, and with the error if it fails."""
-    mark_unfinished(folder, "A command that was to replace these results is under way, or was stopped.")
-    try:
-        yield
-    except Exception as error:
-        mark_unfinished(
-            folder,
-            f"The last command that was to write it failed: {describe(error)}",
-            foreign_traceback(error),
-        )
-        raise
 
 
 def publish(
@@ -110,16 +84,15 @@ def publish(
     tracebacks: Sequence[str] = (),
 ) -> Run:
     """Write the tables, the report and any checkpoints beside the run folder, and swap them in."""
-    check_destination(folder)
+    make_room(folder, subject_of(run.manifest))
     parts: list[Part] = ["tables", "report", "checkpoints"] if checkpoints else ["tables", "report"]
     with replacing(folder, *parts) as new:
         write_run(run, new)
         if checkpoints:
             checkpoints(new / "checkpoints")
         if tracebacks:
-            write_atomically(
-                new / TRACEBACKS, "\n\n".join([TRACEBACKS_HEADING, *tracebacks]).encode(errors="replace")
-            )
+            text = without_absolute_paths("\n\n".join([TRACEBACKS_HEADING, *tracebacks]))
+            write_atomically(new / TRACEBACKS, text.encode(errors="replace"))
         write_report(run, new)
     return replace(run, folder=folder)
 

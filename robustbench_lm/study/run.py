@@ -16,6 +16,14 @@ from robustbench_lm.engines.jobs import Outcome
 from robustbench_lm.engines.placement import Placement
 from robustbench_lm.errors import InputError
 from robustbench_lm.report.escaping import one_line
+from robustbench_lm.results.destination import (
+    attempting,
+    check_destination,
+    mark_failed,
+    meant_folders,
+    run_folder,
+    study_subject,
+)
 from robustbench_lm.results.folder import Run
 from robustbench_lm.results.schema import Row
 from robustbench_lm.results.tables import pack_training_examples
@@ -27,8 +35,6 @@ from robustbench_lm.study.preflight import preflight
 from robustbench_lm.study.progress import progress_bars
 from robustbench_lm.study.publish import (
     Collector,
-    attempting,
-    destination,
     publish,
     save_checkpoints,
     training_examples,
@@ -105,16 +111,22 @@ class _Invocation:
         save_every: float,
         progress: bool,
     ) -> None:
-        self.placement = Placement(device, workers, scheduler)
-        if math.isnan(save_every) or save_every < 0:
-            raise InputError(f"--save-every takes seconds, at least 0, not {save_every:g}")
-        loaded = load_config(config, overrides)
-        self.folder, self.command = destination(out, loaded.config.name), command_line(config, overrides)
+        try:
+            self.placement = Placement(device, workers, scheduler)
+            if math.isnan(save_every) or save_every < 0:
+                raise InputError(f"--save-every takes seconds, at least 0, not {save_every:g}")
+            loaded = load_config(config, overrides)
+        except InputError as error:
+            mark_failed(meant_folders("run", out, [config]), error)
+            raise
+        self.folder, self.command = run_folder(out, loaded.config.name), command_line(config, overrides)
+        self.subject = study_subject(config, loaded.config.name, self.folder)
+        check_destination(self.folder, self.subject)
         with attempting(self.folder):
             self.plan = make_plan(loaded)
+            self.store = Store.open(store or DEFAULT_STORE)
         for note in self.plan.notes if progress else ():
             print(f"Note: {one_line(note)}", file=sys.stderr)
-        self.store = Store.open(store or DEFAULT_STORE)
         self.save_every, self.progress = save_every, progress
         self.errors: dict[str, Outcome] = {}
 
@@ -153,7 +165,9 @@ class _Invocation:
 
     def publish(self, trials: list[Trial]) -> Run:
         plan, store = self.plan, self.store
-        manifest = study_manifest(plan, self.command, trials, store)
+        manifest = study_manifest(plan, self.command, trials, store).model_copy(
+            update={"subject": self.subject}
+        )
         tuning = [row for group in plan.groups for row in tuning_rows(group, store)]
         models = partial(save_checkpoints, plan, trials, store, self.folder / "checkpoints")
         tracebacks = list(dict.fromkeys(found.traceback for found in self.errors.values() if found.traceback))

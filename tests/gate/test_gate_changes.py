@@ -10,7 +10,7 @@ from gate_runs import EPS, evaluation, margins, with_data
 
 from robustbench_lm import InputError, check
 from robustbench_lm.gate.baseline import write_baseline
-from robustbench_lm.gate.formats import to_junit
+from robustbench_lm.gate.result import to_junit
 from robustbench_lm.results.folder import write_run
 from robustbench_lm.results.schema import table
 

@@ -37,7 +37,7 @@ def changed(run, name, column, value, row=0):
 def assert_refused(baseline, run, cause):
     result = check(baseline, run)
     assert (result.exit_code, bool(result)) == (3, False)
-    assert cause in " ".join(result.problems)
+    assert cause in " ".join(result.problems + result.errors)
 
 
 @pytest.mark.parametrize("run", [EVAL, STUDY], ids=["eval", "run"])
@@ -60,7 +60,8 @@ def assert_refused(baseline, run, cause):
     ],
 )
 def test_another_protocol(run, change, cause):
-    assert sum(map(len, vars(differences(run.manifest, change(run).manifest)).values())) == 1
+    found = differences(run.manifest, change(run).manifest)
+    assert len(found.data + found.attacks + found.stronger) == 1
     assert_refused(run, change(run), cause)
 
 
@@ -152,7 +153,7 @@ def test_a_new_warning(run, sign):
 def test_which_of_the_later_signs_stop_a_pass(version, signs, code):
     run = with_protocol(EVAL, evaluator_version=2)
     warnings = [warning for sign in signs for warning in with_warning(run, sign).manifest.warnings]
-    other = with_manifest(run, warnings=warnings)
+    other = with_manifest(run, warnings=warnings, models={})
     assert check(with_protocol(EVAL, evaluator_version=version), other).exit_code == code
 
 

@@ -48,7 +48,7 @@ def test_too_few_examples_are_inconclusive_and_say_how_many_would_do():
     few = margins(40)
     runs = evaluation(few), evaluation(broken(few, 3)[0])
     found = finding(check(*runs), "robust_accuracy")
-    assert (check(*runs).exit_code, check(*runs, strict=True).exit_code) == (0, 4)
+    assert (check(*runs).exit_code, check(*runs, strict=True).exit_code) == (4, 4)
     assert found.pairs_needed > 40
     assert f"about {found.pairs_needed} examples" in found.reason
 
@@ -76,7 +76,12 @@ def test_a_run_passes_against_itself(run):
 
 def test_the_same_weights_under_another_name_pass():
     assert (
-        check(evaluation(margins(20)), evaluation(margins(20), name="copy"), strict=True).verdict == "passed"
+        check(
+            evaluation(margins(20), weights="w"),
+            evaluation(margins(20), name="copy", weights="w"),
+            strict=True,
+        ).verdict
+        == "passed"
     )
 
 

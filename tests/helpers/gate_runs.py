@@ -1,13 +1,14 @@
 """Seeded synthetic runs whose true answers are known."""
 
 from dataclasses import replace
+from uuid import uuid4
 
 import numpy as np
 import pandas as pd
 
 from robustbench_lm import stats
 from robustbench_lm.results.folder import Run
-from robustbench_lm.results.schema import DatasetMetadata, Manifest, ProtocolMetadata, table
+from robustbench_lm.results.schema import TRIAL, DatasetMetadata, Manifest, ProtocolMetadata, rows, table
 
 EPS = 0.03
 
@@ -21,18 +22,18 @@ def margins(count=1000, seed=0):
 def broken(margin, count):
     """The margins with the `count` narrowest robust examples moved inside EPS, and those examples' rows."""
     robust = np.flatnonzero(margin > EPS)
-    rows = np.sort(robust[np.argsort(margin[robust])[:count]])
+    places = np.sort(robust[np.argsort(margin[robust])[:count]])
     changed = margin.copy()
-    changed[rows] = EPS / 2
-    return changed, rows
+    changed[places] = EPS / 2
+    return changed, places
 
 
-def index_of(rows):
+def index_of(places):
     """Test-set indices differ from row numbers, so that mixing them up shows."""
-    return 3 * np.asarray(rows) + 7
+    return 3 * np.asarray(places) + 7
 
 
-def _manifest(kind, dataset, methods, seeds, count, config):
+def _manifest(kind, dataset, methods, seeds, count, config, fingerprint):
     metadata = DatasetMetadata(
         train=None,
         test="t" * 32,
@@ -48,6 +49,7 @@ def _manifest(kind, dataset, methods, seeds, count, config):
         name="synthetic",
         command="run-bench",
         config=config,
+        models=dict.fromkeys(methods, fingerprint),
         methods=methods,
         seeds=seeds,
         datasets={dataset: metadata},
@@ -70,20 +72,20 @@ def _results(trial, clean, robust, margin, count):
     ]
 
 
-def _examples(trial, margin):
-    label = np.arange(len(margin)) % 10
+def _examples(trial, margin, label=None):
+    label = np.arange(len(margin)) % 10 if label is None else label
     columns = {"index": index_of(np.arange(len(margin))), "label": label, "margin_upper": margin}
     columns |= {"prediction": np.where(margin > 0, label, (label + 1) % 10), "margin_estimate": margin * 0.9}
     return pd.DataFrame(trial | {"norm": "linf"} | columns)
 
 
-def evaluation(margin, *, name="net", dataset="mnist"):
-    """What `run-bench eval` writes for a model with these margins."""
+def evaluation(margin, *, name="net", dataset="mnist", weights=None, label=None):
+    """What `run-bench eval` writes for a model with these margins. Each is another model, unless `weights` agree."""
     trial = {"dataset": dataset, "model": name, "method": name, "seed": 0}
     figures = (margin > 0).mean(), (margin > EPS).mean(), stats.quantile(margin, 0.5)
-    manifest = _manifest("eval", dataset, [name], [0], len(margin), {"model": name})
+    manifest = _manifest("eval", dataset, [name], [0], len(margin), {"model": name}, weights or uuid4().hex)
     results = table("results", _results(trial, *figures, len(margin)))
-    return Run(manifest, results, table("examples", _examples(trial, margin)))
+    return Run(manifest, results, table("examples", _examples(trial, margin, label)))
 
 
 def trial(method="hinge", seed=0, noise=0.0):
@@ -103,7 +105,7 @@ def study(robust, *, clean=0.95, margin=0.06, methods=("hinge",), noisy=None, co
             examples.append(_examples(trial(method, seed), np.where(holds, np.inf, EPS)))
             if noisy is not None:
                 results += _results(trial(method, seed, 0.5), noisy[seed], 0, 0, count)[:1]
-    manifest = _manifest("run", "mnist", list(methods), seeds, count, {"recipe": recipe})
+    manifest = _manifest("run", "mnist", list(methods), seeds, count, {"recipe": recipe}, uuid4().hex)
     return Run(manifest, table("results", results), table("examples", pd.concat(examples)))
 
 
@@ -121,7 +123,9 @@ def with_data(run, **changes):
 
 
 def with_warning(run, sign, seed=0):
-    warning = trial(seed=seed) | {
+    first = {column: rows(run.results)[0][column] for column in TRIAL}
+    warning = first | {
+        "seed": seed if run.manifest.kind == "run" else 0,
         "sign": sign,
         "message": "The audit's sentence.",
         "norm": "linf",
@@ -136,4 +140,4 @@ def without(run, query):
 
 
 def finding(result, metric):
-    return next(found for found in result.findings if found.figure.metric == metric)
+    return next(found for found in result.findings if found.metric.metric == metric)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from markdown_it import MarkdownIt
 from report_fixtures import HOSTILE
@@ -36,6 +38,12 @@ def test_markdown_leaves_ordinary_names_readable_and_keeps_to_one_line():
     assert markdown("$x$") == r"\$x\$"  # GitHub would typeset it
 
 
+@pytest.mark.parametrize("name", ["@octocat", "ours (@org/team)", "#12", "GH-12"])
+def test_markdown_mentions_no_user_and_no_issue(name):
+    shown = "".join(child.content for child in MarkdownIt().parse(markdown(name))[1].children)
+    assert shown.replace("\N{WORD JOINER}", "") == name and not re.search(r"@\w|#\d|GH-\d", shown)
+
+
 @pytest.mark.parametrize(
     ("name", "escaped"),
     [
@@ -45,6 +53,8 @@ def test_markdown_leaves_ordinary_names_readable_and_keeps_to_one_line():
         ("50% & #1^~", r"50\% \& \#1\textasciicircum{}\textasciitilde{}"),
         ("[a]", "{[}a{]}"),
         ("a\n\nb", "a b"),
+        ("β=6, λ, Δ", r"$\beta$=6, $\lambda$, $\Delta$"),
+        ("Müller x² 损", r"M\"{u}ller x\textsuperscript{2} {[}U+635F{]}"),
     ],
 )
 def test_latex(name, escaped):

@@ -74,6 +74,7 @@ def as_first_release(folder):
     first = ProtocolMetadata(**manifest["protocol"] | {"evaluator_version": 1})
     manifest["protocol"]["suite_fingerprint"] = first.fingerprint(None)
     manifest["protocol"] = dict(list(manifest["protocol"].items())[:5])
+    manifest["format"] = 1
     del manifest["models"], manifest["datasets"]["digits"]["batch_size"]
     Path(folder, "run.json").write_text(json.dumps(manifest))
 

@@ -18,10 +18,10 @@ MODEL = next(STORED.glob("checkpoints/*cross-entropy*"))
 
 
 def contents(folder):
-    """Each file's bytes. safetensors writes its header in any order, so for the samples their size must do."""
+    """Each file's bytes. safetensors writes its header in any order, so the size must do for it and its digest."""
     return {
         str(path.relative_to(folder)): path.stat().st_size
-        if path.name == "samples.safetensors"
+        if path.name in ("samples.safetensors", ".written.json")
         else path.read_bytes()
         for path in Path(folder).rglob("*")
         if path.is_file()

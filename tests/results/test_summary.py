@@ -10,6 +10,7 @@ import scipy.stats
 from robustbench_lm import stats
 from robustbench_lm.results import summary
 from robustbench_lm.results.schema import table
+from robustbench_lm.results.trials import Trials
 
 CELL = {"dataset": "d", "model": "m", "noise_type": "none", "label_noise": 0.0, "train_size": 100}
 ROBUST = {"metric": "robust_accuracy", "attack": "worst_case", "norm": "linf", "eps": 0.1}
@@ -27,8 +28,12 @@ def results(values, figure=ROBUST, n=1000, cell=CELL):
     ]
 
 
+def trials(rows, warnings=()):
+    return Trials.of(table("results", rows), warnings)
+
+
 def compare(values, warnings=(), **options):
-    return summary.compare(table("results", results(values, **options)), "base", warnings).set_index("method")
+    return summary.against_baseline(trials(results(values, **options), warnings), "base").set_index("method")
 
 
 @pytest.mark.parametrize(("seeds", "documented"), [(3, 3.26), (5, 1.68), (10, 1.00)])
@@ -51,7 +56,7 @@ def test_a_method_against_itself_gets_a_verdict_at_most_one_time_in_twenty(seeds
             name: random.binomial(examples, luck) / examples for name in ["base", *map(str, range(rivals))]
         }
         rows += results(values, n=examples, cell=CELL | {"dataset": str(study)})
-    found = summary.compare(table("results", rows), "base")
+    found = summary.against_baseline(trials(rows), "base")
     alarms = (found["verdict"] != "inconclusive").groupby(found["dataset"]).any().mean()
     assert alarms <= 0.05 + 2 * math.sqrt(0.05 * 0.95 / studies)
 
@@ -92,14 +97,14 @@ def test_a_warning_blocks_better_on_the_figure_that_it_affects(norm, eps, verdic
 
 def test_a_failed_seed_is_counted_not_averaged_and_blocks_better():
     values = {"base": [0.2, 0.21, 0.2, 0.2], "other": [0.8, None, 0.8, 0.8]}
-    found = summary.summarise(table("results", results(values))).dropna(subset="mean").set_index("method")
+    found = summary.summarise(trials(results(values))).dropna(subset="mean").set_index("method")
     assert found.loc["other", ["mean", "seeds", "failed"]].tolist() == pytest.approx([0.8, 3, 1])
     assert compare(values).dropna(subset="difference")["verdict"]["other"] == "inconclusive"
 
 
 def test_every_pair_is_compared_once_under_one_correction():
     values = {"a": [0.5, 0.52, 0.49, 0.5], "b": [0.6, 0.65, 0.58, 0.62], "c": [0.7, 0.72, 0.71, 0.69]}
-    found = summary.compare_pairs(table("results", results(values)), [*values, "not in this cell"])
+    found = summary.between_pairs(trials(results(values)), [*values, "not in this cell"])
     pairs = list(zip(found.method, found.baseline, strict=True))
     assert pairs == [("b", "a"), ("c", "a"), ("c", "b")] and set(found.verdict) == {"better"}
     plain = sorted(scipy.stats.ttest_rel(values[first], values[second]).pvalue for first, second in pairs)
@@ -112,5 +117,5 @@ def test_every_pair_is_compared_once_under_one_correction():
 )
 def test_an_interval_stays_within_what_the_metric_can_be(metric, cut):
     rows = [{"method": "a", "seed": seed, "metric": metric, "value": seed, "status": "ok"} for seed in (0, 1)]
-    (low,) = summary.summarise(table("results", rows))["low"]
+    (low,) = summary.summarise(trials(rows))["low"]
     assert low == (0 if cut else pytest.approx(0.5 - 12.706 / 2, abs=1e-3))

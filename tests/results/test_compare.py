@@ -1,12 +1,12 @@
 """The intervals cover the truth when both the seeds and the test examples are drawn again."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from scipy.stats import norm
 
 from robustbench_lm import stats
-from robustbench_lm.report import sampling
+from robustbench_lm.results.compare import compare
+from robustbench_lm.results.trials import ExampleResults, Measure, TrialResults
 
 SEEDS, EXAMPLES, GAIN, STUDIES = 3, 200, 0.3, 100
 #: Standard deviations of a margin between examples, between examples for one method, seeds, and the rest.
@@ -23,11 +23,18 @@ def draw(random, metric):
         )
         eps = None if metric == "median_margin" else 5.0
         values = [stats.quantile(row, 0.5) if eps is None else (row > eps).mean() for row in margins]
-        frames = [pd.DataFrame({"index": range(EXAMPLES), "margin_upper": row}) for row in margins]
-        samples.append(
-            sampling.Sample(metric, eps, EXAMPLES, dict(enumerate(values)), dict(enumerate(frames)))
-        )
-    return samples
+        measure, same = Measure(metric, None, "l2", eps), np.zeros(EXAMPLES)
+        trials = [
+            TrialResults(
+                {measure: [{"value": value, "n": EXAMPLES}]},
+                {}
+                if metric == "clean_accuracy"
+                else {"l2": ExampleResults(np.arange(EXAMPLES), same, same, row)},
+            )
+            for value, row in zip(values, margins, strict=True)
+        ]
+        samples.append(dict(enumerate(trials)))
+    return compare(*samples, measure)
 
 
 @pytest.mark.parametrize("metric", ["robust_accuracy", "clean_accuracy", "median_margin"])
@@ -35,11 +42,9 @@ def test_coverage(metric):
     random, covered = np.random.default_rng(0), []
     truths = (5, GAIN) if metric == "median_margin" else (0.5, norm.cdf(GAIN / np.linalg.norm(SPREADS)) - 0.5)
     for _ in range(STUDIES):
-        first, second = draw(random, metric)
-        a, b = (np.array(list(sample.values.values())) for sample in (first, second))
-        over_seeds = stats.mean_interval(b), stats.mean_interval(a - b)
-        over_examples = sampling.interval(second), sampling.difference(first, second)
-        both = map(stats.combined, over_seeds, over_examples)
+        found = draw(random, metric)
+        over_seeds = found.second.over_seeds, found.over_seeds
+        both = stats.combined(found.second.over_seeds, found.second.over_examples), found.over_both
         covered.append([e.low <= t <= e.high for e, t in zip((*over_seeds, *both), 2 * truths, strict=True)])
     rates = np.mean(covered, axis=0)
     assert max(rates[:2]) < 0.85 and min(rates[2:]) >= 0.92
@@ -47,7 +52,7 @@ def test_coverage(metric):
 
 def test_pairing_the_examples_narrows_a_difference():
     paired, unpaired = (
-        sampling.difference(*draw(np.random.default_rng(0), metric))
+        draw(np.random.default_rng(0), metric).over_examples
         for metric in ("robust_accuracy", "clean_accuracy")
     )
     assert paired.mean == pytest.approx(unpaired.mean)
