@@ -22,8 +22,13 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
+          cache: pip
+          cache-dependency-path: .github/workflows/robustness.yml
       - name: Install
-        run: pip install "robustbench-lm @ $ROBUSTBENCH_LM"
+        # torch's default build brings gigabytes of GPU libraries, which this runner cannot use.
+        run: |
+          pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
+          pip install "robustbench-lm @ $ROBUSTBENCH_LM"
       - name: Attack the model
         # The same data, norm, eps, suite and number of examples as the baseline.
         run: >-
@@ -32,13 +37,13 @@ jobs:
       - name: Compare with the baseline
         # Also after a failed attack, so that the summary says what is missing.
         if: ${{ !cancelled() }}
-        run: >-
-          run-bench check robustness-baseline candidate
-          --junit robustness.xml --markdown "$GITHUB_STEP_SUMMARY"
+        run: run-bench check robustness-baseline candidate --markdown verdict.md
+      - name: Show the verdict
+        if: ${{ !cancelled() }}
+        run: cat verdict.md >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v6
+        # The verdict alone: the run folder holds your test data.
         if: ${{ !cancelled() }}
         with:
           name: robustness
-          path: |
-            robustness.xml
-            candidate/
+          path: verdict.md
