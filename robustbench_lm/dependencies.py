@@ -1,11 +1,12 @@
 """Fingerprint a user's code by everything that can change what it does.
 
 `Dependencies.add` follows live objects: a function's code, the globals and closures that it names, a module's
-attributes and weights. `Dependencies.watch` notes the files and environment variables that code reads as it runs.
+attributes and weights. Stored work is found by these fingerprints, so what goes into one must not change.
 """
 
 import ast
 import copyreg
+import csv
 import dis
 import hashlib
 import importlib.util
@@ -15,24 +16,30 @@ import os
 import sys
 import threading
 import uuid
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import packages_distributions, version
+from operator import attrgetter
 from pathlib import Path, PurePath
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from robustbench_lm.errors import describe, is_user_code
+from robustbench_lm.reads import Reads, files_named
 
 #: As for the built-in components, the versions of these are not in a key.
-_ALWAYS_THERE = {"torch", "numpy", "pydantic", __package__, *sys.stdlib_module_names}
-#: Files that native code opens, where Python's audit hook does not see it. They are known by being named.
+ALWAYS_THERE = {"torch", "numpy", "pydantic", __package__, *sys.stdlib_module_names}
+#: A file of these kinds is taken to be read if the code names it, since native code opens it unseen.
 _READ_NATIVELY = (".safetensors", ".onnx", ".h5", ".hdf5", ".parquet", ".png", ".jpg")
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes)
-_STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
-_GETENV = type(os.environ).__getitem__.__code__
-_watching = threading.local()
+_STATELESS = (
+    type(threading.Lock()),
+    type(threading.RLock()),
+    logging.Logger,
+    type(csv.writer(io.StringIO())),
+)
 
 
 class Dependencies:
@@ -45,12 +52,17 @@ class Dependencies:
     def __init__(self, home: str | None = None) -> None:
         self.sources: dict[str, str] = {}
         self.files: dict[str, str] = {}
+        #: The texts in its code and values, and whether it may take one for an environment variable's name.
+        self.texts: set[str] = set()
+        self.names_variables = False
         self.modules: list[ModuleType] = []
+        self.code: list[CodeType] = []
         self.unknown: str | None = None
         #: Files that were edited after they were imported. The fingerprint is that of the code in memory.
         self.outdated: set[str] = set()
         self._home, self._beyond_home = home, False
         self._hash, self._environment = hashlib.sha256(), dict[str, str | None]()
+        self._cached: list[Any] = []
         self._seen: dict[int, tuple[int, object]] = {}
 
     @property
@@ -72,12 +84,35 @@ class Dependencies:
             self.unknown = self.unknown or describe(error)
         return self
 
+    @contextmanager
+    def watch(self, reads: Reads) -> Iterator[None]:
+        """Add what the code uses in the block. What it writes is its output, even if it reads that too."""
+        for function in self._cached:
+            function.cache_clear()  # so that it reads its files again
+        with reads.of_calls():
+            yield
+        self.texts |= reads.texts
+        self._environment |= reads.environment
+        for code in reads.ran:
+            self._source(code.co_filename)
+        native = {file for file in self.named_files() if file.endswith(_READ_NATIVELY)}
+        for file in filter(os.path.isfile, (reads.read | native) - reads.written):
+            (self.sources if file.endswith(".py") else self.files)[file] = file_digest(file)
+
+    def named_files(self) -> set[str]:
+        return files_named(
+            self.texts, {str(Path(file).parent) for file in self.sources if is_user_code(file)}
+        )
+
+    def named_variables(self) -> set[str]:
+        return set(filter(str.isidentifier, self.texts)) if self.names_variables else set()
+
     def _note(self, *parts: object) -> None:
         self._hash.update(repr(parts).encode())
 
     def _walk(self, value: Any) -> None:
         if type(value) in _PLAIN or isinstance(value, PurePath):
-            self._named(value, self._home)
+            self.texts |= {str(value)} if isinstance(value, str | PurePath) else set()
             return self._note(value)
         if type(value) in (tuple, list):
             self._note(type(value).__name__, len(value))
@@ -106,12 +141,12 @@ class Dependencies:
             return [getattr(value, "__func__", None) or value.fget]  # type: ignore[union-attr]
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
             if hasattr(value, "cache_clear") and is_user_code(_file_of(value.__wrapped__)):
-                value.cache_clear()  # or `watch` would not see the files that it read before
+                self._cached.append(value)
             return [value.__wrapped__]
         if isinstance(value, FunctionType | BuiltinFunctionType):
             bound = getattr(value, "__self__", None)
             inner = [bound] if not isinstance(bound, ModuleType) else []
-            inner += _closure(value) if "<locals>" in value.__qualname__ else []
+            inner += closure_of(value) if "<locals>" in value.__qualname__ else []
             return [*self._library(value.__module__, value.__name__), *inner]
         if isinstance(value, dict):
             return [type(value), *value.items(), getattr(value, "__dict__", None) or None]
@@ -125,7 +160,7 @@ class Dependencies:
             return [value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
         if torch and isinstance(value, torch.nn.Module):
             return self._network(value, torch)
-        if isinstance(value, _STATELESS) or (isinstance(value, io.IOBase) and value.writable()):
+        if isinstance(value, _STATELESS) or self._is_output(value):
             return []
         if torch and isinstance(value, torch.ScriptObject):
             return [value.__getstate__()]
@@ -141,12 +176,25 @@ class Dependencies:
             else [list(p) if isinstance(p, Iterator) else p for p in reduced]
         )
 
+    def _is_output(self, value: Any, depth: int = 3) -> bool:
+        """Whether it is a file that is being written, or a library's object that holds one, as a logger does."""
+        if isinstance(value, io.IOBase):
+            return not value.closed and value.writable()
+        file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
+        held = getattr(value, "__dict__", {}).values() if depth and file and not is_user_code(file) else ()
+        return any(isinstance(part, threading.Thread) or self._is_output(part, depth - 1) for part in held)
+
     def _network(self, net: Any, torch: Any) -> list[Any]:
         if isinstance(net, torch.jit.ScriptModule):
-            code, constants = net.code_with_constants
-            return [str(net.inlined_graph), code, constants.const_mapping, net.state_dict()]
+            with zipfile.ZipFile(io.BytesIO(net.save_to_buffer())) as saved:  # all of its code and attributes
+                names = [
+                    name for name in saved.namelist() if not name.endswith((".debug_pkl", "serialization_id"))
+                ]
+                return [(name, hashlib.sha256(saved.read(name)).hexdigest()) for name in sorted(names)]
         if isinstance(net, torch.fx.GraphModule):
-            return [net.code, net.state_dict(), list(net.children()), _attributes(net, torch.Tensor)]
+            held = [attrgetter(n.target)(net) for n in net.graph.nodes if n.op in ("get_attr", "call_module")]
+            called = [node.target for node in net.graph.nodes if isinstance(node.target, FunctionType)]
+            return [net.code, held, called, *net._forward_hooks.values(), *net._forward_pre_hooks.values()]
         if hasattr(net, "_orig_mod"):  # torch.compile
             return [net._orig_mod]
         # Hooks are numbered in the order in which this process made them, so only their values count.
@@ -160,7 +208,7 @@ class Dependencies:
 
     def _library(self, module: str | None, name: str) -> list[Any]:
         top = (module or "builtins").partition(".")[0]
-        if top in _ALWAYS_THERE:
+        if top in ALWAYS_THERE:
             return [name if top == __package__ else f"{module}.{name}"]
         self._beyond_home = True
         return [f"{module}.{name}", _versions(top)]
@@ -195,17 +243,19 @@ class Dependencies:
 
     def _function(self, function: FunctionType) -> list[Any]:
         code, scope = function.__code__, function.__globals__
+        self.code.append(code)
         self._source(code.co_filename)
         declared, compiled = _declarations(code.co_filename, self.sources.get(code.co_filename))
         # Code that is not its file's was typed at a prompt, or was imported before the file was edited.
         parts: list[Any] = [code.co_qualname if code in compiled else code, function.__defaults__]
-        parts += [function.__kwdefaults__, vars(function), closure := _closure(function)]
+        parts += [function.__kwdefaults__, vars(function), closure := closure_of(function)]
         self.outdated |= {code.co_filename} if compiled and code not in compiled else set()
         self._beyond_home |= code not in compiled or any(not isinstance(cell, type) for cell in closure)
         self._beyond_home |= declared.get(code.co_qualname) is not ... and bool(parts[1] or parts[2])
         if module := sys.modules.get(scope.get("__name__", "")):
             self.modules.append(module)
-        names = sorted({name for inner in _nested(code) for name in inner.co_names})
+        names = names_in(code)
+        self.names_variables |= not {"environ", "getenv"}.isdisjoint(names)
         found = [(name, scope[name]) for name in names if name in scope and name != "__file__"]
         for name, value in found:
             literal = type(value) in (*_PLAIN, tuple, list, dict) and repr(declared.get(name, ...)) == repr(
@@ -231,8 +281,9 @@ class Dependencies:
                     pair for pair in inner if not (isinstance(pair[1], ModuleType) and id(pair[1]) in modules)
                 ]
                 modules |= {id(item) for _, item in inner}
-        for constant in (constant for inner in _nested(code) for constant in inner.co_consts):
-            self._named(constant, code.co_filename)
+        self.texts.update(
+            text for inner in _nested(code) for text in inner.co_consts if isinstance(text, str)
+        )
         return [*parts, *found]
 
     def _import(self, name: str) -> object:
@@ -248,66 +299,6 @@ class Dependencies:
         if file not in self.sources and Path(file).is_file():
             self.sources[file] = file_digest(file)
 
-    def _read(self, file: str | PurePath) -> None:
-        path = Path(file).absolute()
-        system = path.parts[1:2] in (("proc",), ("sys",), ("dev",)) or path.suffix == ".pyc"
-        if not system and str(path) not in self.files and path.is_file() and is_user_code(str(path)):
-            (self.sources if path.suffix == ".py" else self.files)[str(path)] = file_digest(path)
-
-    def _named(self, value: object, beside: str | None) -> None:
-        if isinstance(value, str | PurePath) and str(value).endswith(_READ_NATIVELY):
-            with suppress(OSError, ValueError):
-                self._read(value)
-                self._read(Path(beside or ".").parent / value)
-
-    @contextmanager
-    def watch(self) -> Iterator[None]:
-        """Note the files, modules and environment variables that the user's code uses during the block."""
-        _install_audit_hook()
-        outer = set(_frames(sys._getframe()))
-
-        def by_user(start: FrameType | None) -> bool:
-            for frame in _frames(start):
-                if frame in outer or frame.f_code.co_filename.startswith("<frozen importlib"):
-                    return False
-                if is_user_code(frame.f_code.co_filename):
-                    return True
-            return False
-
-        def opened(file: object, flags: int) -> None:
-            if (
-                isinstance(file, str | PurePath)
-                and not flags & (os.O_WRONLY | os.O_RDWR)
-                and by_user(sys._getframe())
-            ):
-                self._read(file)
-
-        def called(frame: FrameType, event: str, _result: object) -> None:
-            if event not in ("call", "return") or frame in outer:
-                return
-            callers = (
-                f
-                for f in _frames(frame.f_back)
-                if f.f_globals.get("__name__") not in ("os", "collections.abc")
-            )
-            caller = next(callers, frame)
-            from_user = caller not in outer and is_user_code(caller.f_code.co_filename)
-            if frame.f_code is _GETENV and from_user and isinstance(key := frame.f_locals["key"], str):
-                self._environment[key] = os.environ.get(key)
-            if own := is_user_code(frame.f_code.co_filename):
-                self._source(frame.f_code.co_filename)
-            for value in list(frame.f_locals.values()) if own or from_user else ():
-                self._named(value, None)
-
-        profiler: Any = sys.getprofile()
-        _watching.opened = opened
-        sys.setprofile(called)
-        try:
-            yield
-        finally:
-            profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)
-            _watching.opened = None
-
 
 def file_digest(file: str | Path) -> str:
     """The digest of a file's content, or of nothing if it is gone."""
@@ -316,17 +307,40 @@ def file_digest(file: str | Path) -> str:
     return ""
 
 
-@cache
-def _install_audit_hook() -> None:
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and (opened := getattr(_watching, "opened", None)):
-            _watching.opened = None  # the file is about to be opened again, for its digest
-            try:
-                opened(arguments[0], arguments[2])
-            finally:
-                _watching.opened = opened
+def current_digest(file: str) -> str:
+    """As `file_digest`, without reading a file again while the system says that it is unchanged."""
+    with suppress(OSError):
+        status = Path(file).stat()
+        return _digest_at(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return ""
 
-    sys.addaudithook(hook)
+
+@cache
+def _digest_at(file: str, _status: tuple[int, ...]) -> str:
+    return file_digest(file)
+
+
+def package_digest(module: str) -> str:
+    """The digest of every file in the installed package of that module. Empty for the user's own files."""
+    top = sys.modules.get(module.partition(".")[0])
+    places = getattr(top, "__path__", None) or [getattr(top, "__file__", None)]
+    roots = [Path(place) for place in places if place and not is_user_code(place)]
+    files = sorted(
+        file
+        for root in roots
+        for file in (root, *root.rglob("*"))
+        if file.suffix != ".pyc" and file.is_file()
+    )
+    return (
+        hashlib.sha256(" ".join(current_digest(str(file)) for file in files).encode()).hexdigest()
+        if files
+        else ""
+    )
+
+
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that a function names, with those of the functions inside it."""
+    return sorted({name for inner in _nested(code) for name in inner.co_names})
 
 
 @cache
@@ -370,7 +384,7 @@ def _imports(code: CodeType, package: str | None) -> Iterator[str]:
                 yield from (name, *(f"{name}.{member}" for member in members.argval or ()))
 
 
-def _closure(function: Any) -> list[Any]:
+def closure_of(function: Any) -> list[Any]:
     values = []
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # not assigned yet
@@ -378,18 +392,8 @@ def _closure(function: Any) -> list[Any]:
     return values
 
 
-def _attributes(value: object, kind: type) -> dict[str, object]:
-    return {name: item for name, item in vars(value).items() if isinstance(item, kind)}
-
-
 def _file_of(function: object) -> str:
     return getattr(getattr(function, "__code__", None), "co_filename", "<")
-
-
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 _distributions = cache(packages_distributions)

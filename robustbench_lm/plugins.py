@@ -9,19 +9,24 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from robustbench_lm.dependencies import Dependencies
+from robustbench_lm.dependencies import Dependencies, current_digest, package_digest
 from robustbench_lm.errors import InputError, is_user_code, user_code
+from robustbench_lm.reads import Reads
 from robustbench_lm.registry import Spec, component, loading_together
+from robustbench_lm.replay import Replay, Summary, summary
 from robustbench_lm.seeds import seeded
 
 PREFIX = "_user_"
 #: The folders that were put on the import path, each with the time at which its modules were known to be current.
 _folders: dict[Path, float] = {}
 _STARTED = time.time()
+#: How many of a plug-in's results are computed twice, to tell whether it is random in spite of the seeds.
+_REPEATED = 2
 _log = logging.getLogger(__name__)
 
 
@@ -78,28 +83,45 @@ def _refresh_imports(folder: Path) -> None:
     importlib.invalidate_caches()
 
 
-def with_dependencies(spec: Spec, try_out: Callable[[Any], object]) -> Spec:
+def with_dependencies(spec: Spec, try_out: Callable[[Any], Iterable[Any]]) -> Spec:
     """Add to a plug-in's version a digest of the code, values, files and libraries that it depends on.
 
-    `try_out` is given the built component, and uses it briefly while its reads are watched. A built-in, and a
-    plug-in that depends on its own file alone, keep their versions.
+    `try_out` is given the built component, uses it briefly while its reads are watched, and yields what it computes:
+    that is the spec's `replay`. A built-in, and a plug-in that depends on its own file alone, keep their versions.
     """
     found = component(spec.kind, spec.name)
     if found.built_in:
         return spec
-    uses = Dependencies(found.file)
+
+    def results(count: int | None = None) -> list[Summary]:
+        summaries = []
+        # The work itself meets and reports any error.
+        with seeded(0, "dependencies"), suppress(Exception, SystemExit):
+            for result in islice(try_out(spec.build()), count):
+                summaries.append(summary(result))
+        return summaries
+
+    uses, reads = Dependencies(found.file), Reads(lambda file: file == found.file or is_user_code(file))
     with seeded(0, "dependencies"):
         uses.add(found.factory, from_home=True)
-        with uses.watch(), suppress(Exception, SystemExit):  # the trial itself meets and reports any error
-            try_out(spec.build())
+    uses.texts |= Dependencies().add(spec.settings).texts
+    with uses.watch(reads):
+        numbers = results()
     if uses.unknown:
         warn_of_unknown(f"the {spec.kind} {spec.name!r}", uses.unknown)
     for file in uses.outdated:
         _log.warning(
             "Warning: %s was edited after it was imported. The old code is used until you reload it.", file
         )
+    named = uses.named_files() - reads.written - uses.sources.keys() - uses.files.keys()
+    replay = Replay(
+        numbers if results(_REPEATED) == numbers[:_REPEATED] else None,
+        {file: current_digest(file) for file in named},
+        tuple(uses.named_variables()),
+        package_digest(found.factory.__module__),
+    )
     version = "-".join(filter(None, (spec.version, uses.digest)))
-    return replace(spec, version=version, sources=uses.sources, files=uses.files)
+    return replace(spec, version=version, sources=uses.sources, files=uses.files, replay=replay)
 
 
 def warn_of_unknown(what: str, reason: str) -> None:

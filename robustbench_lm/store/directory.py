@@ -34,6 +34,9 @@ class Store:
 
     root: Path
     read_only: bool = False
+    _rejected: dict[tuple[RecordKind, str], tuple[int, int]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
     _checked: dict[tuple[RecordKind, str], tuple[tuple[int, int], dict[str, Any]]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -103,6 +106,11 @@ class Store:
         self._checked.pop((kind, key), None)
         write_record(self.path(kind, key), record)
 
+    def reject(self, kind: RecordKind, key: str) -> None:
+        """Treat the record as absent until it is replaced. The file stays, in case the work cannot be done again."""
+        if identity := self._identity(kind, key):
+            self._rejected[kind, key] = identity
+
     def discard(self, kind: RecordKind, key: str) -> None:
         with writing(self.root / kind):
             self.path(kind, key).unlink(missing_ok=True)
@@ -122,4 +130,5 @@ class Store:
                 status = os.stat(f"{self.root}/{kind}/{key}.safetensors")  # noqa: PTH116
         except OSError:
             return None
-        return status.st_ino, status.st_size
+        identity = status.st_ino, status.st_size
+        return None if identity == self._rejected.get((kind, key)) else identity

@@ -4,16 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from robustbench_lm.config import load_config
 from robustbench_lm.engines import Shard
 from robustbench_lm.store import DEFAULT_STORE, Store
+from robustbench_lm.study.older_trainings import older_keys, older_record
 from robustbench_lm.study.plan import make_plan
 from robustbench_lm.study.preflight import preflight
 from robustbench_lm.study.rescoring import equivalents, stored_equivalent
-from robustbench_lm.study.run import ConfigSource, distinct, is_settled, is_trained, trainings_of, trials_of
+from robustbench_lm.study.run import (
+    ConfigSource,
+    distinct,
+    is_settled,
+    is_trained,
+    reject_stale,
+    trainings_of,
+    trials_of,
+)
 from robustbench_lm.study.specs import Training, Trial
 
 _DRY_RUN_PREFLIGHTS = 20
+#: A training of format 1 that would take longer to check counts as remaining.
+_DRY_RUN_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -38,12 +51,19 @@ def dry_run(
     """Count the jobs that `run` would do, and those that it would find in the store."""
     part, plan = Shard.parse(shard), make_plan(load_config(config, overrides))
     records = Store.open(store or DEFAULT_STORE, create=False)
+    tuning = distinct(plan.tuning_trainings())
+    reject_stale(records, tuning)
     trials = part.part(trials_of(plan, records))
-    tuning, trainings, evaluations = distinct(plan.tuning_trainings()), trainings_of(trials), distinct(trials)
+    trainings, evaluations = trainings_of(trials), distinct(trials)
+    reject_stale(records, trainings, evaluations)
     missing = {
         t.key: t
-        for t in (*tuning, *trainings)
-        if not (is_trained(t, records) or stored_equivalent(t, records))
+        for t in distinct([*tuning, *trainings])
+        if not (
+            is_trained(t, records)
+            or stored_equivalent(t, records)
+            or older_record(t, records, torch.device("cpu"), _DRY_RUN_SECONDS)
+        )
     }
     preflight(plan, missing.values(), limit=_DRY_RUN_PREFLIGHTS)
     cached = {
@@ -66,4 +86,5 @@ def needed_keys(config: ConfigSource, overrides: Sequence[str] = ()) -> set[str]
         for seed in plan.config.seeds
     ]
     trainings = (*plan.tuning_trainings(), *trainings_of(trials))
-    return {found.key for t in trainings for found in (t, *equivalents(t))} | {trial.key for trial in trials}
+    keys = {key for t in trainings for found in (t, *equivalents(t)) for key in older_keys(found)}
+    return keys | {trial.key for trial in trials}

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from robustbench_lm.config import load_config
 from robustbench_lm.engines import Engine, Job, Setup, Shard, dispatch
 from robustbench_lm.engines.jobs import Outcome
@@ -30,6 +32,7 @@ from robustbench_lm.results.tables import pack_training_examples
 from robustbench_lm.store import DEFAULT_STORE, Record, Store
 from robustbench_lm.study.manifest import command_line, study_manifest
 from robustbench_lm.study.measure import OF_TRAINING, measure_job
+from robustbench_lm.study.older_trainings import is_doubted, older_record
 from robustbench_lm.study.plan import Plan, make_plan
 from robustbench_lm.study.preflight import preflight
 from robustbench_lm.study.progress import progress_bars
@@ -39,7 +42,8 @@ from robustbench_lm.study.publish import (
     save_checkpoints,
     training_examples,
 )
-from robustbench_lm.study.rescoring import rescore_or_train
+from robustbench_lm.study.rescoring import equivalents, rescore_or_train
+from robustbench_lm.study.reuse import PlugIns, reject_changed, with_evidence
 from robustbench_lm.study.specs import Training, Trial
 from robustbench_lm.study.train import parameter_count
 from robustbench_lm.study.tuning import choose, tuning_rows
@@ -136,14 +140,19 @@ class _Invocation:
         with closing(self.placement.engine(store, partial(_setup, plan), partial(_is_small, plan))) as engine:
             # Every shard needs all of the tuning. Each starts on its own part, and then helps the others.
             tuning = plan.tuning_trainings()
+            reject_stale(store, tuning)
             if jobs := training_jobs([*shard.part(tuning), *tuning], store, self.save_every):
                 untuned = [training for group in plan.groups for training in group.trainings]
                 self._complete(engine, {"Tuning": jobs}, untuned)
             trials = trials_of(plan, store)
             own = shard.part(trials)
+            reject_stale(store, trainings_of(trials), trials)
             training = training_jobs(trainings_of(own), store, self.save_every)
             stages = {"Training": training, "Evaluating": evaluation_jobs(own, store)}
             self._complete(engine, stages, [] if jobs else [job.subject for job in training])
+        # Another run may have stored the work of another teacher, say, under the same keys meanwhile.
+        reject_changed(store, "trainings", [*tuning, *trainings_of(trials)], PlugIns.compute_as)
+        reject_changed(store, "evaluations", trials, PlugIns.compute_as)
         return trials
 
     def _complete(self, engine: Engine, stages: dict[str, list[Job]], untried: Sequence[Training]) -> None:
@@ -209,6 +218,15 @@ def trainings_of(trials: Sequence[Trial]) -> list[Training]:
     return distinct([*sources, *(trial.training for trial in trials)])
 
 
+def reject_stale(store: Store, trainings: Sequence[Training], trials: Sequence[Trial] = ()) -> None:
+    """Have the store treat as missing those of their records that cannot be served as they are."""
+    trainings = [found for training in trainings for found in (training, *equivalents(training))]
+    reject_changed(store, "trainings", trainings)
+    reject_changed(store, "evaluations", trials)
+    for training in filter(partial(is_doubted, store=store), trainings):
+        store.reject("trainings", training.key)
+
+
 def is_trained(training: Training, store: Store) -> bool:
     """Whether the store has the training's record. A damaged one counts as missing."""
     return store.metadata("trainings", training.key) is not None
@@ -229,16 +247,34 @@ def is_settled(trial: Trial, store: Store) -> bool:
 
 
 def training_jobs(trainings: Iterable[Training], store: Store, save_every: float) -> list[Job]:
-    work = partial(rescore_or_train, save_every=save_every)
-    return [Job(work, is_trained, t) for t in distinct(trainings) if not is_trained(t, store)]
+    work = partial(with_evidence, partial(_take_over_or_train, save_every=save_every))
+    return [Job(work, _is_done, t) for t in distinct(trainings) if not is_trained(t, store)]
 
 
 def evaluation_jobs(trials: Iterable[Trial], store: Store) -> list[Job]:
+    work = partial(with_evidence, measure_job)
     return [
-        Job(measure_job, is_settled, trial, after=tuple(t.key for t in trainings_of([trial])))
+        Job(work, _is_done, trial, after=tuple(t.key for t in trainings_of([trial])))
         for trial in distinct(trials)
         if not is_settled(trial, store)
     ]
+
+
+def _take_over_or_train(training: Training, store: Store, device: torch.device, **options: Any) -> None:
+    reject_stale(store, [training])
+    if older := older_record(training, store, device):
+        store.put("trainings", *older)
+    if not is_trained(training, store):
+        rescore_or_train(training, store, device, **options)
+
+
+def _is_done(subject: Training | Trial, store: Store) -> bool:
+    """Whether another run has done the job. A worker must find out for itself that a record is stale."""
+    if isinstance(subject, Trial):
+        reject_stale(store, [], [subject])
+        return is_settled(subject, store)
+    reject_stale(store, [subject])
+    return is_trained(subject, store)
 
 
 def _setup(plan: Plan) -> Setup:

@@ -15,7 +15,7 @@ from robustbench_lm.store import Record
 from robustbench_lm.training import loss_state
 
 #: Raise this when the layout below changes. A state of another layout is ignored, and its training starts over.
-LAYOUT = 1
+LAYOUT = 2
 #: Saving never takes more than about this share of a training's time.
 _SAVING_SHARE = 0.05
 
@@ -62,24 +62,21 @@ class Saver:
 def capture(
     progress: TrainState, model: nn.Module, loss: Any, optimizer: optim.Optimizer, device: torch.device
 ) -> Record:
-    """Save the weights, the loss, the optimiser and the random state as a record. Schedules follow from the step."""
+    """Save the model, the loss, the optimiser and the random state as a record. Schedules follow from the step."""
     tensors = {"losses": torch.stack(progress.losses), "random/cpu": torch.get_rng_state()}
     if device.type == "cuda":
         tensors["random/cuda"] = torch.cuda.get_rng_state(device)
     if progress.margin_sums is not None:
         tensors["margin_sums"] = progress.margin_sums
-    groups = {"model": model.state_dict(), "selected": progress.selected}
-    groups |= {f"optimizer/{number}": state for number, state in optimizer.state_dict()["state"].items()}
-    for group, values in groups.items():
-        tensors |= {f"{group}/{name}": value for name, value in values.items() if isinstance(value, Tensor)}
+    tensors |= {f"selected/{name}": value for name, value in progress.selected.items()}
     kind, words, *rest = np.random.get_state()
     metadata = {"layout": LAYOUT, "device": device.type, "step": progress.step, "seconds": progress.seconds}
     metadata |= {"history": list(progress.history), "python": random.getstate()}
     metadata |= {"numpy": [kind, np.asarray(words).tolist(), *rest]}
     arrays = {name: value.detach().to("cpu", copy=True).numpy() for name, value in tensors.items()}
-    kept = loss_state.capture(loss, model)
-    arrays |= {f"loss_state/{name}": array for name, array in kept.arrays.items()}
-    return Record(metadata | {"loss_state": kept.metadata}, arrays)
+    kept = loss_state.capture((model, loss, optimizer))
+    arrays |= {f"objects/{name}": array for name, array in kept.arrays.items()}
+    return Record(metadata | {"objects": kept.metadata}, arrays)
 
 
 def is_usable(saved: Record, device: torch.device) -> bool:
@@ -91,31 +88,12 @@ def restore(
     saved: Record, model: nn.Module, loss: Any, optimizer: optim.Optimizer, device: torch.device
 ) -> TrainState:
     """Load everything but the random state, which `restore_random` sets once the interval has been seeded."""
-
-    def tensors(group: str) -> dict[str, Tensor]:
-        return {name: torch.tensor(array) for name, array in saved.under(f"{group}/").items()}
-
-    # The model comes second, since a loss may hold views of its weights.
-    kept = Record(saved.metadata.get("loss_state", {}), saved.under("loss_state/"))
-    if kept.metadata:
-        loss_state.load(kept, loss, device)
-    elif isinstance(loss, nn.Module):  # as release 0.1.0 saved it
-        loss.load_state_dict(loss.state_dict() | tensors("loss"))
-    model.load_state_dict(model.state_dict() | tensors("model"))
-    if kept.metadata:
-        loss_state.check(kept, loss, model)
-    state = {}
-    for number, parameter in enumerate(optimizer.param_groups[0]["params"]):
-        # A fused optimiser walks a weight and its moments in memory order, so they must share one layout.
-        if moments := tensors(f"optimizer/{number}"):
-            state[number] = {
-                name: value if name == "step" else torch.empty_like(parameter.detach()).copy_(value)
-                for name, value in moments.items()
-            }
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    kept = Record(saved.metadata["objects"], saved.under("objects/"))
+    loss_state.restore(kept, (model, loss, optimizer), device)
     metadata, losses = saved.metadata, torch.tensor(saved.arrays["losses"], device=device)
     sums = torch.tensor(saved.arrays["margin_sums"], device=device) if "margin_sums" in saved.arrays else None
-    history, selected = list(metadata["history"]), tensors("selected")
+    history = list(metadata["history"])
+    selected = {name: torch.tensor(array) for name, array in saved.under("selected/").items()}
     return TrainState(metadata["step"], metadata["seconds"], history, selected, list(losses), sums)
 
 
