@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_type_hints
 
 from pydantic import ConfigDict, create_model
 
@@ -18,6 +18,9 @@ from robustbench_lm.config.settings import ADDED
 from robustbench_lm.dependencies import file_digest
 from robustbench_lm.errors import InputError, unknown, user_code
 from robustbench_lm.threat import NORMS, NormName
+
+if TYPE_CHECKING:
+    from robustbench_lm.replay import Replay
 
 Kind = Literal["loss", "attack", "model", "dataset", "regime", "metric"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -57,6 +60,7 @@ class Spec:
     #: Of a plug-in: the digest of each file that it depends on, as its key has them.
     sources: dict[str, str] = field(default_factory=dict, compare=False)
     files: dict[str, str] = field(default_factory=dict, compare=False)
+    replay: "Replay | None" = field(default=None, compare=False)
 
     def build(self) -> Any:
         check_unchanged(self.files)

@@ -117,13 +117,13 @@ class Metrics:
         self._logits: dict[bool, Tensor] = {}
 
     @classmethod
-    def rehearsal(cls, model: nn.Module, pair: Split) -> "Metrics":
-        """Offer everything that a metric may ask for, made up for an untrained model and two examples."""
-        labels = pair.y.numpy()
-        training = {"label": labels, "given_label": labels, "mean_margin": np.ones(2, np.float32)}
-        distance: dict[str, Tensor] = dict.fromkeys(NORMS, torch.tensor([0.0, 1.0], dtype=torch.float64))
-        attacked = Attacked(pair, distance, dict.fromkeys(NORMS, (0.1,)))
-        return cls(lambda: model, pair.y.device, pair, training, attacked)
+    def rehearsal(cls, model: nn.Module, sample: Split) -> "Metrics":
+        """Offer everything that a metric may ask for, made up for an untrained model and a few examples."""
+        labels = sample.y.numpy()
+        training = {"label": labels, "given_label": labels, "mean_margin": np.ones(len(sample), np.float32)}
+        distance: dict[str, Tensor] = dict.fromkeys(NORMS, torch.linspace(0, 1, len(sample)).double())
+        attacked = Attacked(sample, distance, dict.fromkeys(NORMS, (0.1,)))
+        return cls(lambda: model, sample.y.device, sample, training, attacked)
 
     def compute(self, spec: Spec) -> list[dict[str, Any]]:
         """Each `value`, with the number `n` of examples behind it and any `attack`, `norm` and `eps`."""

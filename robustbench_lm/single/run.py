@@ -2,9 +2,10 @@
 
 import math
 import time
-from dataclasses import asdict, replace
+import uuid
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ from robustbench_lm.study.manifest import protocol_metadata, versions
 from robustbench_lm.study.measure import measure
 from robustbench_lm.study.progress import clock, progress_bar
 from robustbench_lm.study.publish import Collector, publish
+from robustbench_lm.study.reuse import reject_changed, with_evidence
 from robustbench_lm.study.specs import Measurement
 from robustbench_lm.threat import check_bounds
 
@@ -67,12 +69,18 @@ def estimate_eval(
     """The number of examples, and the seconds that `run_eval` would attack them: None if the store has the result."""
     evaluation, records = _Evaluation(wanted, device), Store.open(store or DEFAULT_STORE, create=False)
     sample = evaluation.test.take(evaluation.index)
-    if records.get("evaluations", evaluation.key):
+    if evaluation.stored(records, evaluation.key):
         return len(sample), None
     inputs, unfinished = evaluation.inputs, Unfinished(records, evaluation.key)
     return len(sample), estimate_seconds(
         inputs.model, sample, evaluation.protocol, unfinished, description=inputs.description
     )
+
+
+@dataclass(frozen=True)
+class _Subject:
+    key: str
+    measurement: Measurement
 
 
 class _Evaluation:
@@ -111,12 +119,18 @@ class _Evaluation:
             self.test.fingerprint, len(self.index), self.protocol, None, (), (), None
         )
         chosen = [self.index.numpy()] if wanted.like else []
-        self.key = content_key(self.identity, self.behaviour, self.measurement.key, wanted.seed, *chosen)
+        model = self.identity or uuid.uuid4().hex
+        self.key = content_key(model, self.behaviour, self.measurement.key, wanted.seed, *chosen)
+
+    def stored(self, records: Store, key: str) -> Record | None:
+        """The stored result, unless a plug-in attack has changed since."""
+        reject_changed(records, "evaluations", [_Subject(key, self.measurement)])
+        return records.get("evaluations", key)
 
     def measure(self, records: Store, deadline: float | None, *, progress: bool) -> Record:
         """Get the result from the store, or make it as a job under the store's lock."""
         key = self.key
-        if deadline and not records.get("evaluations", key):
+        if deadline and not self.stored(records, key):
             key = content_key(key, self.wanted.time_limit)
 
         def work(_subject: object, store: Store, device: torch.device) -> None:
@@ -136,9 +150,8 @@ class _Evaluation:
                 )
             store.put("evaluations", key, found)
 
-        job = Job(
-            work, lambda *_: bool(records.get("evaluations", key)), SimpleNamespace(key=key), one_thread=False
-        )
+        subject, done = _Subject(key, self.measurement), lambda *_: bool(self.stored(records, key))
+        job = Job(partial(with_evidence, work), done, subject, one_thread=False)
         ((_, outcome),) = dispatch(InProcessEngine(records, self.device), [job])
         if not (record := records.get("evaluations", key)):
             error = outcome.error_type(outcome.error or "its record is missing; run again")
@@ -177,7 +190,7 @@ class _Evaluation:
             seeds=[wanted.seed],
             datasets={data_name: metadata},
             protocol=protocol_metadata(wanted.suite, self.protocol, [record.metadata], transfer=False),
-            models={wanted.name: self.identity},
+            models={wanted.name: self.identity} if self.identity else {},
             commits=commits(Path.cwd()),
             versions=versions(),
             device=device_name(self.device),

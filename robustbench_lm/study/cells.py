@@ -62,7 +62,7 @@ class Cells:
         train, test, wanted = dataset.train, dataset.test, config.evaluate
         self.config, self.protocol, self.full = config, protocol, len(train)
         self.notes: list[str] = []
-        self.keyer = Keyer(train.take(train.sample(2)), len(dataset.classes))
+        self.keyer = Keyer(train, len(dataset.classes))
         split = validation_split(config)
         self.kept, aside = (split.kept(self.full), split.examples or 0) if split else (self.full, 0)
         if aside > self.full - len(dataset.classes):

@@ -22,7 +22,7 @@ from robustbench_lm.study.methods import tuning_budget
 from robustbench_lm.study.plan import Plan, named_datasets
 from robustbench_lm.study.rescoring import lacks_best_checkpoint
 from robustbench_lm.study.selection import validation_split
-from robustbench_lm.study.specs import Selection, Training, Trial
+from robustbench_lm.study.specs import Selection, Trial
 from robustbench_lm.threat import format_eps
 
 
@@ -122,20 +122,9 @@ def _remarks(trials: Sequence[Trial], store: Store) -> dict[str, list[str]]:
     found: dict[str, dict[str, None]] = defaultdict(dict)
     for trial in trials:
         own, trained = trial.labels.get("architecture"), store.metadata("trainings", trial.training.key) or {}
-        remarks = trained["remarks"] if "remarks" in trained else _older_remarks(trial.training, store)
-        for remark in [f"trains its own model, {own}"] * bool(own) + remarks:
+        for remark in [*([f"trains its own model, {own}"] if own else []), *trained.get("remarks", ())]:
             found[trial.labels["method"]][remark] = None
     return {method: list(remarks) for method, remarks in found.items()}
-
-
-def _older_remarks(training: Training, store: Store) -> list[str]:
-    """How a training that release 0.1.0 stored differs from the one that its settings give today."""
-    loss = training.loss
-    takes_gradients = loss.name in ("large-margin", "cross-lipschitz")
-    if not takes_gradients or loss.settings.get("batch_norm") == "mixed":
-        return []
-    mixed = any(name.endswith(".running_var") for name in store.under("trainings", training.key, "last/"))
-    return ["reuses a training that an earlier release stored, which had batch_norm: mixed"] * mixed
 
 
 def _older_notes(trials: Sequence[Trial], store: Store) -> Iterator[str]:

@@ -100,7 +100,7 @@ def _resolve(entry: _Wanted, dataset: Dataset) -> Regime:
     """Check the settings, and name the cell: by its rate, or else by the share of labels that it changes."""
     train, classes = dataset.train, len(dataset.classes)
     spec, everything = component("regime", entry.regime).resolve(entry.settings), torch.arange(len(train))
-    spec = with_dependencies(spec, lambda _: relabelled(spec, train, everything, classes, 0, "label noise"))
+    spec = with_dependencies(spec, lambda _: [relabelled(spec, train, everything, classes, 0, "label noise")])
     rate = spec.settings.get("rate")
     if not isinstance(rate, float | int):
         given = relabelled(spec, train, everything, classes, 0, "label noise")

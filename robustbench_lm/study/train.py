@@ -47,7 +47,7 @@ def train_job(
 
     def attempt(saved: Record | None) -> Record:
         with seeded(training.seed, "scoring", device=device):
-            return _train(training, device, saver, saved, history)
+            return train(training, device, saver, saved, history)
 
     try:
         try:
@@ -115,7 +115,7 @@ def _usage(training: Training, train: Split, device: torch.device) -> Usage:
         return probe(trainer.model, trainer.hooks, trainer.data.inputs(), trainer.data.y)
 
 
-def _train(
+def train(
     training: Training,
     device: torch.device,
     saver: Saver,

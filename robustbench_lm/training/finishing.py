@@ -21,14 +21,10 @@ def finished_copy(model: nn.Module, hooks: LossHooks, seed: int, device: torch.d
         return model
     model_copy, loss_copy = _copy((model, hooks.loss))
     # A function is not copied. What its closure holds is put back, after the result has been copied out of it.
-    before = loss_state.capture(hooks.loss, model) if loss_copy is hooks.loss else None
-    try:
-        with seeded(seed, "finish", device=device):
-            finished = LossHooks(loss_copy).finish(model_copy)
-        return (_copy(finished) if before else finished).to(device)
-    finally:
-        if before:
-            loss_state.load(before, hooks.loss, device)
+    shared = loss_copy is hooks.loss
+    with loss_state.restoring(hooks.loss if shared else None, model), seeded(seed, "finish", device=device):
+        finished = LossHooks(loss_copy).finish(model_copy)
+        return (_copy(finished) if shared else finished).to(device)
 
 
 @contextmanager

@@ -164,34 +164,6 @@ def test_weights_and_a_head_that_are_never_trained_get_a_remark(with_plug_in, st
     assert "are never trained" in first and "never trains the model's head" in second
 
 
-WRAPPED = """
-@register.model("wrapped")
-def wrapped():
-    return lambda shape, k: nn.Sequential(nn.Flatten(), nn.Sequential(nn.Linear(64, 8), nn.Linear(8, k)), {tail})
-
-@register.loss("mine")
-class Mine(Plain):
-    def __init__(self):
-        super().__init__()
-        {held}
-"""
-
-
-@pytest.mark.parametrize(
-    ("tail", "held", "revised"),
-    [
-        ("nn.Identity()", "self.register_buffer('level', torch.ones(1))", {"large-margin"}),
-        ("nn.Tanh()", "self.centres = nn.Parameter(torch.ones(1))", {"large-margin", "l-softmax", "mine"}),
-    ],
-)
-def test_only_what_the_first_release_trained_wrongly_gets_a_new_key(with_plug_in, tail, held, revised):
-    methods = {name: {} for name in ("cross-entropy", "l-softmax", "large-margin", "mine")}
-    methods["at the input"] = {"loss": "large-margin", "layers": "input"}
-    config = with_plug_in(WRAPPED.format(tail=tail, held=held), model="wrapped", methods=methods)
-    groups = make_plan(load_config(config)).groups
-    assert {g.labels["method"] for g in groups if g.trainings[0].loss.version.endswith("revised")} == revised
-
-
 def test_a_plug_in_keeps_a_name_and_a_setting_that_are_now_ours(with_plug_in, monkeypatch):
     monkeypatch.setitem(rb.registry._components, "loss", rb.registry.components("loss"))
     code = '@register.loss("gce")\ndef mine(*, model: str):\n    return Plain()'

@@ -101,14 +101,6 @@ def test_state_that_cannot_be_restored_is_noticed():
         run(trainer(with_generator), saved=states[3])
 
 
-def test_a_state_of_the_first_release_goes_on_without_margins():
-    states = []
-    whole = run(trainer("cross-entropy", probed=False), saver=EveryStep(states.append))
-    del states[5].metadata["loss_state"]
-    resumed = run(trainer("cross-entropy"), saved=states[5])
-    assert same(resumed.last, whole.last) and resumed.mean_margins is None
-
-
 def test_a_losss_weights_take_the_steps_of_a_plain_loop():
     ours = trainer("my-centre", optimizer="sgd", lr=0.1, schedule="constant")
     model, loss = copy.deepcopy((ours.model, ours.loss))
