@@ -48,7 +48,7 @@ class _Search:
     def closer(self, rounds: int, enough: float = 0.0) -> None:
         """Search a little or a lot inside the closest distance so far, until that is at most `enough`."""
         low, high = self.valid.box(self.x.double())
-        whole = self.threat.norm.length(high - low)
+        whole = self.threat.norm.length((high - low).clamp_max(self.threat.bounds[1] - self.threat.bounds[0]))
         for _ in range(rounds):
             rows = (self.distance > enough).nonzero()[:, 0]
             if len(rows):

@@ -79,7 +79,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option(
     "--data",
     required=True,
-    help="An .npz, a CSV or Parquet table of features or image paths, a folder of images by class, "
+    help="An .npz, a CSV, Excel or Parquet table of features or image paths, a folder of images by class, "
     "or a built-in data set.",
 )
 @click.option(
@@ -100,13 +100,31 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     "--integer", multiple=True, callback=_columns, metavar="COLUMNS", help="Columns of whole numbers."
 )
 @click.option(
+    "--continuous",
+    multiple=True,
+    callback=_columns,
+    metavar="COLUMNS",
+    help="Columns that can take any value, although the table's are whole.",
+)
+@click.option(
     "--categorical",
     multiple=True,
     callback=_groups,
     metavar="COLUMNS",
-    help="One column of text, or the columns of one one-hot group. Repeatable.",
+    help="One column of categories, or the columns of one one-hot group. Repeatable.",
 )
-@click.option("--train-data", type=_FILE, help="The training table, whose ranges are the unit of eps.")
+@click.option(
+    "--train-data",
+    type=click.Path(exists=True, path_type=Path),
+    metavar="FILE",
+    help="The training table, whose ranges are the unit of eps.",
+)
+@click.option(
+    "--threshold",
+    type=float,
+    metavar="P",
+    help="For two classes: the probability from which the model answers the second.  [default: as it predicts]",
+)
 @click.option(
     "--image-size",
     callback=_size,
@@ -136,7 +154,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     metavar="N",
     help="A fixed sample of the test set.  [default: all]",
 )
-@click.option("--like", type=FOLDER, metavar="DIR", help="Take the examples that this baseline or run has.")
+@click.option(
+    "--like", type=FOLDER, metavar="DIR", help="Take this baseline's or run's examples, and its ranges."
+)
 @click.option(
     "--time-limit",
     callback=_duration,
@@ -190,9 +210,10 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 def eval_command(out: Path | None, store: Path | None, device: str, dry_run: bool, **options: Any) -> None:
     """Attack and audit one model.
 
-    MODEL is an .onnx, TorchScript, .pt2 or .joblib file; a checkpoint that `run` wrote; timm:NAME or hf:NAME; or
-    file.py:NAME or package.module:NAME, which is or returns a torch.nn.Module, a function of arrays or an estimator.
-    Python, TorchScript, .pt2 and .joblib files are code: use only those you trust.
+    MODEL is an .onnx, TorchScript, .pt2 or .joblib file; XGBoost's or LightGBM's own file; a checkpoint that `run`
+    wrote; timm:NAME or hf:NAME; or file.py:NAME or package.module:NAME, which is or returns a torch.nn.Module, a
+    function of arrays or an estimator. Python, TorchScript, .pt2 and .joblib files are code: use only those
+    you trust.
     """
     from robustbench_lm.single.options import EvalOptions
     from robustbench_lm.single.run import estimate_eval, run_eval

@@ -27,11 +27,14 @@ def export(checkpoint: Path, out: Path | None, plugins: tuple[Path, ...]) -> Non
 
     load_plugins(plugins)
     input_spec = export_checkpoint(checkpoint, out)
-    values = (
-        "features as the table has them"
-        if input_spec.origin and input_spec.origin.scale
-        else "values in [0, 1]"
-    )
+    values, schema = "values in [0, 1]", input_spec.origin and input_spec.origin.schema
+    if schema:
+        inputs = [
+            f"{c.name}={k}" if c.categories else c.name
+            for c, _ in schema.placed()
+            for k in c.categories or [""]
+        ]
+        values = f"features as the table has them, with NaN for a missing one: {', '.join(inputs)}"
     names = [name for name, *_ in input_spec.outputs]
     click.echo(f"Wrote {out}. Load it with torch.export.load({str(out)!r}).module()")
     click.echo(f"It takes float32 [N, {', '.join(map(str, input_spec.shape or ()))}]: {values}.")

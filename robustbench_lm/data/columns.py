@@ -1,178 +1,279 @@
-"""Constraints on a table's columns: as the user declares them, checked against the rows, or suggested by them."""
+"""Work out a table's schema: from its rows, from what the user declares, and from a schema that fixes its ranges."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from operator import index
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from os.path import commonprefix
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+import pandas as pd
 
-from robustbench_lm.data.csv_file import column_key
 from robustbench_lm.data.examples import Examples
-from robustbench_lm.errors import InputError, located, unknown
-from robustbench_lm.threat import Constraints
+from robustbench_lm.data.table import ROW_NAMES, TableOptions
+from robustbench_lm.data.table_file import find_column
+from robustbench_lm.errors import InputError
+from robustbench_lm.threat.columns import Category, Column, Kind, Schema, column_key
 
-#: Fewer rows look whole-numbered by chance, and more features are pixels.
-_LEAST_ROWS, _MOST_FEATURES = 10, 500
+MAX_CATEGORIES = 1000
+#: Fewer rows may all differ in a column of categories, and look whole-numbered by chance.
+_LEAST_ROWS = 10
+#: An array with more features holds pixels.
+_MOST_FEATURES = 500
+_DAY = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|"
+_DAY += r"\d\d?[- ][a-z]{3,9}[- ,]+\d{2,4}|[a-z]{3,9} \d\d?,? \d{4}"
+_DATE = re.compile(rf"({_DAY})([ t]\d\d?:\d\d.*)?", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Roles:
-    """The positions of the features that are fixed or whole-numbered, and of each one-hot group."""
+def infer_schema(
+    examples: Examples,
+    declared: TableOptions,
+    like: Sequence[Schema] = (),
+    *,
+    used: Collection[str] | None = None,
+    scaled: bool = True,
+    by_values: bool = True,
+) -> Schema:
+    """The schema of a table. What is `declared` comes first, then the last of `like` that has a column, then the rows.
 
-    fixed: tuple[int, ...] = ()
-    integer: tuple[int, ...] = ()
-    categorical: tuple[tuple[int, ...], ...] = ()
+    `used` has the `column_key` of each column that the model takes, if it says. Without `by_values`, an undeclared
+    number is continuous.
+    """
+    frame = examples.rows
 
-    def __bool__(self) -> bool:
-        return bool(self.fixed or self.integer or self.categorical)
+    def find(names: Sequence[str]) -> list[str]:
+        return [find_column(name, frame.columns) for name in names]
 
-    @classmethod
-    def of(cls, fixed: Any, integer: Any, categorical: Any, names: Sequence[str]) -> "Roles":
-        """Check positions among features with these `names`, and put them in order."""
-        with located("fixed"):
-            held = _positions(fixed, len(names))
-        with located("integer"):
-            whole = _positions(integer, len(names))
-        with located("categorical"):
-            groups = {_positions(group, len(names)) for group in _listed(categorical)}
-            members = [position for group in groups for position in group]
-            if any(len(group) < 2 for group in groups):
-                raise InputError("a one-hot group needs at least two features, as in [[3, 4, 5]]")
-            if twice := [position for position in members if members.count(position) > 1]:
-                raise InputError(f"the feature {names[twice[0]]} is in two groups")
-        return cls(held, tuple(p for p in whole if p not in members), tuple(sorted(groups)))
+    kinds: dict[str, Kind] = dict.fromkeys(find(declared.integer), "whole")
+    for name in find(declared.continuous):
+        if name in kinds:
+            raise InputError(f"the column {name!r} is declared both whole-numbered and continuous")
+        kinds[name] = "continuous"
+    groups = [sorted(set(find(group)), key=list(frame).index) for group in declared.categorical]
+    kinds |= {name: "category" if len(group) == 1 else "one-hot" for group in groups for name in group}
+    groups = [group for group in groups if len(group) > 1]
+    _check_declared(frame, kinds, groups, examples.place)
 
-    def check(self, x: Tensor, names: Sequence[str], place: Callable[[int], str]) -> None:
-        """Refuse rows `x` [N, F], in their own units, that are not valid themselves."""
-        whole = x[:, list(self.integer)].double()
-        for row, column in ((whole - whole.round()).abs() > 1e-6).nonzero()[:1].tolist():
-            name, value = names[self.integer[column]], whole[row, column]
-            raise InputError(
-                f"{place(row)}: the feature {name} is declared whole-numbered, and holds {value:g}"
+    earlier = {name: [c for schema in like if (c := schema.find(name))] for name in frame}
+    # Format 1 called every undeclared number continuous, so that says nothing.
+    settled = [c for s in like for c in s.columns if s.format > 1 or c.kind == "category"]
+    inherited = {name: c for name in frame for c in earlier[name] if name not in kinds and c in settled}
+    for first in dict.fromkeys(column.group for column in inherited.values() if column.group):
+        group = [name for name, column in inherited.items() if column.group == first]
+        groups += [group] if len(group) > 1 and is_one_hot(numbers_of(frame[group])).all() else []
+    if by_values:
+        free = [n for n in frame if n not in kinds and n not in inherited and is_numeric(frame[n])]
+        groups += [[free[at] for at in run] for run in one_hot_runs(numbers_of(frame[free]), free)]
+    group_of, fixed = {name: group[0] for group in groups for name in group}, find(declared.fixed)
+
+    columns = []
+    for name, values in frame.items():
+        unused = used is not None and column_key(name) not in used
+        column = Column(name=name, fixed=name in fixed, unused=unused, group=group_of.get(name))
+        kind = "one-hot" if column.group else kinds.get(name) or _inherited(inherited.get(name), values)
+        kind = kind or _kind(values, examples.faults.get(name), column, takes_it=used is not None)
+        if kind == "category":
+            column = _with_categories(column, values, earlier[name], must=name in kinds)
+        elif kind in ("whole", "continuous"):
+            kind = kind if by_values or name in kinds or name in inherited else "continuous"
+            column = (
+                _with_range(column.but(kind=kind), values, earlier[name]) if scaled else column.but(kind=kind)
             )
-        for group in self.categorical:
-            for (row,) in (~_is_one_hot(x[:, list(group)])).nonzero()[:1].tolist():
-                values = ", ".join(f"{value:g}" for value in x[row, list(group)].tolist())
-                raise InputError(
-                    f"{place(row)}: the features {', '.join(names[p] for p in group)} are declared one-hot, and "
-                    f"hold {values}. A group has a column for every category, and each row a single 1."
-                )
-
-    def constraints(self, low: Tensor, high: Tensor, span: Sequence[float] = ()) -> Constraints:
-        """With each feature's range. `span` is what the features were divided by, if they were scaled."""
-        low, high, members = low.flatten().clone(), high.flatten().clone(), list(sum(self.categorical, ()))
-        low[members], high[members] = low[members].clamp_min(0).ceil(), high[members].clamp_max(1).floor()
-        steps = tuple(span[position] for position in self.integer) if span else ()
-        return Constraints(
-            tuple(low.tolist()), tuple(high.tolist()), self.fixed, self.integer, self.categorical, steps
-        )
+        else:
+            column = column.but(kind=kind)
+        columns.append(column)
+    schema = Schema(columns=tuple(columns), scaled=scaled)
+    if not schema.width:
+        raise InputError("the table has no column of numbers or categories that an attack could change")
+    return schema
 
 
-def _listed(given: Any) -> list[Any]:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    return [] if given is None else list(given) if isinstance(given, Iterable) else [given]
-
-
-def _positions(given: Any, size: int) -> tuple[int, ...]:
-    positions = _listed(given)
-    for position in positions:
-        if isinstance(position, bool) or not hasattr(position, "__index__"):
-            raise InputError(f"expected positions of features, such as 0 and 3, not {position!r}")
-        if not -size <= index(position) < size:
-            raise InputError(f"there is no feature {position}: the inputs have {size}, numbered from 0")
-    return tuple(sorted({index(position) % size for position in positions}))
-
-
-def _is_one_hot(x: Tensor) -> Tensor:
-    return ((x == 0) | (x == 1)).all(1) & (x.sum(1) == 1)
-
-
-@dataclass(frozen=True)
-class Declared:
-    """`Roles` by column names. A group of one name is a column of text."""
-
-    fixed: tuple[str, ...] = ()
-    integer: tuple[str, ...] = ()
-    categorical: tuple[tuple[str, ...], ...] = ()
-
-    @property
-    def text_columns(self) -> tuple[str, ...]:
-        return tuple(group[0] for group in self.categorical if len(group) == 1)
-
-    def roles(self, *parts: Examples) -> Roles:
-        """Find the columns, and check the rows of each of `parts`. An array's columns are named 0, 1, 2, ..."""
-        first = parts[0]
-        if not (self.fixed or self.integer or self.categorical or first.text_columns):
-            return Roles()
-        if len(first.x.shape) != 2:
+def as_trained(examples: Examples, schema: Schema) -> pd.DataFrame:
+    """The columns of `schema`, in its order and under its names. Where either has no names, they go by position."""
+    frame, names = examples.rows, [column.name for column, _ in schema.placed()]
+    if len(names) == frame.shape[1] and list(map(str, range(len(names)))) in (names, list(frame)):
+        return frame.set_axis(names, axis=1)
+    present = set(map(column_key, frame))
+    wanted = {c.name: c for c in schema.columns if c.width or column_key(c.name) in present}
+    found = [find_column(name, frame.columns) for name in wanted]
+    for name, column in zip(found, wanted.values(), strict=True):
+        if column.width and not column.categories and not is_numeric(frame[name]):
             raise InputError(
-                "fixed, integer and categorical name the columns of a table, and this data has none"
+                examples.faults.get(name) or f"the column {name!r} holds text, and in training numbers"
             )
-        names = column_names(first)
-        known = {name: (position,) for position, name in enumerate(names)} | first.text_columns
-        by_key = {column_key(name): positions for name, positions in known.items()}
-
-        def find(given: Iterable[str]) -> list[int]:
-            for name in (name for name in given if column_key(name) not in by_key):
-                raise unknown("feature column", name, known)
-            return [position for name in given for position in by_key[column_key(name)]]
-
-        groups = [*map(find, self.categorical), *first.text_columns.values()]
-        roles = Roles.of(find(self.fixed), find(self.integer), groups, names)
-        for part in parts:
-            roles.check(part.read(), names, part.place)
-        return roles
+    return frame[found].set_axis(list(wanted), axis=1)
 
 
-def column_names(examples: Examples) -> tuple[str, ...]:
-    return examples.columns or tuple(map(str, range(examples.x.shape[1])))
+def is_numeric(values: pd.Series) -> bool:
+    """Whether a column holds numbers or booleans, whatever its dtype."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return is_numeric(values.cat.categories.to_series())
+    kinds = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
+    return pd.api.types.infer_dtype(values) in kinds
 
 
-def apparent_roles(x: Tensor, declared: Roles) -> Roles:
-    """The features of rows `x` that look whole-numbered or one-hot, unless any are declared so."""
-    if (
-        declared.integer
-        or declared.categorical
-        or x.ndim != 2
-        or len(x) < _LEAST_ROWS
-        or x.shape[1] > _MOST_FEATURES
-    ):
-        return Roles()
-    x = x.cpu().double()
-    groups = tuple(_one_hot_runs(x))
-    whole = (x == x.round()).all(0) & (x != x[0]).any(0)
-    skipped = {*declared.fixed, *sum(groups, ())}
-    found = Roles(integer=tuple(p for p in whole.nonzero()[:, 0].tolist() if p not in skipped))
-    return replace(found, categorical=tuple(g for g in groups if not set(g) <= set(declared.fixed)))
-
-
-def _one_hot_runs(x: Tensor) -> Iterator[tuple[int, ...]]:
-    binary, start = ((x == 0) | (x == 1)).all(0).tolist(), 0
-    while start < len(binary):
-        total, end = torch.zeros_like(x[:, 0]), start
-        while end < len(binary) and binary[end] and (total + x[:, end]).max() <= 1:
-            total, end = total + x[:, end], end + 1
-        found = bool((total == 1).all()) and (x[:, start:end].any(0).sum() > 1).item()
-        if found:
-            yield tuple(range(start, end))
-        start = end if found else start + 1
-
-
-def suggestion(roles: Roles, spelt: str) -> str:
-    """Advise declaring `roles`, which is done by adding `spelt`."""
-    kinds = " or ".join(["whole-numbered"] * bool(roles.integer) + ["one-hot"] * bool(roles.categorical))
+def numbers_of(values: pd.Series | pd.DataFrame) -> np.ndarray:
+    """As float64, with NaN for a missing value."""
+    if isinstance(values, pd.DataFrame):
+        return np.array([numbers_of(column) for _, column in values.items()]).reshape(-1, len(values)).T
     return (
-        f"Some columns look {kinds}, and none is declared so. Adversarial rows may then hold values that cannot "
-        f"exist, which understates robustness. To allow valid rows only, add: {spelt}"
+        values.to_numpy(np.float64, na_value=np.nan)
+        if values.dtype.kind in "fiub"
+        else (values.astype(object).where(values.notna(), np.nan).to_numpy(np.float64))
     )
 
 
-def suggestions(examples: Examples, declared: Roles, spell: Callable[[Declared], str]) -> tuple[str, ...]:
-    """A note, if columns look constrained and are not declared so. `spell` writes what the user should add."""
-    if len(examples.x.shape) != 2 or not (roles := apparent_roles(examples.read(), declared)):
-        return ()
-    names = column_names(examples)
-    groups = tuple(tuple(names[position] for position in group) for group in roles.categorical)
-    return (suggestion(roles, spell(Declared((), tuple(names[p] for p in roles.integer), groups))),)
+def category_of(value: Any) -> Category:
+    """A value as a schema holds it."""
+    value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
+    if isinstance(value, float) and not np.isfinite(value):
+        return str(value)
+    return value if isinstance(value, Category) else str(value)
+
+
+def category_key(value: Any) -> str:
+    """What a category is recognised by, whether it is held as 7, 7.0 or the text of that."""
+    value = category_of(value)
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _check_declared(
+    frame: pd.DataFrame, kinds: dict[str, Kind], groups: list[list[str]], place: Callable[[int], str]
+) -> None:
+    for name in (name for name, kind in kinds.items() if kind != "category" and not is_numeric(frame[name])):
+        row = int(np.argmax(frame[name].notna() & pd.to_numeric(frame[name], errors="coerce").isna()))
+        raise InputError(
+            f"{place(row)}: the column {name!r} is declared {kinds[name]}, and holds {frame[name].iloc[row]!r:.40}"
+        )
+    whole = [name for name, kind in kinds.items() if kind == "whole"]
+    check_rows(numbers_of(frame[whole]), whole, range(len(whole)), (), place)
+    members = [name for group in groups for name in group]
+    if twice := [name for name in members if members.count(name) > 1]:
+        raise InputError(f"the feature {twice[0]} is in two groups")
+    for group in groups:
+        check_rows(numbers_of(frame[group]), group, (), [range(len(group))], place)
+
+
+def check_rows(
+    x: np.ndarray,
+    names: Sequence[str],
+    whole: Sequence[int],
+    groups: Sequence[Sequence[int]],
+    place: Callable[[int], str],
+) -> None:
+    """Refuse rows `x` [N, F] whose features are not whole-numbered or one-hot, as they were declared."""
+    values = x[:, list(whole)]
+    for row, at in np.argwhere(abs(values - values.round()) > 1e-6)[:1].tolist():
+        raise InputError(
+            f"{place(row)}: the feature {names[whole[at]]} is declared whole-numbered, and holds {values[row, at]:g}"
+        )
+    for group in map(list, groups):
+        for row in np.flatnonzero(~is_one_hot(x[:, group]))[:1].tolist():
+            raise InputError(
+                f"{place(row)}: the features {', '.join(names[at] for at in group)} are declared one-hot, and hold "
+                f"{', '.join(f'{value:g}' for value in x[row, group])}. A group has a column for every category, and "
+                "each row a single 1."
+            )
+
+
+def is_one_hot(x: np.ndarray) -> np.ndarray:
+    return ((x == 0) | (x == 1)).all(1) & (x.sum(1) == 1)
+
+
+def one_hot_runs(x: np.ndarray, names: Sequence[str]) -> Iterator[range]:
+    """Find neighbouring columns of `x` [N, F] that hold a single 1 in every row."""
+    binary, occurs, start, taken = ((x == 0) | (x == 1)).all(0), (x == 1).any(0), 0, 0
+    while start < len(names):
+        total, end = np.zeros(len(x)), start
+        while occurs[start] and end < len(names) and binary[end] and total.min() < 1 and total.max() <= 1:
+            total, end = total + x[:, end], end + 1
+        if end - start > 1 and (total == 1).all():
+            # A category that no row has belongs to the group if it is named like the others.
+            prefix = re.sub(r"[^\W_]*$", "", commonprefix(list(names[start:end])))  # noqa: RUF071
+            absent = binary & ~occurs & np.array([bool(prefix) and name.startswith(prefix) for name in names])
+            while start > taken and absent[start - 1]:
+                start -= 1
+            while end < len(names) and absent[end]:
+                end += 1
+            yield range(start, end)
+            start = taken = end
+        else:
+            start += 1
+
+
+def _inherited(earlier: Column | None, values: pd.Series) -> Kind | None:
+    if earlier is None or earlier.group or (earlier.kind == "passed" and earlier.unused):
+        return None
+    return None if earlier.is_number and not is_numeric(values) else earlier.kind
+
+
+def _kind(values: pd.Series, fault: str | None, column: Column, *, takes_it: bool) -> Kind:
+    """What the rows say that a column is."""
+    present = values.dropna()
+    if column_key(column.name) in ROW_NAMES and not takes_it:
+        return "passed"
+    if isinstance(values.dtype, pd.CategoricalDtype) or pd.api.types.infer_dtype(values) == "boolean":
+        return "category"
+    if is_numeric(values):
+        numbers = numbers_of(present)
+        return "whole" if (numbers == numbers.round()).all() else "continuous"
+    kind = pd.api.types.infer_dtype(values)
+    dated = kind.startswith(("date", "time", "period")) or all(_DATE.fullmatch(str(v)) for v in present[:100])
+    if not (dated or fault):
+        names = len(present) >= _LEAST_ROWS and present.astype(str).is_unique
+        return "passed" if names or not present.head(100).map(pd.api.types.is_hashable).all() else "category"
+    if column.fixed or column.unused:
+        return "passed"
+    fault = (
+        fault
+        or f"the column {column.name!r} holds dates, in which eps has no meaning. Turn them into numbers."
+    )
+    raise InputError(
+        f"{fault} Or name the column with --ignore to leave it out, --fixed to pass it on as it is, or --categorical "
+        "(`ignore:`, `fixed:` and `categorical:` in a config)."
+    )
+
+
+def _with_categories(column: Column, values: pd.Series, earlier: list[Column], *, must: bool) -> Column:
+    """The categories are those of `earlier`, and then the rows' own in the order that `pandas.get_dummies` gives."""
+    found = [*(c for other in earlier for c in other.categories), *pd.Categorical(values).categories]
+    if pd.api.types.infer_dtype(values) == "boolean":
+        found = [False, True, *found]
+    categories: dict[str, Category] = {}
+    for value in found:
+        categories.setdefault(category_key(value), category_of(value))
+    if len(categories) <= MAX_CATEGORIES and categories:
+        return column.but(kind="category", categories=tuple(categories.values()))
+    if must and categories and not column.fixed:
+        raise InputError(
+            f"the column {column.name!r} has more categories than the limit of {MAX_CATEGORIES:,}"
+        )
+    return column.but(kind="passed")
+
+
+def _with_range(column: Column, values: pd.Series, earlier: list[Column]) -> Column:
+    numbers = numbers_of(values)
+    finite = values[np.isfinite(numbers)] if values.dtype.kind in "iu" else numbers[np.isfinite(numbers)]
+    # Whole numbers beyond 2^53 are subtracted before they are rounded.
+    low, high = (category_of(end) for end in (finite.min(), finite.max())) if len(finite) else (0, 0)
+    column = column.but(low=float(low), span=float(high - low), never_negative=low >= 0)  # type: ignore[operator]
+    for other in (other for other in earlier if other.is_number):
+        column = column if other.low is None else column.but(low=other.low)
+        column = column.but(span=other.span, never_negative=other.never_negative, fill=other.fill)
+    return column
+
+
+def undeclared(x: np.ndarray, fixed: Collection[int] = ()) -> tuple[list[int], list[list[int]]]:
+    """The features of an array [N, F] that look whole-numbered, and the groups that look one-hot."""
+    if len(x) < _LEAST_ROWS or x.shape[1] > _MOST_FEATURES:
+        return [], []
+    groups = [list(run) for run in one_hot_runs(x, [""] * x.shape[1])]
+    whole = np.flatnonzero((x == x.round()).all(0) & (x != x[0]).any(0)).tolist()
+    skipped = {*fixed, *(at for group in groups for at in group)}
+    return [at for at in whole if at not in skipped], [g for g in groups if not set(g) <= set(fixed)]
+
+
+def advice_to_declare(spelt: str) -> str:
+    return (
+        "Some columns look whole-numbered or one-hot, and none is declared so. Adversarial rows may then hold values "
+        f"that cannot exist, which understates robustness. To allow valid rows only, add: {spelt}"
+    )

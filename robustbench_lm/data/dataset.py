@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from robustbench_lm.data.scaling import Scale
 from robustbench_lm.data.stream import Stream, stream_dataset
 from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.registry import Spec
 from robustbench_lm.seeds import generator, seeded
 from robustbench_lm.store import content_key
 from robustbench_lm.threat import Bounds, Constraints
+from robustbench_lm.threat.columns import Schema
 
 if TYPE_CHECKING:
+    from robustbench_lm.data.content import SeenExamples
     from robustbench_lm.data.examples import Examples
 
 MAX_CLASSES = 1_000_000
@@ -78,20 +79,23 @@ class Split:
 class Dataset:
     """A training split, a test split, and the classes' names in label order.
 
-    `scale` is how features were brought to [0, 1], and `notes` tell the reader what else was done to the data.
+    `schema` says how a table's rows became features, and `notes` tell the reader what else was done to the data.
     """
 
     train: Split
     test: Split
     classes: tuple[str, ...]
-    scale: Scale | None = None
+    schema: Schema | None = None
     notes: tuple[str, ...] = ()
-    #: Which rows of a table are valid, if its columns were declared.
+    #: Which rows of a table are valid, if it is one.
     constraints: Constraints | None = None
     #: The test split as a user's file holds it.
     source: "Examples | None" = None
     #: Says where in a user's files a training example is.
     train_place: Callable[[int], str] | None = None
+    #: A table's label column, and the digests by which a checkpoint recognises a user's examples.
+    label: str | None = None
+    seen: "SeenExamples | None" = None
 
 
 def as_tensor(values: Any, what: str) -> Tensor:

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from robustbench_lm.data.regimes import hold_out
 from robustbench_lm.data.stream import Stream
-from robustbench_lm.errors import unknown
+from robustbench_lm.errors import InputError, unknown
 from robustbench_lm.seeds import generator
 
 _WHOLE = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?(?:e\+?0+)?")
@@ -49,14 +50,21 @@ class Examples:
     y: Tensor
     names: tuple[str, ...]
     place: Callable[[int], str]
-    columns: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     #: How an archive held `x`, if its axes were rearranged into images with their channels first.
     stored_as: Layout | None = None
-    #: For each column of text, the positions in `columns` of the one-hot features that stand for it.
-    text_columns: dict[str, tuple[int, ...]] = field(default_factory=dict)
     #: Gives a row's file or id, where rows have one.
     name_of: Callable[[int], str] | None = None
+    #: A table's rows, in their own types. `x` is empty until they are encoded.
+    frame: pd.DataFrame | None = None
+    #: What is amiss with those of its columns that look like numbers, and are text.
+    faults: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> pd.DataFrame:
+        """The `frame`, of examples that are known to be a table's."""
+        assert self.frame is not None
+        return self.frame
 
     def read(self) -> Tensor:
         return self.x if isinstance(self.x, Tensor) else self.x.read()
@@ -66,7 +74,19 @@ class Examples:
             return lambda row: describe(int(rows[row]))
 
         name_of = self.name_of and renumbered(self.name_of)
-        return replace(self, x=self.x[rows], y=self.y[rows], place=renumbered(self.place), name_of=name_of)
+        frame = None if self.frame is None else self.frame.take(rows.numpy()).reset_index(drop=True)
+        place = renumbered(self.place)
+        return replace(self, x=self.x[rows], y=self.y[rows], place=place, name_of=name_of, frame=frame)
+
+    def as_table(self) -> "Examples":
+        """With the features of an array as a table's columns, which are named 0, 1, 2, ..."""
+        if self.frame is not None:
+            return self
+        if len(self.x.shape) != 2:
+            raise InputError(
+                "fixed, integer, continuous and categorical name columns, and this data has none"
+            )
+        return replace(self, frame=pd.DataFrame(self.read().numpy()).rename(columns=str))
 
     def four_to_one(self) -> tuple["Examples", "Examples"]:
         """Split into fixed training and test parts, 4:1 in each class."""

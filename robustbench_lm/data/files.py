@@ -1,47 +1,52 @@
 """A user's archive, table or folder, and the data set that `run` makes of it."""
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from robustbench_lm.config.settings import Several
-from robustbench_lm.data import table
-from robustbench_lm.data.columns import Declared, Roles, suggestions
-from robustbench_lm.data.dataset import Dataset, as_split
+from robustbench_lm.config.settings import ADDED, Several
+from robustbench_lm.data.columns import as_trained, infer_schema, is_numeric
+from robustbench_lm.data.content import SeenExamples
+from robustbench_lm.data.dataset import Dataset, Split, as_split
+from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.data.examples import Examples, Part, class_key
 from robustbench_lm.data.folder import read_folder
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.npz import read_archive
-from robustbench_lm.data.scaling import Scale, clipped
+from robustbench_lm.data.table import TableOptions, read_table
+from robustbench_lm.data.table_file import is_table
 from robustbench_lm.errors import InputError, located
 from robustbench_lm.registry import register
+from robustbench_lm.threat.columns import Column, Schema, column_key
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     """How to read a file. Each kind of file takes the settings that concern it."""
 
-    label: str | None = None
-    ignore: tuple[str, ...] = ()
-    columns: tuple[str, ...] = ()
-    image_format: ImageFormat = ImageFormat()  # noqa: RUF009  (it is frozen)
+    table: TableOptions = field(default_factory=TableOptions)
+    image_format: ImageFormat = field(default_factory=ImageFormat)
     shape: tuple[int, ...] | None = None
-    text_columns: tuple[str, ...] = ()
+    #: Whether the examples are images, where a table has both a column of files and features.
+    of_images: bool | None = None
 
     def like(self, examples: Examples) -> "ReadOptions":
         """The options for a second file, which must give the same inputs as `examples`."""
+        if examples.frame is not None:
+            texts = {
+                column_key(n): v.dropna().unique() for n, v in examples.frame.items() if not is_numeric(v)
+            }
+            return replace(
+                self, table=replace(self.table, known=texts | dict(self.table.known)), of_images=False
+            )
         shape = tuple(examples.x.shape[1:])
-        return replace(
-            self,
-            columns=examples.columns,
-            image_format=image_format_for(shape) or self.image_format,
-            shape=shape,
-        )
+        image_format = image_format_for(shape) or self.image_format
+        return replace(self, image_format=image_format, shape=shape, of_images=len(shape) == 3)
 
 
 def image_format_for(shape: tuple[int, ...] | None) -> ImageFormat | None:
@@ -53,39 +58,33 @@ def image_format_for(shape: tuple[int, ...] | None) -> ImageFormat | None:
     )
 
 
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in table.SUFFIXES and not path.is_dir()
-
-
-def read_part(path: Path, part: Part, options: ReadOptions) -> Examples | None:
+def read_either(path: Path, part: Part, options: ReadOptions) -> tuple[Examples, bool]:
+    """That part, or all the examples of a file that has no parts; and whether it was all of them."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
+    if is_table(path):
+        with located(path):
+            of_images = True if options.image_format != ImageFormat() else options.of_images
+            examples, whole = read_table(path, part, options.table, options.image_format, of_images)
+            if examples.frame is not None and options.image_format.size and not options.shape:
+                raise InputError("an image size is for images, and this table lists none")
+        return examples, whole
+    found = _read_part(path, part, options)
+    examples_found = found or _read_part(path, "whole", options)
+    if examples_found is None:
+        raise InputError(f"{path} has no {part} examples")
+    return examples_found, found is None
+
+
+def _read_part(path: Path, part: Part, options: ReadOptions) -> Examples | None:
     if path.is_dir():
         return read_folder(path, part, options.image_format)
     with located(path):
-        if path.suffix.lower() == ".npz":
-            return read_archive(path, part, options.shape)
-        if not is_table(path):
+        if path.suffix.lower() != ".npz":
             raise InputError(
-                "expected an .npz archive, a .csv, .tsv or .parquet table, or a folder of images"
+                "expected an .npz archive, a .csv, .tsv, .csv.gz, .xlsx or .parquet table, or a folder of images"
             )
-        if part != "whole":
-            return None
-        opened = table.open_table(path, options.label)
-        if not options.columns and (listed := table.image_column(opened, options.ignore)) is not None:
-            return table.read_image_list(opened, listed, options.label, path.parent, options.image_format)
-        if options.image_format.size and not options.shape:
-            raise InputError("an image size is for images, and this table lists none")
-        return table.read_table(opened, options.label, options.ignore, options.columns, options.text_columns)
-
-
-def read_either(path: Path, part: Part, options: ReadOptions) -> tuple[Examples, bool]:
-    """That part, or all the examples of a file that has no parts; and whether it was all of them."""
-    found = read_part(path, part, options)
-    whole = found or read_part(path, "whole", options)
-    if whole is None:
-        raise InputError(f"{path} has no {part} examples")
-    return whole, found is None
+        return read_archive(path, part, options.shape)
 
 
 @register.dataset("files")
@@ -100,27 +99,29 @@ def files(
     fixed: Several[str | int] = (),
     integer: Several[str | int] = (),
     categorical: Several[Several[str | int]] = (),
+    continuous: Annotated[Several[str | int], ADDED] = (),
 ) -> Dataset:
     """An .npz archive, a table or a folder of images by class. Write it as {path: FILE_OR_FOLDER}."""
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
-    declared = Declared(
+    declared = TableOptions(
+        label,
+        tuple(ignore),
         tuple(map(str, fixed)),
         tuple(map(str, integer)),
+        tuple(map(str, continuous)),
         tuple(tuple(map(str, group)) for group in categorical),
     )
-    options = ReadOptions(label, ignore, (), ImageFormat(channels, size), text_columns=declared.text_columns)
-    source = Path(path)
+    options, source = ReadOptions(declared, ImageFormat(channels, size)), Path(path)
     check_options(source, table=bool(label or ignore), images=bool(size or channels))
-    train, whole = read_either(source, "train", options)
-    if whole and not test:
-        if train.columns:
-            with located(path):
-                _check_labels(train)
-        train, held = train.four_to_one()
-    else:
-        held = read_either(Path(test or path), "test", options.like(train))[0]
+    read, whole = read_either(source, "train", options)
+    held = None if whole and not test else read_either(Path(test or path), "test", options.like(read))[0]
     with located(path):
-        return _dataset(train, held, label, declared.roles(train, held))
+        if read.frame is not None and held is None:
+            _check_labels(read)
+        if declared.declares or (isinstance(read.x, Tensor) and read.frame is None and _unscaled(read.x)):
+            read, held = read.as_table(), held and held.as_table()
+        train, held, rows = (read, held, read) if held else (*read.four_to_one(), read)
+        return _dataset(train, held, None if train.frame is None else _schema(train, rows, declared), label)
 
 
 def check_options(path: Path, *, table: bool, images: bool) -> None:
@@ -140,7 +141,37 @@ def _check_labels(rows: Examples) -> None:
         )
 
 
-def _dataset(train: Examples, test: Examples, label: str | None, roles: Roles) -> Dataset:
+def _schema(train: Examples, rows: Examples, declared: TableOptions) -> Schema:
+    """The schema of the `rows` in the training file, with the ranges and the means of the training split."""
+    found = infer_schema(rows, declared)
+    ranges = infer_schema(train, replace(declared, fixed=tuple(train.rows)), by_values=False)
+    schema = found.with_columns(
+        _for_training(c, own) for c, own in zip(found.columns, ranges.columns, strict=True)
+    )
+    encoding = Encoding(schema, train.rows)
+    fills = {}
+    for (column, at), values in zip(encoding.placed, encoding.values.T, strict=True):
+        values = values[np.isfinite(values)]
+        if column.categories:
+            fills[column.name] = np.bincount(values.astype(int), minlength=len(at)) / max(1, len(values))
+        else:
+            fills[column.name] = np.array([values.mean() - (column.low or 0) if len(values) else 0]) / (
+                column.span or 1
+            )
+    return schema.with_columns(
+        c.but(fill=tuple(fills[c.name].tolist())) if c.width else c for c in schema.columns
+    )
+
+
+def _for_training(column: Column, in_training: Column) -> Column:
+    if column.is_number:
+        return column.but(low=in_training.low, span=in_training.span)
+    # Text is sorted whatever its case, which keeps the keys of stored trainings.
+    texts = all(isinstance(category, str) for category in column.categories)
+    return column.but(categories=tuple(sorted(column.categories, key=class_key))) if texts else column
+
+
+def _dataset(train: Examples, test: Examples, schema: Schema | None, label: str | None) -> Dataset:
     if len(train.y.unique()) < 2:
         raise InputError("the training labels have only one class")
     if train.x.shape[1:] != test.x.shape[1:]:
@@ -153,39 +184,27 @@ def _dataset(train: Examples, test: Examples, label: str | None, roles: Roles) -
             f"{test.first_of(strange[0])}: the test class {strange[0]!r} has no training examples"
         )
     y = torch.tensor([numbers[class_key(name)] for name in test.names])[test.y]
-    x_train, x_test, scale, notes = train.x, test.x, None, tuple(dict.fromkeys(train.notes + test.notes))
-    constraints, notes = None, notes + suggestions(train, roles, _as_keys)
-    if (
-        isinstance(x_train, Tensor)
-        and isinstance(x_test, Tensor)
-        and (train.columns or roles or _unscaled(x_train))
-    ):
-        scale = Scale.fit(x_train, train.columns, label, roles.categorical)
-        if roles:
-            constraints = roles.constraints(
-                torch.zeros(len(scale.low)), torch.ones(len(scale.low)), scale.span
+    notes, constraints = tuple(dict.fromkeys(train.notes + test.notes)), None
+    if schema:
+        test = replace(test, frame=as_trained(test.as_table(), schema))
+        parts = [Encoding(schema, part.rows) for part in (train, test)]
+        splits, constraints = (
+            (Split(parts[0].features(), train.y), Split(parts[1].features(), y)),
+            parts[1].constraints(numbered=False),
+        )
+        if missing := sum(int((~np.isfinite(part.values)).sum()) for part in parts):
+            notes += (
+                f"{missing:,} values are missing, or are categories that training lacks. They are filled with the "
+                "training split's means, and attacks leave them so.",
             )
-        x_train, (x_test, clipping) = scale.apply(x_train), clipped(scale.apply(x_test))
-        notes += clipping
-    return Dataset(
-        as_split(x_train, train.y),
-        as_split(x_test, y),
-        train.names,
-        scale,
-        notes,
-        constraints,
-        test,
-        train.place,
-    )
+    else:
+        splits = as_split(train.x, train.y), as_split(test.x, y)
+    # An image's place is its whole path, which no output may hold.
+    place = train.name_of if train.name_of and train.frame is None else train.place
+    seen = SeenExamples.of(train, test, schema)
+    return Dataset(*splits, train.names, schema, notes, constraints, test, place, label, seen)
 
 
 def _unscaled(x: Tensor) -> bool:
     """Whether an array holds features in units of their own, as a table does."""
     return x.ndim == 2 and x.dtype != torch.uint8 and bool(x.min() < -1e-6 or x.max() > 1 + 1e-6)
-
-
-def _as_keys(declared: Declared) -> str:
-    keys = (
-        f"{key}: {json.dumps(names, ensure_ascii=False)}" for key, names in vars(declared).items() if names
-    )
-    return f"{' and '.join(keys)}, under `dataset`."

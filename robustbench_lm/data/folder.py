@@ -20,7 +20,7 @@ from robustbench_lm.data.images import SUFFIXES, ImageFormat, measure_image, rea
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import InputError
 
-_PARTS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
+PARTS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 _LITTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
 #: Up to this many images are checked for damage at the start. In a larger folder it shows when they are read.
 _CHECKED = 10_000
@@ -137,10 +137,10 @@ def _part_folder(folder: Path, part: Part) -> Path | None:
     """Find the subfolder of that part. One called `test` that holds no folders is a class, and no part."""
     inner = {name.casefold(): folder / name for name in next(_walk(folder))[1]}
     found = {}
-    for kind, names in _PARTS.items():
+    for kind, names in PARTS.items():
         if places := [inner[name] for name in names if name in inner and next(_walk(inner[name]))[1]]:
             found[kind] = places[0]
-    if len(found) == len(_PARTS):
+    if len(found) == len(PARTS):
         return found.get(part)
     return next(iter(found.values()), folder) if part == "whole" else None
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from robustbench_lm.data.csv_file import column_key, open_csv
 from robustbench_lm.data.examples import class_key, class_number
 from robustbench_lm.data.table import ROW_NAMES
+from robustbench_lm.data.table_file import open_table
 from robustbench_lm.errors import InputError, located
+from robustbench_lm.threat.columns import column_key
 
 
 def read_labels(
@@ -22,26 +23,24 @@ def read_labels(
     Returns the labels, and notes for the reader.
     """
     with located(path):
-        table = open_csv(path, column)
-        rows, label, count = list(table.rows()), table.position(column), len(true)
+        table = open_table(path, column)
+        rows, count = table.text(column), len(true)
         if len(rows) != count:
             raise InputError(f"there are {len(rows)} rows of labels for {count} training examples")
-        keys = [column_key(name) for name in table.columns]
+        keys = [column_key(name) for name in table.frame]
+        indices = table.text("index").tolist() if "index" in keys else None
         labels, known = np.full(count, -1, dtype=np.int64), dict[str, int]()
-        for position, (line, cells) in enumerate(rows):
-            with located(f"line {line}"):
-                if "index" in keys:
-                    position = _index(cells[table.position("index")], count)
+        for position, (line, text) in enumerate(rows.items()):
+            with located(table.place(line)):
+                if indices:
+                    position = _index(indices[position], count)
                 if labels[position] >= 0:
                     raise InputError(f"index {position} appears twice")
-                if (text := cells[label]) not in known:
+                if text not in known:
                     with located("the label"):
                         known[text] = class_number(text, classes)
                 labels[position] = known[text]
-        numberings = [
-            table.row_names(),
-            *([c[i] for _, c in rows] for i, key in enumerate(keys) if key in ROW_NAMES),
-        ]
+        numberings = [table.row_names, *(table.text(key).tolist() for key in keys if key in ROW_NAMES)]
     notes = []
     for order in () if "index" in keys else filter(_is_shuffled, map(_positions, numberings)):
         if ((reordered := labels[order.argsort()]) == true).sum() > (labels == true).sum():
@@ -60,7 +59,7 @@ def read_labels(
     return labels, notes
 
 
-def _positions(cells: list[str]) -> np.ndarray:
+def _positions(cells: Sequence[str]) -> np.ndarray:
     """The row numbers from 0, whether they were counted from 0 or from 1. Empty unless all are whole numbers."""
     if not (cells and all(cell.isdecimal() and len(cell) < 18 for cell in cells)):
         return np.arange(0)

@@ -1,19 +1,20 @@
 """A matrix with a row and a column for each class, from a CSV file."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from robustbench_lm.data.csv_file import read_cells
 from robustbench_lm.data.examples import class_key, class_number
+from robustbench_lm.data.table_file import DELIMITERS, NUMBER, read_grid, read_text
 from robustbench_lm.errors import InputError, located
 
 
 def read_matrix(path: Path, classes: Sequence[str]) -> np.ndarray:
     """Read the matrix in the order of `classes`. A header and a first column may name its columns and rows."""
-    count, rows = len(classes), read_cells(path)
+    count, rows = len(classes), _rows(path)
     above, body = rows[:-count], rows[-count:]
     widths = {len(cells) for _, cells in body}
     size = f"expected {count} rows of {count} numbers, one for each class, and at most a header and row names"
@@ -29,6 +30,25 @@ def read_matrix(path: Path, classes: Sequence[str]) -> np.ndarray:
         lines = _order(names, classes) if names else None
     order = np.arange(count)
     return matrix[np.argsort(lines or columns or order)][:, np.argsort(columns or lines or order)]
+
+
+def _rows(path: Path) -> list[tuple[int, list[str]]]:
+    """Each line's number and cells, without the columns that are empty in every row."""
+    text = read_text(path)
+    grids = [read_grid(re.sub("(?m)^ +| +(?= )", "", text), mark).map(str.strip) for mark in f"{DELIMITERS} "]
+    if grids[0].empty:
+        raise InputError("the file is empty")
+    # Any other delimiter leaves the true one inside the cells, which are then no numbers.
+    grid = max(grids, key=lambda grid: sum(map(bool, map(NUMBER.fullmatch, grid.tail(1).to_numpy().flat))))
+    grid = grid.loc[:, (grid != "").any()]
+    lines = text.split("\n")
+    rows = zip(grid.index, grid.to_numpy().tolist(), strict=True)
+    # pandas pads a short row, which then ends in empty cells although its line does not end in a delimiter.
+    return [(n, cells if lines[n - 1][-1] in DELIMITERS else _unpadded(cells)) for n, cells in rows]
+
+
+def _unpadded(cells: list[str]) -> list[str]:
+    return cells[: max(position for position, cell in enumerate(cells) if cell) + 1]
 
 
 def _number(cell: str, line: int) -> float:

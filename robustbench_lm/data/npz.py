@@ -41,7 +41,6 @@ def read_archive(path: Path, part: Part, shape: tuple[int, ...] | None = None) -
         x,
         *numbered(labels),
         lambda row: f"{what} {row}",
-        (),
         merged_spellings(labels),
         None if arranged is stored else layout,
     )

@@ -1,221 +1,188 @@
-"""A table with one label column, and either features or the paths of images."""
+"""The examples of a table: a label column, and either features or the paths of images."""
 
-import math
 import re
-from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+import pandas as pd
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from robustbench_lm.data import images
-from robustbench_lm.data.csv_file import Table, column_key, open_csv
-from robustbench_lm.data.examples import Examples, class_key, in_order, is_number, merged_spellings, numbered
-from robustbench_lm.data.folder import read_listed
-from robustbench_lm.data.parquet_file import open_parquet
-from robustbench_lm.errors import InputError, unknown
+from robustbench_lm.data.cells import NO_NUMBER, with_types
+from robustbench_lm.data.examples import Examples, Part, class_key, is_number, merged_spellings, numbered
+from robustbench_lm.data.folder import PARTS, read_listed
+from robustbench_lm.data.table_file import TableFile, open_table
+from robustbench_lm.errors import InputError
+from robustbench_lm.threat.columns import column_key, listed
 
-SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
-MAX_CATEGORIES = 1000
-_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"}
 ROW_NAMES = {"id", "index", "unnamed: 0"}
-_TRUTH = {"true": 1.0, "false": 0.0}
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?")
+_ID = re.compile(r"(\b|_)(?i:id)$|[a-z]I[dD]$")
 
 
-def open_table(path: Path, label: str | None) -> Table:
-    try:
-        return (open_csv if path.suffix.lower() in SUFFIXES[:2] else open_parquet)(path, label or "label")
-    except InputError as error:
-        if label or not str(error).startswith("unknown column"):
-            raise
-        raise InputError(f"{error} Name the label column with --label, or `label:` in a config.") from None
+@dataclass(frozen=True)
+class TableOptions:
+    """How to read a table, and what the user declares of its columns. A group of one name is a column of categories."""
 
+    label: str | None = None
+    ignore: tuple[str, ...] = ()
+    fixed: tuple[str, ...] = ()
+    integer: tuple[str, ...] = ()
+    continuous: tuple[str, ...] = ()
+    categorical: tuple[tuple[str, ...], ...] = ()
+    #: The categories that the model knows, by `column_key`.
+    known: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
-def image_column(table: Table, ignore: Sequence[str]) -> int | None:
-    """The position of the column that lists image files, if there is one."""
-    first = next(table.rows(), (0, []))[1]
-    found = [p for p, cell in enumerate(first) if Path(cell).suffix.lower() in images.SUFFIXES]
-    found = [position for position in found if position not in map(table.position, ignore)]
-    if len(found) > 1:
-        names = " and ".join(repr(table.columns[position]) for position in found)
-        raise InputError(f"the columns {names} list images. Leave out all but one with --ignore (`ignore:`).")
-    return found[0] if found else None
-
-
-def read_image_list(
-    table: Table, position: int, label: str | None, root: Path, image_format: images.ImageFormat
-) -> Examples:
-    """Read the images that one column lists, by paths that are absolute or start at `root`."""
-    target, files, labels = table.position(label or "label"), [], []
-    for line, cells in table.rows():
-        files.append(cells[position].replace("\\", "/"))
-        labels.append(_label(cells[target], table.cell(line, target)))
-        if not (root / files[-1]).is_file():
-            raise InputError(
-                f"{table.cell(line, position)}: there is no file {root / files[-1]}. Paths start at the table's folder."
-            )
-    return read_listed(root, files, labels, image_format)
+    @property
+    def declares(self) -> bool:
+        return bool(self.fixed or self.integer or self.continuous or self.categorical)
 
 
 def read_table(
-    table: Table,
-    label: str | None,
-    ignore: Sequence[str],
-    columns: Sequence[str] = (),
-    text: Sequence[str] = (),
-) -> Examples:
-    """Read features as float64 [N, F]: the named `columns` in that order, or else all that are not ignored.
+    path: Path,
+    part: Part,
+    options: TableOptions,
+    image_format: images.ImageFormat,
+    of_images: bool | None = None,
+) -> tuple[Examples, bool]:
+    """That part, or all rows where no column divides them; and whether it was all of them.
 
-    Each column of `text` becomes, in its place, a one-hot feature `COLUMN=CATEGORY` for each of its categories in
-    alphabetical order. Such names in `columns` fix the categories.
+    `of_images` says whether the model takes images, if that is known.
     """
-    target = table.position(label or "label")
-    features, notes = _features(table, target, ignore, columns)
-    words: dict[int, list[str]] = {p: [] for p in features if features[p] or p in map(table.position, text)}
-    numeric = [position for position in features if position not in words]
-    id_column = next((p for p, name in enumerate(table.columns) if _is_id(name) and p not in features), None)
-    numbers, values, labels, lines, ids = _Numbers(table), array("d"), [], [], []
-    for line, cells in table.rows():
-        values.extend(numbers.read(cells[position], line, position) for position in numeric)
-        for position, found in words.items():
-            found.append(cells[position])
-        labels.append(_label(cells[target], table.cell(line, target)))
-        lines.append(line)
-        ids += [] if id_column is None else [cells[id_column]]
-    if not lines:
-        raise InputError("there are no rows under the header")
-    numbers.check_decimal_mark()
-    read = torch.frombuffer(values, dtype=torch.float64).view(len(lines), -1).split(1, 1) if numeric else ()
-    parts, groups, names = dict(zip(numeric, read, strict=True)), {}, list[str]()
-    for position, known in features.items():
-        name = table.columns[position]
-        if position in words:
-            known, parts[position] = _one_hot(words[position], known, table, position, lines)
-            notes += (f"The column {name!r} is given to the model one-hot, in {len(known)} categories.",)
-            groups[name] = tuple(range(len(names), len(names) + len(known)))
-        names += [f"{name}={category}" for category in known] or [name]
-    x, ids = torch.cat([parts[position] for position in features], 1), ids or table.row_names()
-    examples = Examples(x, *numbered(labels), lambda row: f"{table.row_word} {lines[row]}", tuple(names))
-    notes += merged_spellings(labels)
-    return replace(examples, notes=notes, text_columns=groups, name_of=ids.__getitem__ if ids else None)
-
-
-def _is_id(name: str) -> bool:
-    return column_key(name) in ROW_NAMES or column_key(name).endswith(" id")
-
-
-def _features(
-    table: Table, target: int, ignore: Sequence[str], columns: Sequence[str]
-) -> tuple[dict[int, list[str]], tuple[str, ...]]:
-    """The features' positions in the table, each with the categories that `columns` gives it; and notes."""
-    features: dict[int, list[str]] = {}
-    keys = set(map(column_key, table.columns))
-    for name in columns:
-        cuts = (found.start() for found in re.finditer("=", name) if column_key(name) not in keys)
-        cut = next((cut for cut in cuts if column_key(name[:cut]) in keys), len(name))
-        features.setdefault(table.position(name[:cut]), []).extend(filter(None, [name[cut + 1 :]]))
-    if columns:
-        return features, ()
-    skipped = {target, *map(table.position, ignore)}
-    left = [name for position, name in enumerate(table.columns) if position not in skipped]
-    if "" in left:
+    try:
+        table = open_table(path, options.label or "label")
+    except InputError as error:
+        if options.label or not str(error).startswith("unknown column"):
+            raise
+        raise InputError(f"{error} Name the label column with --label, or `label:` in a config.") from None
+    label = table.column(options.label or "label")
+    skipped = {label, *map(table.column, options.ignore)}
+    names = [table.column(name) for name in table.frame.columns if name and name not in skipped]
+    if "" in table.frame.columns and (table.frame[[""]] != "").any(axis=None):
         raise InputError("in the header, a column between two others has no name")
-    row_names = [name for name in left if column_key(name) in ROW_NAMES]
-    if not (features := {table.position(name): [] for name in left if name not in row_names}):
+    first = {name: str(value).strip() for name, value in table.frame[names].iloc[0].items()}
+    split = _split_column(table, first)
+    names = [name for name in names if name != split]
+    rows, notes = _rows_of(part, table, split) if split else (table.frame.index, ())
+    files = [name for name in names if Path(first[name]).suffix.lower() in images.SUFFIXES]
+    categorical = {column_key(group[0]) for group in options.categorical}
+    frame, faults = with_types(table, names, options.known, categorical)
+    if files and _lists_images(table, frame, files, path.parent, of_images):
+        examples = _images(table, rows, files[0], label, path.parent, image_format)
+        unused = [name for name in names if name != files[0]]
+        notes += (f"The model gets the images alone, and not: {listed(unused)}.",) if unused else ()
+    elif all(column_key(name) in ROW_NAMES for name in names):
         raise InputError("there is no column of features beside the label")
-    return features, tuple(f"The column {name!r} names the rows, so it is no feature." for name in row_names)
-
-
-def _one_hot(
-    cells: list[str], known: list[str], table: Table, position: int, lines: list[int]
-) -> tuple[list[str], Tensor]:
-    """The categories, which are `known` or else those found, and the cells as [N, categories]."""
-
-    def place(row: int) -> str:
-        return table.cell(lines[row], position)
-
-    if "" in cells:
-        raise InputError(f"{place(cells.index(''))}: the category is missing; fill it in or remove the row")
-    for cell in (cell for cell in dict.fromkeys(cells) if re.search(r"[\x00-\x1f]", cell)):
-        raise InputError(f"{place(cells.index(cell))}: the category {cell!r:.40} holds a control character")
-    categories = known or list(in_order(cells))
-    if not known and (len(categories) < 2 or categories == ["0", "1"]):
-        raise InputError(
-            f"{place(0)}: the column holds only {' and '.join(categories)}, so it is no column of categories. Name the "
-            "columns of a one-hot group together, and declare a lone 0/1 column as integer."
+    else:
+        examples = _rows(table, frame, faults, label, files).take(
+            torch.tensor(table.frame.index.get_indexer(rows))
         )
-    if len(categories) > MAX_CATEGORIES:
-        raise InputError(f"{place(0)}: the column has more categories than the limit of {MAX_CATEGORIES:,}")
-    numbers = {class_key(category): number for number, category in enumerate(categories)}
-    for cell in (cell for cell in dict.fromkeys(cells) if class_key(cell) not in numbers):
-        raise InputError(
-            f"{place(cells.index(cell))}: not seen in training: {unknown('category', cell, categories)}"
-        )
-    return categories, F.one_hot(
-        torch.tensor([numbers[class_key(cell)] for cell in cells]), len(numbers)
-    ).double()
+    return replace(examples, notes=examples.notes + notes), len(rows) == len(frame)
 
 
-def _label(text: str, where: str) -> str:
-    if text.casefold() in _MISSING:
-        raise InputError(f"{where}: the label is missing")
-    if "\n" in text:
-        raise InputError(f"{where}: the label runs over several lines; is a quotation mark left open?")
-    if re.search(r"[\x00-\x1f]", text):
-        raise InputError(f"{where}: the label {text!r:.40} holds a control character")
-    if _FRACTION.fullmatch(text.casefold()) and not is_number(class_key(text)):
-        raise InputError(
-            f"{where}: the label {text} is a measurement, not a class; is this the right column?"
-        )
-    return text
-
-
-@dataclass
-class _Numbers:
-    """Reads cells with either decimal mark, and keeps the evidence of which one the table uses."""
-
-    table: Table
-    first: dict[str, str] = field(default_factory=dict)
-    certain: set[str] = field(default_factory=set)
-
-    def read(self, text: str, line: int, position: int) -> float:
-        mark = "," if "," in text else "." if "." in text else None
-        try:
-            value = float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-        except ValueError:
-            value = _TRUTH.get(text.casefold(), math.nan)
-        if not math.isfinite(value) or "_" in text:
-            raise InputError(f"{self.table.cell(line, position)}: {_fault(text)}")
-        if mark and mark not in self.certain:
-            self.first.setdefault(mark, f"{text} ({self.table.cell(line, position)})")
-            if not _MAYBE_THOUSANDS.fullmatch(text) or (mark, self.table.delimiter) == (".", ","):
-                self.certain.add(mark)
-        return value
-
-    def check_decimal_mark(self) -> None:
-        if len(self.first) > 1:
+def _split_column(table: TableFile, first: Mapping[str, str]) -> str | None:
+    """The column that says which rows are for training and which for testing."""
+    words = [word for part in PARTS.values() for word in part]
+    for name in (
+        name for name, cell in first.items() if cell.lower() in words or column_key(name) == "split"
+    ):
+        strange = (cells := table.text(name))[~cells.str.lower().isin(words)]
+        if strange.empty:
+            return name
+        if column_key(name) == "split":
             raise InputError(
-                f"{self.first['.']} has a point and {self.first[',']} a comma. "
-                "Save the table with one decimal mark and no thousands separators."
+                f"{table.place(strange.index[0], name)}: {strange.iloc[0]!r:.40} is none of {', '.join(words)}. If the "
+                "column does not divide the rows, rename it or leave it out with --ignore (`ignore:`)."
             )
-        for mark in self.first.keys() - self.certain:
-            raise InputError(
-                f"{self.first[mark]} may hold decimals or thousands, and no other cell tells which. "
-                "Save the table with commas between cells, decimal points and no thousands separators."
-            )
+    return None
 
 
-def _fault(text: str) -> str:
-    if text.casefold() in _MISSING:
-        return "the value is missing; fill it in or remove the row"
-    if not text.startswith("#") and any(map(str.isdigit, text)) and not any(map(str.isalpha, text)):
-        return f"{text!r:.40} is not a plain number; save it without units or thousands separators"
-    return (
-        f"{text!r:.40} is not a finite number. Encode the column as numbers, name it with --categorical, or "
-        "leave it out with --ignore (`categorical:` and `ignore:` in a config)."
+def _rows_of(part: Part, table: TableFile, split: str) -> tuple[pd.Index, tuple[str, ...]]:
+    cells = table.text(split).str.lower()
+    if cells.nunique() == 1 or part == "whole":
+        return cells.index, ()
+    word = next((word for word in PARTS[part] if (cells == word).any()), None)
+    if word is None:
+        raise InputError(f"the column {split!r} marks no rows as {part}")
+    rows = cells.index[cells == word]
+    return rows, (
+        f"The column {split!r} divides the rows: the {len(rows):,} marked {word} are the {part} set.",
     )
+
+
+def _lists_images(
+    table: TableFile, frame: pd.DataFrame, files: list[str], root: Path, wanted: bool | None
+) -> bool:
+    """Whether the examples are the images that the columns `files` list, and not the table's own rows."""
+    numbers = [name for name in frame.select_dtypes("number") if not _names_rows(name)]
+    if wanted is None and numbers:
+        wanted = (root / table.text(files[0]).iloc[0].replace("\\", "/")).is_file()
+        if wanted:
+            raise InputError(
+                f"the column {files[0]!r} lists images, and there are features beside it: {listed(numbers)}. Leave "
+                "out the one or the others with --ignore (`ignore:`)."
+            )
+    if wanted is not False and len(files) > 1:
+        raise InputError(
+            f"the columns {' and '.join(map(repr, files))} list images. "
+            "Leave out all but one with --ignore (`ignore:`)."
+        )
+    return wanted is not False
+
+
+def _images(
+    table: TableFile, rows: pd.Index, column: str, label: str, root: Path, image_format: images.ImageFormat
+) -> Examples:
+    """Read the images that one column lists, by paths that are absolute or start at `root`."""
+    files = table.text(column)[rows].str.replace("\\", "/")
+    for number, file in files.items():
+        if not (root / file).is_file():
+            raise InputError(
+                f"{table.place(number, column)}: there is no file {root / file}. Paths start at the table's folder."
+            )
+    return read_listed(root, files.tolist(), _labels(table, label, rows), image_format)
+
+
+def _rows(
+    table: TableFile, frame: pd.DataFrame, faults: dict[str, str], label: str, files: list[str]
+) -> Examples:
+    labels, numbers = _labels(table, label, frame.index), frame.index
+    named_by = next(
+        (name for name in table.frame if name != label and (_names_rows(name) or name in files)), None
+    )
+    ids = table.text(named_by).tolist() if named_by else table.row_names
+    return Examples(
+        torch.empty(len(frame), 0),
+        *numbered(labels),
+        lambda row: table.place(numbers[row]),
+        merged_spellings(labels),
+        name_of=ids.__getitem__ if ids else None,
+        frame=frame.reset_index(drop=True),
+        faults=faults,
+    )
+
+
+def _names_rows(name: str) -> bool:
+    return column_key(name) in ROW_NAMES or _ID.search(name) is not None
+
+
+def _labels(table: TableFile, column: str, rows: pd.Index) -> list[str]:
+    cells = table.text(column)[rows]
+    distinct = cells.drop_duplicates()
+    # Among names, NA is North America or Namibia. Among numbers it is how R writes a missing value.
+    named = not all(is_number(text) for text in distinct if text.lower() not in NO_NUMBER)
+    for number, text in distinct.items():
+        where = table.place(number, column)
+        if text.lower() in (NO_NUMBER - {"na", "none"} if named else NO_NUMBER):
+            raise InputError(f"{where}: the label is missing")
+        if "\n" in text:
+            raise InputError(f"{where}: the label runs over several lines; is a quotation mark left open?")
+        if re.search(r"[\x00-\x1f]", text):
+            raise InputError(f"{where}: the label {text!r:.40} holds a control character")
+        if _FRACTION.fullmatch(text.casefold()) and not is_number(class_key(text)):
+            raise InputError(
+                f"{where}: the label {text} is a measurement, not a class; is this the right column?"
+            )
+    return cells.tolist()

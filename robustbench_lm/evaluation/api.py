@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from robustbench_lm.attacks import load_suite
 from robustbench_lm.errors import InputError
-from robustbench_lm.evaluation.arguments import checked_inputs, checked_model
+from robustbench_lm.evaluation.arguments import checked
 from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.evaluator import measure_model
-from robustbench_lm.evaluation.outputs import described
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.threat import Box, NormName, check_norm, parse_number
 
 SuiteNames = str | Path | Iterable[str | Path]
-Positions = Iterable[int]
+#: Features by their positions, or a data frame's columns by their names.
+Columns = Iterable[int | str]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Evaluation:
     #: bool [len(eps), N]: classified correctly, and no attack succeeded.
     robust: Tensor = field(repr=False)
     #: Like x: the closest adversarial example found within the largest eps, else the clean input.
-    adversarial: Tensor = field(repr=False)
+    adversarial: Any = field(repr=False)
     #: bool [N]: the clean input is classified correctly.
     correct: Tensor = field(repr=False)
     #: `robust` as each compared attack, such as `fgsm` and `pgd`, would have it alone.
@@ -43,6 +43,8 @@ class Evaluation:
     backward_passes: int
     #: bool [len(eps), N]: proved robust. None without `certify`, and for a model that the bounds do not cover.
     certified: Tensor | None = field(default=None, repr=False)
+    #: For a data frame: what each column was taken for, and how far eps lets it move.
+    notes: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def clean_accuracy(self) -> float:
@@ -70,10 +72,11 @@ class Margins:
     estimate: Tensor = field(repr=False)
     #: The largest radius proved safe. It is 0 without `certify`, and NaN for a model that the bounds do not cover.
     lower: Tensor = field(repr=False)
-    adversarial: Tensor = field(repr=False)
+    adversarial: Any = field(repr=False)
     warnings: list[AuditWarning]
     forward_passes: int
     backward_passes: int
+    notes: tuple[str, ...] = field(default=(), repr=False)
 
 
 def evaluate(
@@ -85,13 +88,16 @@ def evaluate(
     eps: float | str | Iterable[float | str],
     suite: SuiteNames = "standard",
     seed: int = 0,
-    bounds: Box = (0.0, 1.0),
+    bounds: Box | None = None,
     batch_size: int | None = None,
     certify: bool = False,
     exact_seconds: float | None = None,
-    fixed: Positions = (),
-    integer: Positions = (),
-    categorical: Iterable[Positions] = (),
+    fixed: Columns = (),
+    integer: Columns = (),
+    continuous: Columns = (),
+    categorical: Iterable[Columns] = (),
+    train_data: Any = None,
+    threshold: float | None = None,
     surrogate: nn.Module | None = None,
 ) -> Evaluation:
     """Attack `model` on the inputs `x` [N, ...], which lie within `bounds`, with labels `y` [N].
@@ -102,18 +108,24 @@ def evaluate(
     `model` may also be a function of NumPy arrays, or an estimator in the style of scikit-learn. `surrogate` is a
     similar network that lends gradients to a model without any.
 
-    `bounds` are two numbers, or two tensors shaped like one input. `fixed` and `integer` list the positions of the
-    features that cannot change and of those that are whole numbers, and `categorical` those of each one-hot group.
+    `bounds` are two numbers, by default 0 and 1, or two tensors shaped like one input. `fixed` and `integer` list the
+    positions of the features that cannot change and of those that are whole numbers, and `categorical` those of each
+    one-hot group. With a `threshold`, a model of two classes answers the second from that probability on.
+
+    A data frame `x` is treated as `eval` treats a table. Its values tell the columns' types, which these lists and
+    `continuous` override by name. Without `bounds`, eps is a share of each column's range in `train_data`, or in `x`.
 
     It runs on the model's device. The model, its gradients and the global random state are left as they were.
     """
     known, grid = check_norm(norm), _budgets(eps)
-    model, y = checked_model(model, surrogate, x, y)
-    data, box, constraints, advice = checked_inputs(x, y, bounds, fixed, integer, categorical)
+    columns = {"fixed": fixed, "integer": integer, "continuous": continuous, "categorical": categorical}
+    model, description, given = checked(
+        model, x, y, bounds, columns, train_data, threshold, surrogate, batch_size
+    )
+    data, box, constraints = given.data, given.bounds, given.constraints
     protocol = Protocol(
         load_suite(suite), {known: grid}, (), box, batch_size, certify, exact_seconds, constraints=constraints
     )
-    model, description, _ = described(model, surrogate, data, batch_size)
     found = measure_model(model, data, protocol, seed=seed, description=description)
     device, budgets = data.x.device, torch.tensor(grid, dtype=torch.float64)[:, None]
     beyond = (found.distance[known] > max(grid)).to(device)
@@ -123,13 +135,14 @@ def evaluate(
         norm=known,
         eps=grid,
         robust=(found.distance[known] > budgets).to(device),
-        adversarial=adversarial,
+        adversarial=given.like_x(adversarial),
         correct=found.prediction.to(device) == data.y,
         by_attack={name: (distance > budgets).to(device) for (name, _), distance in found.alone.items()},
-        warnings=[*found.warnings, *advice],
+        warnings=[*found.warnings, *given.advice],
         forward_passes=found.forwards,
         backward_passes=found.backwards,
         certified=(found.lower[known] > budgets).to(device) if found.lower else None,
+        notes=given.notes({known: grid}),
     )
 
 
@@ -141,20 +154,25 @@ def measure_margins(
     norm: str = "l2",
     suite: SuiteNames = "standard",
     seed: int = 0,
-    bounds: Box = (0.0, 1.0),
+    bounds: Box | None = None,
     batch_size: int | None = None,
     certify: bool = False,
-    fixed: Positions = (),
-    integer: Positions = (),
-    categorical: Iterable[Positions] = (),
+    fixed: Columns = (),
+    integer: Columns = (),
+    continuous: Columns = (),
+    categorical: Iterable[Columns] = (),
+    train_data: Any = None,
+    threshold: float | None = None,
     surrogate: nn.Module | None = None,
 ) -> Margins:
     """Find each example's closest misclassified point. The arguments are those of `evaluate`."""
     known = check_norm(norm)
-    model, y = checked_model(model, surrogate, x, y)
-    data, box, constraints, advice = checked_inputs(x, y, bounds, fixed, integer, categorical)
+    columns = {"fixed": fixed, "integer": integer, "continuous": continuous, "categorical": categorical}
+    model, description, given = checked(
+        model, x, y, bounds, columns, train_data, threshold, surrogate, batch_size
+    )
+    data, box, constraints = given.data, given.bounds, given.constraints
     protocol = Protocol(load_suite(suite), {}, (known,), box, batch_size, certify, constraints=constraints)
-    model, description, _ = described(model, surrogate, data, batch_size)
     found, device = measure_model(model, data, protocol, seed=seed, description=description), data.x.device
     upper = found.distance[known].float().to(device)
     return Margins(
@@ -164,10 +182,11 @@ def measure_margins(
         lower=found.lower[known].to(device)
         if found.lower
         else torch.full_like(upper, math.nan if certify else 0),
-        adversarial=found.adversarial[known].to(device),
-        warnings=[*found.warnings, *advice],
+        adversarial=given.like_x(found.adversarial[known].to(device)),
+        warnings=[*found.warnings, *given.advice],
         forward_passes=found.forwards,
         backward_passes=found.backwards,
+        notes=given.notes({known: ()}),
     )
 
 

@@ -1,5 +1,6 @@
 """Give the evaluation a score for each class, from models that are not networks or that answer in another form."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustbench_lm.data.csv_file import column_key
-from robustbench_lm.data.examples import class_key, is_number
-from robustbench_lm.errors import InputError
+from robustbench_lm.data.examples import class_key
+from robustbench_lm.errors import EvaluationError, InputError
+from robustbench_lm.models.boosters import as_estimator
 from robustbench_lm.models.probe import scores_of
 
 _SCORING = ("decision_function", "predict_proba")
@@ -44,7 +45,7 @@ class Predictor(nn.Module):
     """A function of NumPy arrays, or an estimator in the style of scikit-learn, as a module.
 
     An estimator's `predict` decides, and its scores guide the attacks. `classes` names the outputs: an estimator's
-    own, or else the data's, where it answers with names. `columns` and `whole` describe a table's features.
+    own, or else the data's, where it answers with names. On a table, `feed` turns points into the model's rows.
     """
 
     def __init__(self, model: Any) -> None:
@@ -54,93 +55,111 @@ class Predictor(nn.Module):
                 "the model must be a torch.nn.Module, a function, or an object with predict_proba, decision_function "
                 f"or predict, not {type(model).__name__}"
             )
-        self.threshold: float | None = None
         self.owner = owner = getattr(model, "__self__", model)
+        self.estimator = estimator = as_estimator(owner)
         method = getattr(model, "__name__", None) if owner is not model else None
         self.decide: Callable[..., Any] | None = None
-        self.score: Callable[..., Any] | None = model
+        self.score: Callable[..., Any] = model
         if method == "predict" or (owner is model and hasattr(model, "predict")):
-            self.decide = owner.predict
+            self.decide = estimator.predict
         if self.decide or not callable(model):
-            method = next((name for name in _SCORING if hasattr(owner, name)), None)
-            self.score = getattr(owner, method) if method else None
-        if self.score is None:
-            self.score, self.decide = self.decide, None
-        self.method, self.classes = method, tuple(map(str, getattr(owner, "classes_", ())))
-        self.columns: tuple[str, ...] = ()
-        self.whole: tuple[int, ...] = ()
+            method = next((name for name in _SCORING if hasattr(estimator, name)), None)
+            self.score, self.decide = getattr(estimator, method or "predict"), self.decide if method else None
+        self.method, self.classes = method, tuple(map(str, getattr(estimator, "classes_", ())))
+        names = list(map(str, getattr(estimator, "feature_names_in_", ())))
+        # LightGBM makes up names for the columns of an array.
+        self.feature_names = [] if names == [f"Column_{number}" for number in range(len(names))] else names
+        self.width: int | None = getattr(estimator, "n_features_in_", None)
+        self.threshold: float | None = None
+        self.feed: Callable[[np.ndarray], Any] | None = None
 
     def adopt(self, names: Sequence[str], x: Tensor) -> None:
         """Take the data's classes as its own, if it has none and answers the inputs `x` with names."""
         with suppress(Exception):  # which the probe will meet too, and explain
-            answer = np.asarray(self._call(self.score, x))
+            answer = np.asarray(self.score(self.inputs(x)))
             signed = answer.dtype.kind == "i" and any(name.startswith("-") for name in names)
             if not self.classes and answer.size == len(x) and (answer.dtype.kind in "OUS" or signed):
                 self.classes = (*names, "(any other)")
 
+    def decide_at(self, threshold: float) -> bool:
+        """Decide by a threshold on the second class's probability, or else on its score. False if it has neither."""
+        if self.method not in _SCORING:
+            return False
+        self.method = next(name for name in reversed(_SCORING) if hasattr(self.estimator, name))
+        if not (0 < threshold < 1 if self.method == "predict_proba" else math.isfinite(threshold)):
+            raise InputError(f"the threshold must be a probability between 0 and 1, not {threshold:g}")
+        self.score, self.decide, self.threshold = getattr(self.estimator, self.method), None, threshold
+        return True
+
+    def inputs(self, x: Tensor) -> Any:
+        """The frame or array that the model is given for the points `x` [N, ...]."""
+        array = x.detach().cpu().numpy()
+        if self.feed:
+            return self.feed(array)
+        array = (array.reshape(len(array), -1) if self.width else array).copy()
+        return pd.DataFrame(array, columns=self.feature_names) if self.feature_names else array
+
     def forward(self, x: Tensor) -> Tensor:
-        answer = self._call(self.score, x)
+        given = self.inputs(x)
+        answer = self.score(given.copy() if self.decide else given)
         answer = answer.detach().cpu().numpy() if isinstance(answer, Tensor) else np.asarray(answer)
         if answer.size == len(x) and self.classes and self.method not in _SCORING:
             return F.one_hot(self._positions(answer), len(self.classes)).to(x)
         if answer.dtype.kind not in "fiub":
             raise InputError(f"the model must return numbers, not {answer!r:.60}")
         scores = scores_of(torch.from_numpy(answer.astype(np.float64)), len(x))
-        if self.method in _SCORING:
+        if self.method == "predict_proba":
             # In float64, since probabilities within 1e-7 of 1 still tell an attack which way to go.
-            scores = scores.clamp_min(_LEAST_PROBABILITY).log() if self.method == "predict_proba" else scores
-            scores = F.pad(scores, (1, 0)) if scores.shape[1] == 1 and self.method == _SCORING[0] else scores
-        if self.decide:
-            decided = self._positions(np.asarray(self._call(self.decide, x)))[:, None]
-            lift = (
-                scores.amax(1, keepdim=True)
-                - scores.gather(1, decided)
-                + 1e-3 * (1 + scores.amax(1, True).abs())
-            )
-            tied = (scores >= scores.gather(1, decided)).sum(1, keepdim=True) > 1
-            scores = scores.scatter_add(1, decided, lift * tied)
+            scores = scores.clamp_min(_LEAST_PROBABILITY).log()
+        elif self.method == "decision_function":
+            scores = F.pad(scores, (1, 0)) if scores.shape[1] == 1 else self._by_class(scores)
+        if (threshold := self.threshold) is not None:
+            even = math.log(threshold / (1 - threshold)) if self.method == "predict_proba" else threshold
+            decided = torch.from_numpy(answer.reshape(len(x), -1)[:, -1] >= threshold).long()
+            scores = _led_by(scores - scores.new_tensor([0, even]), decided)
+        elif self.decide:
+            scores = _led_by(scores, self._positions(np.asarray(self.decide(given))))
         return scores.to(x)
+
+    def _by_class(self, scores: Tensor) -> Tensor:
+        """Where there is a score for each pair of classes, give each class its worst."""
+        last = self.estimator
+        while hasattr(last, "best_estimator_") or hasattr(last, "steps"):
+            last = last.best_estimator_ if hasattr(last, "best_estimator_") else last.steps[-1][1]
+        if getattr(last, "decision_function_shape", None) != "ovo":
+            return scores
+        count = len(self.classes)
+        pairs, (first, second) = (
+            scores.new_full((len(scores), count, count), math.inf),
+            torch.triu_indices(count, count, 1),
+        )
+        pairs[:, first, second], pairs[:, second, first] = scores, -scores
+        return pairs.amin(2)
 
     def _positions(self, labels: np.ndarray) -> Tensor:
         distinct, inverse = np.unique(labels.ravel(), return_inverse=True)
         if not self.classes:
             return torch.from_numpy(distinct.astype(np.int64)[inverse])
         known = {class_key(name): number for number, name in enumerate(self.classes)}
-        return torch.tensor([known.get(class_key(str(label)), len(known) - 1) for label in distinct])[inverse]
+        known |= {name: number for number, name in enumerate(self.classes)}
+        names = (name if name in known else class_key(name) for name in map(str, distinct))
+        return torch.tensor([known.get(name, len(self.classes) - 1) for name in names])[inverse]
 
-    def _call(self, function: Any, x: Tensor) -> Any:
-        return function(self.inputs(x))
+    def check_decisions(self, x: Tensor, rows: Any) -> None:
+        """Refuse to go on unless the classes at the points `x` are those that `predict` gives the user's `rows`."""
+        if self.decide and (
+            differing := int((self(x).argmax(1) != self._positions(np.asarray(self.decide(rows)))).sum())
+        ):
+            raise EvaluationError(
+                f"the model's own predict gives {differing} of {len(x)} clean rows another class than it does when "
+                "they are evaluated. Is it random, or does it keep state between calls?"
+            )
 
-    def inputs(self, x: Tensor) -> Any:
-        """The frame or array that the model is given for the points `x` [N, ...]."""
-        array = x.detach().cpu().numpy().copy()
-        if self.whole:
-            array[:, self.whole] = array[:, self.whole].round()
-        if hasattr(self.owner, "n_features_in_"):
-            array = array.reshape(len(array), -1)
-        names = getattr(self.owner, "feature_names_in_", None)
-        return array if names is None else self._frame(array, list(names))
 
-    def _frame(self, array: np.ndarray, names: Sequence[str]) -> pd.DataFrame:
-        """The features under the names that the estimator was fitted on, with one-hot groups as text if it wants."""
-        if not self.columns:
-            return pd.DataFrame(array, columns=names)
-        keys, found = [column_key(name.replace("=", "_")) for name in self.columns], {}
-        for name in names:
-            group = [
-                p
-                for p, column in enumerate(self.columns)
-                if column_key(column).startswith(f"{column_key(name)}=")
-            ]
-            if (key := column_key(name.replace("=", "_"))) in keys:
-                found[name] = array[:, keys.index(key)]
-            elif group:
-                categories = [self.columns[position].partition("=")[2] for position in group]
-                values = np.array(categories, dtype=int if all(map(is_number, categories)) else object)
-                found[name] = values[array[:, group].argmax(1)]
-            else:
-                raise InputError(f"the model takes the column {name!r}, which is not among the features")
-        return pd.DataFrame(found)
+def _led_by(scores: Tensor, decided: Tensor) -> Tensor:
+    """The scores with the `decided` class ahead by more than any rounding, since a decision is never in doubt."""
+    top = scores.amax(1, keepdim=True)
+    return scores.scatter(1, decided[:, None], top + 1e-3 * (1 + top.abs()))
 
 
 class FromLabels(nn.Module):

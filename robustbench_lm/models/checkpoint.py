@@ -10,7 +10,7 @@ import torch
 from pydantic_core import to_jsonable_python
 from torch import nn
 
-from robustbench_lm.data.scaling import Scale
+from robustbench_lm.data.content import SeenExamples
 from robustbench_lm.errors import InputError, located, user_code
 from robustbench_lm.models.classifier import InputSpec, Origin, Shape, build_classifier
 from robustbench_lm.models.loss_hooks import LabelCounts, LossHooks
@@ -18,6 +18,7 @@ from robustbench_lm.models.timm_adapter import PREFIX
 from robustbench_lm.registry import Spec, component
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import Record, read_record, write_record
+from robustbench_lm.threat.columns import Schema
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def save_checkpoint(
     if remodelling:
         loss, labels = remodelling.loss, asdict(remodelling.labels)
         metadata["remodelling"] = {"loss": loss.name, "settings": _settings(loss), "labels": labels}
-    write_record(path, Record(metadata | {"origin": origin and asdict(origin)}, dict(weights)))
+    write_record(path, Record(metadata | {"origin": to_jsonable_python(origin)}, dict(weights)))
 
 
 def _settings(spec: Spec) -> dict[str, Any]:
@@ -103,9 +104,11 @@ def open_checkpoint(path: Path) -> tuple[nn.Module, dict[str, Any]]:
 def input_spec_from(metadata: Mapping[str, Any]) -> InputSpec:
     origin = metadata.get("origin")
     if origin:
-        scale = origin["scale"]
-        parts = scale and {key: tuple(v) if isinstance(v, list) else v for key, v in scale.items()}
-        origin = Origin(origin["train"], Scale(**parts) if parts else None)
+        schema, seen = origin.get("schema") or origin.get("scale"), origin.get("seen")  # format 1 has a scale
+        label = origin.get("label") or (schema or {}).get("label")
+        origin = Origin(
+            origin["train"], schema and Schema.model_validate(schema), label, seen and SeenExamples(**seen)
+        )
     return InputSpec(
         tuple((name,) for name in metadata["classes"]), tuple(metadata["input_shape"]), origin=origin
     )

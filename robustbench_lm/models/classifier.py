@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_lm.data.class_map import Outputs
+from robustbench_lm.data.content import SeenExamples
 from robustbench_lm.data.images import ImageFormat
-from robustbench_lm.data.scaling import Scale
 from robustbench_lm.errors import InputError, user_code
 from robustbench_lm.models.parts import Whitening
 from robustbench_lm.registry import Spec
+from robustbench_lm.threat.columns import Schema
 
 Shape = tuple[int, ...]
 Builder = Callable[[Shape, int], nn.Module]
@@ -63,10 +64,12 @@ def image_shape(shape: Shape, *, least: int) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class Origin:
-    """The data that `run` trained a model on: the training split's fingerprint, and its features' scale."""
+    """The data that `run` trained a model on: the training split's fingerprint, and what is known of a user's file."""
 
     train: str
-    scale: Scale | None = None
+    schema: Schema | None = None
+    label: str | None = None
+    seen: SeenExamples | None = None
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from robustbench_lm.data.scaling import Scale
 from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.models.checkpoint import input_spec_from, open_checkpoint
 from robustbench_lm.models.classifier import InputSpec
 from robustbench_lm.models.probe import scores_of
 from robustbench_lm.store import check_format, write_atomically
+from robustbench_lm.threat.columns import Schema
 
-FORMAT = 1
+FORMAT = 2
 _METADATA = "robustbench_lm.json"
 
 _DEVICE = re.compile(rb'\{"type": "(?:cuda|mps|xpu)", "index": \w+\}')
@@ -155,18 +155,19 @@ def _uses_batch_statistics(node: fx.Node) -> bool:
 
 
 class _RawFeatures(nn.Module):
-    """Scales and clips a table's own values as `run` did."""
+    """Scales a table's own values, and fills in those that are NaN, as `run` did."""
 
     low: Tensor
     span: Tensor
+    fill: Tensor
 
-    def __init__(self, scale: Scale) -> None:
+    def __init__(self, schema: Schema) -> None:
         super().__init__()
-        self.register_buffer("low", torch.tensor(scale.low))
-        self.register_buffer("span", torch.tensor(scale.span))
+        for name, values in zip(("low", "span", "fill"), (*schema.scale(), schema.fill()), strict=True):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.low) / self.span).clamp(0, 1)
+        return torch.where(x.isnan(), self.fill, (x - self.low) / self.span)
 
 
 def export_checkpoint(checkpoint: Path, path: Path) -> InputSpec:
@@ -177,8 +178,8 @@ def export_checkpoint(checkpoint: Path, path: Path) -> InputSpec:
         raise InputError(f"{path} exists, and run-bench did not write it; give another --out")
     classifier, metadata = open_checkpoint(checkpoint)
     input_spec = input_spec_from(metadata)
-    scale = input_spec.origin and input_spec.origin.scale
-    model = nn.Sequential(_RawFeatures(scale), classifier).eval() if scale else classifier
+    schema = input_spec.origin and input_spec.origin.schema
+    model = nn.Sequential(_RawFeatures(schema), classifier).eval() if schema else classifier
     try:
         example = torch.zeros(2, *metadata["input_shape"])
         program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))

@@ -1,37 +1,39 @@
-"""The test examples that `eval` is given, checked and brought to the units of eps."""
+"""Read and check the test examples that `eval` is given."""
 
 import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from robustbench_lm.data.columns import Declared, Roles, suggestions
-from robustbench_lm.data.dataset import Dataset, Split, as_split, load_dataset
+from robustbench_lm.data.columns import advice_to_declare, as_trained, undeclared
+from robustbench_lm.data.content import format_1_features
+from robustbench_lm.data.dataset import Dataset, Split, as_floats, as_split, load_dataset
 from robustbench_lm.data.examples import Examples
-from robustbench_lm.data.files import ReadOptions, check_options, is_table, read_either
+from robustbench_lm.data.files import ReadOptions, check_options, read_either
 from robustbench_lm.data.images import ImageFormat
-from robustbench_lm.data.scaling import Scale, clipped, range_unit
 from robustbench_lm.data.stream import Stream
+from robustbench_lm.data.table_file import is_table
 from robustbench_lm.errors import InputError, located
+from robustbench_lm.evaluation.tables import TableSetup, wants_own_values
 from robustbench_lm.models.classifier import Origin
+from robustbench_lm.models.table_model import feature_names, known_categories
 from robustbench_lm.models.user import UserModel
 from robustbench_lm.registry import component
 from robustbench_lm.single.options import EvalOptions
-from robustbench_lm.threat import Bounds, Constraints
+from robustbench_lm.threat import Bounds
+
+_ADVICE = "If they are normalised, give the raw inputs with --mean and --std; or their range with --bounds."
 
 
 @dataclass(frozen=True)
 class EvalData:
-    """Examples whose inputs are checked and lie within `bounds`. `scale` is what brought features there."""
+    """Examples whose inputs lie within `bounds`; or the rows of a table, which wait to be encoded by its `setup`."""
 
     examples: Examples
     bounds: Bounds = (0.0, 1.0)
-    scale: Scale | None = None
-    unit: str | None = None
     dataset: Dataset | None = None
-    constraints: Constraints | None = None
+    setup: TableSetup | None = None
 
     @property
     def split(self) -> Split:
@@ -46,22 +48,29 @@ def load_test_data(wanted: EvalOptions, model: UserModel, bounds: Bounds | None)
             raise InputError(
                 f"{wanted.data} lies in [0, 1], so --bounds does not apply; use --mean and --std"
             )
-        if table or images or wanted.train_data or wanted.declared != Declared():
+        if table or images or wanted.train_data or wanted.declared.declares:
             raise InputError(
                 f"{wanted.data} names a data set, so the options for tables and folders do not apply"
             )
         return _named_test_data(wanted.data, wanted.data_root)
-    path, own = Path(wanted.data), model.image_format
+    path, own, origin = Path(wanted.data), model.image_format, model.input_spec.origin
     if wanted.data_root:
         raise InputError(f"--data-root is for a data set that is known by name, and {path} is none")
     check_options(path, table=table, images=images)
     if wanted.image_size and model.input_spec.shape and own.size != wanted.image_size:
         raise InputError(f"the model takes inputs of shape {model.input_spec.shape}; leave out --image-size")
-    image_format = ImageFormat(wanted.channels or own.channels, wanted.image_size or own.size, own.fit)
+    shape, named = model.input_spec.shape, feature_names(model)
     options = ReadOptions(
-        wanted.label, wanted.ignore, (), image_format, model.input_spec.shape, wanted.declared.text_columns
+        replace(
+            wanted.declared,
+            label=wanted.label or (origin.label if origin else None),
+            known=known_categories(model),
+        ),
+        ImageFormat(wanted.channels or own.channels, wanted.image_size or own.size, own.fit),
+        shape,
+        False if named or (shape and len(shape) == 1) else None,
     )
-    return _read_test_data(path, options, model.input_spec.origin, bounds, wanted.train_data, wanted.declared)
+    return _read_test_data(path, options, model, bounds, wanted)
 
 
 def _named_test_data(name: str, root: Path | None) -> EvalData:
@@ -71,77 +80,60 @@ def _named_test_data(name: str, root: Path | None) -> EvalData:
 
 
 def _read_test_data(
-    path: Path,
-    options: ReadOptions,
-    origin: Origin | None,
-    bounds: Bounds | None,
-    train: Path | None,
-    declared: Declared,
+    path: Path, options: ReadOptions, model: UserModel, bounds: Bounds | None, wanted: EvalOptions
 ) -> EvalData:
-    """Read the test examples. `origin` is the data that `run` trained the model on, and `train` a user's table."""
-    scale = origin.scale if origin else None
-    if scale:
-        options = replace(options, label=options.label or scale.label, columns=scale.columns)
-    if train and (scale or bounds or not (is_table(path) and is_table(train))):
+    origin, train = model.input_spec.origin, wanted.train_data
+    schema = origin.schema if origin else None
+    if train and (schema or bounds or not (is_table(path) and is_table(train))):
         raise InputError("--train-data sets the unit of eps for a table, unless --bounds or the model does")
-    training = read_either(train, "whole", options)[0] if train else None
+    training = read_either(train, "train", options)[0] if train else None
     examples, whole = read_either(path, "test", options.like(training) if training else options)
-    if bounds and (scale or isinstance(examples.x, Stream)):
+    if bounds and (schema or isinstance(examples.x, Stream)):
         raise InputError(f"{path} is scaled to [0, 1], so --bounds does not apply")
-    if training:
-        with located(train):
-            declared.roles(training)
-    with located(path):
-        roles = declared.roles(examples)
-        examples = replace(examples, notes=examples.notes + suggestions(examples, roles, _as_flags))
-        if scale and examples.x.shape[1:] != (len(scale.low),):
-            raise InputError(f"the model takes {len(scale.low)} features, not {tuple(examples.x.shape[1:])}")
-        if origin and whole:
-            examples = _unseen(examples, origin)
-        if scale:
-            x, notes = clipped(scale.apply(examples.read()))
-            examples = replace(examples, x=x, notes=examples.notes + notes)
-            return _constrained(EvalData(examples, scale=scale, unit=range_unit("the training split")), roles)
-        if examples.columns and not bounds:
-            return _scaled(examples, training, roles)
-        box = bounds or (0.0, 1.0)
-        advice = (
-            "If they are normalised, give the raw inputs with --mean and --std; or their range with --bounds."
-        )
-        checked = replace(examples, x=as_split(examples.x, examples.y, box, advice=advice).x)
-        return _constrained(EvalData(checked, box), roles)
-
-
-def _constrained(data: EvalData, roles: Roles) -> EvalData:
-    """Add the constraints. A scaled feature's range is the training table's, or the tested one's if that is wider."""
-    if not roles:
-        return data
-    least, most = data.examples.read().float().aminmax(dim=0)
-    low, high = (0, 1) if data.scale else data.bounds
-    span = data.scale.span if data.scale else ()
-    return replace(data, constraints=roles.constraints(least.clamp_max(low), most.clamp_min(high), span))
-
-
-def _as_flags(declared: Declared) -> str:
-    lists = [("--integer", declared.integer), *(("--categorical", group) for group in declared.categorical)]
-    return shlex.join(word for flag, names in lists if names for word in (flag, ",".join(names)))
-
-
-def _unseen(examples: Examples, origin: Origin) -> Examples:
-    """The part that `run` held out, if this is the very data that it trained on; else all of it."""
-    train, test = examples.four_to_one()
-    x = origin.scale.apply(train.read()) if origin.scale else train.x
-    if isinstance(x, Tensor) and x.dtype != torch.uint8:
-        x = x.float().clamp(0, 1)
-    return test if Split(x, train.y).fingerprint == origin.train else examples
-
-
-def _scaled(examples: Examples, training: Examples | None, roles: Roles) -> EvalData:
-    """Scale a table for a model that takes its own values. No value is clipped: the box grows instead."""
-    scale = Scale.fit((training or examples).read(), examples.columns, one_hot=roles.categorical)
-    x = scale.apply(examples.read())
-    unit = range_unit(
-        "the training table" if training else "the tested table, as no training table was given"
+    setup = TableSetup(
+        options.table, training, bounds=bounds, batch_size=wanted.batch_size, attacked=wanted.examples
     )
-    bounds = (min(0.0, x.min().item()), max(1.0, x.max().item()))
-    return _constrained(EvalData(replace(examples, x=x), bounds, scale, unit), roles)
+    with located(path):
+        if schema:
+            examples = examples.as_table()
+            examples = replace(examples, frame=as_trained(examples, schema))
+        if origin and origin.seen:
+            examples = origin.seen.unseen(examples, schema)
+        elif origin and whole:
+            examples = _held_out(examples, origin)
+        if examples.frame is not None:
+            return EvalData(examples, bounds or (0.0, 1.0), setup=setup)
+        box = bounds or (0.0, 1.0)
+        checked = replace(examples, x=as_split(examples.x, examples.y, box, advice=_ADVICE).x)
+        if not options.table.declares and len(examples.x.shape) == 2:
+            checked = replace(checked, notes=checked.notes + _advice(checked))
+        if not (options.table.declares or wants_own_values(model.module, examples.x)):
+            return EvalData(checked, box)
+        if isinstance(examples.x, torch.Tensor):
+            checked = replace(
+                checked, x=as_floats(checked.read()) if examples.x.dtype == torch.uint8 else examples.x
+            )
+        return EvalData(checked.as_table(), box, setup=replace(setup, bounds=box, container="array"))
+
+
+def _advice(examples: Examples) -> tuple[str, ...]:
+    """A note if an array's features look whole-numbered or one-hot."""
+    whole, groups = undeclared(as_floats(examples.read()).numpy())
+    flags = [("--integer", whole), *(("--categorical", group) for group in groups)]
+    spelt = shlex.join(word for flag, at in flags if at for word in (flag, ",".join(map(str, at))))
+    return (advice_to_declare(spelt),) if spelt else ()
+
+
+def _held_out(examples: Examples, origin: Origin) -> Examples:
+    """For a checkpoint of format 1: the part that `run` held out, if this is the very data that it trained on."""
+    train, test = examples.four_to_one()
+    x = format_1_features(origin.schema, train.rows) if origin.schema else train.x
+    if isinstance(x, torch.Tensor) and x.dtype != torch.uint8:
+        x = x.float().clamp(0, 1)
+    if Split(x, train.y).fingerprint == origin.train:
+        return test
+    note = (
+        "This checkpoint can tell its training examples only in the very file that it was trained on, so any that are "
+        "among these are tested too. If `run` trained it on your own file, repeat that run to write it anew."
+    )
+    return replace(examples, notes=(*examples.notes, note))

@@ -12,18 +12,21 @@ from robustbench_lm.attacks import Target
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.data.class_map import read_class_map
 from robustbench_lm.data.dataset import Split
+from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.data.examples import Layout, is_number
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.evaluation.context import eval_mode
-from robustbench_lm.evaluation.outputs import described
-from robustbench_lm.models.adapters import Predictor
+from robustbench_lm.evaluation.tables import TableSetup, fit_to_table
+from robustbench_lm.evaluation.threshold import described_at
+from robustbench_lm.models.adapters import Predictor, predictor_of
 from robustbench_lm.models.probe import Description
-from robustbench_lm.models.user import UserModel, load_model
+from robustbench_lm.models.user import UserModel, load_model, normalised
 from robustbench_lm.seeds import seeded
 from robustbench_lm.single.data import EvalData, load_test_data
 from robustbench_lm.single.options import EvalOptions
 from robustbench_lm.threat import Bounds
+from robustbench_lm.threat.columns import Schema
 
 _NAMES_SHOWN = 12
 _LAYOUT_SAMPLE = 256
@@ -40,16 +43,29 @@ class EvalInputs:
     classes: list[str]
     batch_size: int | None
     notes: tuple[str, ...]
+    #: How the examples were encoded, if they are the rows of a table.
+    encoding: Encoding | None = None
+    #: Where the ranges of its columns come from.
+    ranges_from: str = ""
 
 
-def load_inputs(wanted: EvalOptions, bounds: Bounds | None, device: torch.device) -> EvalInputs:
-    """Load the model and the test examples. An archive's arrays go to the model in the layout that it takes."""
+def load_inputs(
+    wanted: EvalOptions, bounds: Bounds | None, like: Schema | None, device: torch.device
+) -> EvalInputs:
+    """Load the model and the test examples. An archive's arrays go to the model in the layout that it takes.
+
+    `like` is a baseline's schema, which fixes a table's ranges.
+    """
     given = load_model(wanted.model, wanted.weights, weights_key=wanted.weights_key, device=device)
     lender = _surrogate(wanted, given, device)
     test_data = load_test_data(
         wanted, given if given.input_spec.shape or not lender else _shaped(given, lender), bounds
     )
-    given = _told_of(given, test_data)
+    if test_data.setup:
+        return _on_table(wanted, given, lender, test_data, replace(test_data.setup, like=like), device)
+    if isinstance(given.module, Predictor):
+        given.module.adopt(test_data.examples.names, test_data.split.inputs(slice(2)))
+        given = _with_classes_of(given.module, given)
     if not (layout := test_data.examples.stored_as) or given.input_spec.shape:
         return _fitted(wanted, given, lender, test_data, device)
     note = f"The model is given the arrays as they are stored, {layout}."
@@ -94,17 +110,45 @@ def _shaped(given: UserModel, lender: UserModel) -> UserModel:
     return replace(given, input_spec=replace(given.input_spec, image_format=lender.image_format))
 
 
-def _told_of(given: UserModel, test_data: EvalData) -> UserModel:
-    """Tell a function or an estimator what the data's columns and classes are."""
-    predictor, examples, constraints = given.module, test_data.examples, test_data.constraints
-    if not isinstance(predictor, Predictor):
+def _with_classes_of(model: nn.Module, given: UserModel) -> UserModel:
+    """Name the outputs as a function or an estimator does, once it has seen the data."""
+    if not isinstance(model, Predictor):
         return given
-    predictor.columns = examples.columns
-    predictor.whole = constraints.integer if constraints else ()
-    predictor.adopt(examples.names, test_data.split.inputs(slice(2)))
     return replace(
-        given, input_spec=replace(given.input_spec, outputs=tuple((name,) for name in predictor.classes))
+        given, input_spec=replace(given.input_spec, outputs=tuple((name,) for name in model.classes))
     )
+
+
+def _on_table(
+    wanted: EvalOptions,
+    given: UserModel,
+    lender: UserModel | None,
+    test_data: EvalData,
+    setup: TableSetup,
+    device: torch.device,
+) -> EvalInputs:
+    def prepared(model: UserModel) -> UserModel:
+        if (wanted.mean or wanted.std) and model.input_spec.origin:
+            raise InputError("this model does its own normalisation; leave out --mean and --std")
+        width = max(len(wanted.mean), len(wanted.std))
+        return replace(model, module=normalised(model.module, wanted.mean, wanted.std, width).to(device))
+
+    with located(wanted.data):
+        fitted = fit_to_table(prepared(given), lender and prepared(lender), test_data.examples, setup)
+    examples, encoding = test_data.examples, fitted.encoding
+    test_data = replace(
+        test_data, examples=replace(examples, x=encoding.stream(), notes=examples.notes + fitted.notes)
+    )
+    inputs = _labelled(
+        wanted, _with_classes_of(fitted.model, given), fitted.model, fitted.surrogate, test_data
+    )
+    sources = {
+        "the baseline": setup.like,
+        "the training split": given.input_spec.origin,
+        "the training table": setup.training,
+        "the tested table, as no training table was given": True,
+    }
+    return replace(inputs, encoding=encoding, ranges_from=next(name for name, had in sources.items() if had))
 
 
 def _fitted(
@@ -112,22 +156,35 @@ def _fitted(
 ) -> EvalInputs:
     examples, shape = test_data.examples, test_data.split.input_shape
     folder = isinstance(examples.x, Stream) and not test_data.dataset
-    fitting = test_data.split, test_data.scale, wanted.mean, wanted.std
+    fitting = test_data.split, wanted.mean, wanted.std
     model = given.fitted(*fitting, from_files=folder).to(device)
     # Memory follows the size that the network sees, not that of the small images before it.
     own = given.input_spec.shape or shape
     batch_size = default_batch_size(own) if own != shape else None
     with located("the surrogate"):
         surrogate = lender.fitted(*fitting, from_files=folder).to(device) if lender else None
+    wanted = replace(wanted, batch_size=wanted.batch_size or batch_size)
+    return _labelled(wanted, given, model, surrogate, test_data, folder=folder)
+
+
+def _labelled(
+    wanted: EvalOptions,
+    given: UserModel,
+    model: nn.Module,
+    surrogate: nn.Module | None,
+    test_data: EvalData,
+    *,
+    folder: bool = False,
+) -> EvalInputs:
+    """Describe `model`, which is `given` behind its preprocessing, and number the labels by its outputs."""
+    examples = test_data.examples
     try:
-        model, description, count = described(
-            model, surrogate, test_data.split, wanted.batch_size or batch_size, sampled=True
+        model, description, count = described_at(
+            wanted.threshold, model, surrogate, test_data.split, wanted.batch_size, sampled=True
         )
     except InputError as error:
         if folder:
             raise InputError(f"{error} Say what it takes with --image-size and --channels.") from error
-        if examples.columns:
-            raise InputError(f"{error} Leave out columns that are no features with --ignore.") from error
         raise
 
     class_map = read_class_map(wanted.classes, given.input_spec.outputs, examples.names)
@@ -142,9 +199,12 @@ def _fitted(
         classes[number] = classes[number] if is_number(name) and class_map.outputs else name
 
     notes = [*given.notes, *examples.notes]
-    if examples.columns and not given.input_spec.origin:
+    if wanted.threshold is not None:
+        what = (
+            "score" if getattr(predictor_of(model), "method", None) == "decision_function" else "probability"
+        )
         notes.append(
-            f"The model is given {len(examples.columns)} columns, in this order: {_some(examples.columns)}."
+            f"The model answers {classes[1]} where that class's {what} is at least {wanted.threshold:g}."
         )
     if (
         folder
@@ -157,19 +217,11 @@ def _fitted(
             "Folder names are taken as output numbers. ImageFolder sorts 10 before 2: for a model that was "
             "trained so, list the names in that order with --classes."
         )
-    if test_data.unit:
-        notes.append(f"Eps and margins are in {test_data.unit}.")
     if not test_data.dataset and any(name != str(number) for name, number in assigned.items()):
         pairs = [f"{name}={number}" for name, number in assigned.items()]
         notes.append(f"Classes and their outputs: {_some(pairs)}.")
     return EvalInputs(
-        model,
-        description,
-        Split(examples.x, y),
-        test_data,
-        classes,
-        wanted.batch_size or batch_size,
-        tuple(notes),
+        model, description, Split(examples.x, y), test_data, classes, wanted.batch_size, tuple(notes)
     )
 
 

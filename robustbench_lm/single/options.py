@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from robustbench_lm.data.columns import Declared
+from robustbench_lm.data.table import TableOptions
 from robustbench_lm.registry import components
 from robustbench_lm.results.files import model_name
 from robustbench_lm.threat import NormName
@@ -39,15 +39,19 @@ class EvalOptions:
     seed: int = 0
     fixed: tuple[str, ...] = ()
     integer: tuple[str, ...] = ()
+    continuous: tuple[str, ...] = ()
     categorical: tuple[tuple[str, ...], ...] = ()
     surrogate: str | None = None
     surrogate_weights: Path | None = None
     time_limit: float | None = None
     like: Path | None = None
+    threshold: float | None = None
 
     @property
-    def declared(self) -> Declared:
-        return Declared(self.fixed, self.integer, self.categorical)
+    def declared(self) -> TableOptions:
+        return TableOptions(
+            self.label, self.ignore, self.fixed, self.integer, self.continuous, self.categorical
+        )
 
     @property
     def name(self) -> str:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from robustbench_lm.attacks import load_suite
 from robustbench_lm.attacks.suite import keyed_suite
-from robustbench_lm.data import Split
 from robustbench_lm.engines import InProcessEngine, Job, dispatch, find_devices
 from robustbench_lm.engines.devices import device_name
 from robustbench_lm.errors import InputError, located
@@ -31,7 +30,7 @@ from robustbench_lm.single.options import EvalOptions
 from robustbench_lm.stats import near_chance
 from robustbench_lm.store import DEFAULT_STORE, Record, Store, content_key
 from robustbench_lm.study.commits import commits
-from robustbench_lm.study.data_description import dataset_metadata, identities, table_metadata
+from robustbench_lm.study.data_description import dataset_metadata, identities, range_unit
 from robustbench_lm.study.manifest import protocol_metadata, versions
 from robustbench_lm.study.measure import measure
 from robustbench_lm.study.progress import clock, progress_bar
@@ -96,20 +95,24 @@ class _Evaluation:
             load_suite(wanted.suite),
             {wanted.norm: tuple(sorted(set(wanted.eps)))} if wanted.eps else {},
             (wanted.norm,) if wanted.margins else (),
-            (-math.inf, math.inf) if wanted.categorical else bounds or (0.0, 1.0),  # until the data is read
+            (-math.inf, math.inf),  # until the data is read
             certify=wanted.certify,
             exact_seconds=wanted.exact_seconds,
         )
-        self.inputs = inputs = load_inputs(wanted, bounds, self.device)
+        with located("--like"):
+            like = read_run(wanted.like) if wanted.like else None
+        schema = next(iter(like.manifest.datasets.values())).table if like else None
+        self.inputs = inputs = load_inputs(wanted, bounds, schema, self.device)
+        self.schema = inputs.encoding.schema if inputs.encoding else None
         self.test, data = inputs.test, inputs.test_data
         self.protocol = replace(
             protocol,
             suite=keyed_suite(protocol.suite, self.test.input_shape),
             bounds=data.bounds,
             batch_size=inputs.batch_size,
-            constraints=data.constraints,
+            constraints=inputs.encoding.constraints() if inputs.encoding else None,
         )
-        self.index = _sample(wanted, self.test)
+        self.index = self._sample(like) if like else self.test.sample(wanted.examples)
         batch_size = self.protocol.batch_size_for(self.test.input_shape)
         self.identity = model_identity(inputs.model, inputs.description, self.test, batch_size, self.device)
         self.behaviour = model_fingerprint(
@@ -118,7 +121,8 @@ class _Evaluation:
         self.measurement = Measurement(
             self.test.fingerprint, len(self.index), self.protocol, None, (), (), None
         )
-        chosen = [self.index.numpy()] if wanted.like else []
+        chosen: list[object] = [self.index.numpy()] if wanted.like else []
+        chosen += [self.schema] if self.schema else []
         model = self.identity or uuid.uuid4().hex
         self.key = content_key(model, self.behaviour, self.measurement.key, wanted.seed, *chosen)
 
@@ -126,6 +130,15 @@ class _Evaluation:
         """The stored result, unless a plug-in attack has changed since."""
         reject_changed(records, "evaluations", [_Subject(key, self.measurement)])
         return records.get("evaluations", key)
+
+    def _sample(self, like: Run) -> Tensor:
+        """The rows to attack: the fixed sample, starting with the examples that the run `like` has."""
+        known, order = set(like.examples["content"].dropna()), self.test.sample(None)
+        found = identities(self.test, order, self.inputs.test_data.examples, self.schema)
+        shared = torch.tensor(found.filter(like="content").isin(known).any(axis=1).to_numpy())
+        if not shared.any():
+            raise InputError(f"--like: {self.wanted.like} records none of the examples of {self.wanted.data}")
+        return torch.cat([order[shared], order[~shared]])[: self.wanted.examples or int(shared.sum())]
 
     def measure(self, records: Store, deadline: float | None, *, progress: bool) -> Record:
         """Get the result from the store, or make it as a job under the store's lock."""
@@ -166,15 +179,23 @@ class _Evaluation:
             Path(wanted.data).resolve().stem,
             self.index[: len(record.arrays["examples/index"])],
         )
-        collector = Collector(identities={data_name: identities(self.test, index, data.examples)})
+        collector = Collector(
+            identities={data_name: identities(self.test, index, data.examples, self.schema)}
+        )
         labels = {"dataset": data_name, "model": wanted.name, "method": wanted.name, "seed": wanted.seed}
         collector.add(
             labels | dict.fromkeys(("noise_type", "label_noise", "train_size")), record, pictures=True
         )
         metadata = dataset_metadata(self.test, index, data.dataset, self.protocol)
-        metadata.classes, metadata.eps_unit = inputs.classes, data.unit or metadata.eps_unit
-        metadata.table = table_metadata(data.examples, data.scale, data.constraints)
-        notes = [*inputs.notes, *_chance_hint(record, len(inputs.classes))]
+        metadata.classes, notes = inputs.classes, list(inputs.notes)
+        if schema := self.schema:
+            metadata.table, metadata.input_shape = schema, [schema.width]
+            metadata.eps_unit = range_unit(inputs.ranges_from) if schema.scaled else metadata.eps_unit
+            notes += [
+                f"Eps and margins are in {metadata.eps_unit}.",
+                *schema.describe(self.protocol.threats or {wanted.norm: ()}),
+            ]
+        notes += _chance_hint(record, len(inputs.classes))
         if wanted.time_limit:
             notes.append(
                 f"{len(index):,} of the {len(self.index):,} examples were evaluated, each at full strength, within the "
@@ -197,18 +218,6 @@ class _Evaluation:
             notes=notes,
         )
         return collector.run(manifest)
-
-
-def _sample(wanted: EvalOptions, test: Split) -> Tensor:
-    """The rows to attack: the fixed sample, which with `like` starts with the examples that another run has."""
-    if not wanted.like:
-        return test.sample(wanted.examples)
-    with located("--like"):
-        known, order = set(read_run(wanted.like).examples["content"].dropna()), test.sample(None)
-        shared = torch.tensor([digest in known for digest in test.take(order).digests()])
-        if not shared.any():
-            raise InputError(f"{wanted.like} records none of the examples of {wanted.data}")
-    return torch.cat([order[shared], order[~shared]])[: wanted.examples or int(shared.sum())]
 
 
 def _chance_hint(record: Record, classes: int) -> list[str]:

@@ -4,13 +4,12 @@ import pandas as pd
 from torch import Tensor
 
 from robustbench_lm.data import Dataset, Split
-from robustbench_lm.data.columns import column_names
+from robustbench_lm.data.content import format_1_digests, row_digests
 from robustbench_lm.data.examples import Examples
-from robustbench_lm.data.scaling import Scale, range_unit
 from robustbench_lm.evaluation import Protocol
-from robustbench_lm.results.schema import DatasetMetadata, TableMetadata
+from robustbench_lm.results.schema import DatasetMetadata
 from robustbench_lm.store import content_key
-from robustbench_lm.threat import Constraints
+from robustbench_lm.threat.columns import Schema
 
 
 def dataset_metadata(
@@ -30,25 +29,23 @@ def dataset_metadata(
         batch_size=protocol.batch_size_for(test.input_shape),
         class_sizes=test.y.bincount().tolist(),
         eps_unit=range_unit("the training split")
-        if dataset and dataset.scale
+        if dataset and dataset.schema
         else f"{values} in [{bounds[0]:g}, {bounds[1]:g}]",
+        table=dataset.schema if dataset else None,
     )
 
 
-def table_metadata(
-    source: Examples, scale: Scale | None, constraints: Constraints | None
-) -> TableMetadata | None:
-    """Describe the columns, if the examples are rows with named, scaled or constrained features."""
-    if not (source.columns or scale or constraints):
-        return None
-    names = column_names(source)
-    scale = scale or Scale((0.0,) * len(names), (1.0,) * len(names))
-    roles = {role: getattr(constraints, role, ()) for role in ("fixed", "integer", "categorical")}
-    return TableMetadata.model_validate({"columns": names, "low": scale.low, "span": scale.span} | roles)
+def range_unit(rows: str) -> str:
+    return f"shares of each feature's range (largest less least value) in {rows}"
 
 
-def identities(test: Split, index: Tensor, source: Examples) -> pd.DataFrame:
+def identities(test: Split, index: Tensor, source: Examples, schema: Schema | None) -> pd.DataFrame:
     """The `name` and `content` of the examples at `index`, by their index."""
     rows = index.tolist()
-    names = list(map(source.name_of, rows)) if source.name_of else None
-    return pd.DataFrame({"name": names, "content": test.take(index).digests()}, index=rows)
+    found = {"name": list(map(source.name_of, rows)) if source.name_of else None}
+    if schema and source.frame is not None:
+        frame = source.frame.take(rows)
+        found |= {"content": row_digests(frame), "format_1_content": format_1_digests(schema, frame)}
+    else:
+        found["content"] = test.take(index).digests()
+    return pd.DataFrame(found, index=rows)

@@ -54,6 +54,8 @@ class Constraints:
     steps: tuple[float, ...] = ()
     #: For each feature, the value that stands for a missing one, and so cannot change. Empty if none is missing.
     missing: tuple[float, ...] = ()
+    #: The range of the data itself, where `low` and `high` lie so far out that they stand for no limit.
+    extent: Bounds | None = None
     _layouts: dict[Any, Layout] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:

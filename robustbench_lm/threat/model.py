@@ -62,6 +62,9 @@ class Threat:
         bounds: Bounds = (0.0, 1.0),
         constraints: Constraints | None = None,
     ) -> None:
+        if constraints and constraints.extent:  # attacks take the size of their steps from `bounds`
+            (low, high), room = constraints.extent, eps if math.isfinite(eps) else 1
+            bounds = low - room, high + room
         vars(self).update(norm=get_norm(norm), eps=eps, bounds=bounds, constraints=constraints)
 
     @property
@@ -99,4 +102,5 @@ class Threat:
     def jitter(self, x: Tensor, share: float) -> Tensor:
         """Move each feature of `x` at random, by up to that share of its range."""
         low, high = self.box(x)
-        return (x + share * (high - low) * get_norm("linf").random_step(x)).clamp_(low, high)
+        width = (high - low).clamp_max(1) if self.constraints and self.constraints.extent else high - low
+        return (x + share * width * get_norm("linf").random_step(x)).clamp_(low, high)

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from robustbench_lm import check
+from robustbench_lm import InputError, check
 from robustbench_lm.results.folder import read_run
 
 DECLARED = ["--fixed=income", "--integer=age", "--categorical=region"]
@@ -62,28 +62,20 @@ def test_a_pipeline_gets_its_own_columns_back(run_bench, without_report, loans):
     assert result.exit_code == 0, result.output
     examples = read_run("out").examples
     rows = loans.iloc[examples["index"]]
-    ends = [
-        fit.predict(rows.assign(age=(rows["age"] + step).clip(20, 60))) == rows["label"] for step in (-4, 4)
-    ]
+    ends = [fit.predict(rows.assign(age=rows["age"] + step)) == rows["label"] for step in (-4, 4)]
     assert (examples["margin_upper"] > 0.1).tolist() == (ends[0] & ends[1]).tolist()
 
 
-def test_undeclared_columns_are_pointed_out_and_other_constraints_do_not_compare(
-    run_bench, without_report, loans, rule
-):
-    pd.get_dummies(loans, columns=["region"], prefix="in").iloc[:, [1, 4, 5, 6, 2, 3]].to_csv(
-        "coded.csv", index=False
-    )
+def test_types_need_no_declaring_and_other_constraints_do_not_compare(run_bench, without_report, loans, rule):
+    coded = pd.get_dummies(loans, columns=["region"], prefix="in").iloc[:, [1, 4, 5, 6, 2, 3]]
+    coded.to_csv("coded.csv", index=False)
     common = ["eval", rule, "--data=coded.csv", "--eps=0.1", "--suite=fgsm"]
-    assert (
-        "add: --integer age --categorical 'in_<b>west,in_north,in_south'"
-        in run_bench(*common, "--out=a").output
-    )
-    assert (
-        run_bench(*common, "--integer=age", "--categorical=in_<b>west,in_north,in_south", "--out=b").exit_code
-        == 0
-    )
-    assert "constraints on the columns of coded differ" in str(check("a", "b"))
+    said = run_bench(*common, "--out=a").output
+    assert "age ±4." in said and "in_<b>west and its one-hot group (3)" in said
+    run_bench(*common, "--integer=age", "--categorical=in_<b>west,in_north,in_south", "--out=b")
+    assert read_run("a").manifest.datasets["coded"].table == read_run("b").manifest.datasets["coded"].table
+    run_bench(*common, "--continuous=age", "--out=c")
+    assert "age (whole against continuous)" in str(check("a", "c"))
 
 
 @pytest.mark.parametrize(
@@ -95,16 +87,13 @@ def test_undeclared_columns_are_pointed_out_and_other_constraints_do_not_compare
             ["--integer=income", "--categorical=region"],
             "line 2: the feature income is declared whole-numbered",
         ),
-        (
-            ["--categorical=region", "--train-data=train.csv"],
-            "not seen in training: unknown category 'north'",
-        ),
         (["--categorical=region", "--categorical=age,income"], "declared one-hot"),
-        ([], "name it with --categorical"),
+        (["--continuous=region"], "line 2: the column 'region' is declared continuous"),
+        (["--continuous=age", "--integer=age"], "both whole-numbered and continuous"),
+        (["--ignore=age"], "the model fails on 4 columns (region_<b>west, region_north"),
     ],
 )
 def test_bad_declarations_are_refused(run_bench, loans, rule, options, message):
-    loans[loans["region"] != "north"].to_csv("train.csv", index=False)
     result = run_bench("eval", rule, "--data=loans.csv", "--eps=0.1", *options)
     assert result.exit_code == 2 and message in result.output, result.output
 
@@ -116,7 +105,9 @@ def test_a_study_and_its_checkpoint_keep_the_categories(train, assess, loans):
     table, arrays = trained.manifest.datasets["loans"].table, trained.samples[0].arrays
     for clean, changed in zip(arrays["l1/clean"], arrays["l1/witness"], strict=True):
         assert {name for name, *_ in table.changes(clean, changed)} <= {"age", "region"}
-        assert table.span[0] * changed[0] == pytest.approx(round(table.span[0] * changed[0]), abs=1e-4)
+        assert table.columns[1].span * changed[0] == pytest.approx(
+            round(table.columns[1].span * changed[0]), abs=1e-4
+        )
         assert sorted(changed[1:4]) == [0, 0, 1]
     assert trained.examples["name"].str.startswith("=L").all()
     assert assess(checkpoint, "loans.csv").results["value"][0] == trained.results["value"][0]
@@ -136,3 +127,18 @@ def test_a_table_of_image_paths(assess, colours, colour_model):
         direct["margin_upper"]
     )
     assert listed["name"].tolist() == list(map(str, paths))
+
+
+def test_a_list_of_images_has_parts_and_loses_no_features(assess, colours, colour_model, linear_file):
+    paths = sorted(path.relative_to(Path.cwd()) for path in colours().glob("*/*.png"))
+    frame = pd.DataFrame({"file": paths, "label": [path.parent.name for path in paths]})
+    frame.assign(split=["train", "train", "test"] * 5).to_csv("list.csv", index=False)
+    names = assess(colour_model, "list.csv", classes="red,green,blue").examples["name"]
+    assert sorted(names) == list(map(str, paths[2::3]))
+
+    frame.assign(size=np.arange(15) / 2).to_csv("both.csv", index=False)
+    with pytest.raises(InputError, match="lists images, and there are features beside it: size"):
+        assess(colour_model, "both.csv", classes="red,green,blue")
+    frame.assign(size=np.arange(15) / 2, file=[f"{n}.jpg" for n in range(15)]).to_csv("rows.csv", index=False)
+    run = assess(linear_file([[0], [1], [2]]), "rows.csv", classes="red,green,blue")
+    assert run.manifest.datasets["rows"].input_shape == [1] and "3.jpg" in set(run.examples["name"])
