@@ -17,7 +17,8 @@ _GAINS = (1.02, 1.03, 1.05, 1.08)
 
 def largest_radius(prover: Prover, region: Region, y: Tensor) -> Tensor:
     """Find the largest radius that can be proved, from `region.radius` up: float64 [N], infinite for the box."""
-    whole = region.norm.diameter(region.bounds, region.x[0].numel())
+    box = region.constraints.bounds if region.constraints else region.bounds
+    whole = region.norm.diameter(box, region.x[0].numel())
     radius = _search(prover, region, y, whole).maximum(region.radius)
     rows = ((radius > 0) & (radius < whole)).nonzero()[:, 0]
     for gain in _GAINS if prover.has_slopes else ():
@@ -41,7 +42,7 @@ def _search(prover: Prover, region: Region, y: Tensor, whole: float) -> Tensor:
     proved = torch.zeros_like(region.radius)
     clean = bound(torch.arange(len(y), device=y.device), proved)
     rows = (clean > 0).nonzero()[:, 0]
-    radius = region.radius[rows].clamp(whole * 2e-3, whole)
+    radius = region.radius[rows].clamp(region.norm.diameter(region.bounds, region.x[0].numel()) * 2e-3, whole)
     failed, before = torch.full_like(radius, math.inf), None
     for _ in range(steps):
         margin = bound(rows, radius)

@@ -34,8 +34,10 @@ class Region:
     def box(self) -> tuple[Tensor, Tensor]:
         """The least and the largest value of each input. An example that rounding put outside is included."""
         x, radius = self.x, per_example(self.radius, self.x)
-        low, high = (x - radius).clamp_min(self.bounds[0]), (x + radius).clamp_max(self.bounds[1])
-        if self.constraints:
+        low, high = x - radius, x + radius
+        if not self.constraints:
+            low, high = low.clamp_min(self.bounds[0]), high.clamp_max(self.bounds[1])
+        else:
             least, most = self.constraints.reach(x, self.norm, self.radius * (1 + 1e-8))
             # A whole step ends on a float32, which may lie just beyond its exact end.
             low = low.maximum(least.minimum(least.float()))

@@ -13,6 +13,7 @@ from robustbench_lm.errors import EvaluationError
 from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.referee import Referee
+from robustbench_lm.models.table_input import affine_decoding
 from robustbench_lm.seeds import seeded
 from robustbench_lm.threat import LINF, get_norm
 
@@ -33,7 +34,8 @@ class Certifier:
         self.findings: list[AuditWarning] = []
         with seeded(0, "certification", device=x.device):
             try:
-                graph = trace(model.model, x[0].to(model.description.dtype))
+                with affine_decoding(model.model):
+                    graph = trace(model.model, x[0].to(model.description.dtype))
             except UnsupportedError as error:
                 self._give_up(str(error))
                 return

@@ -33,8 +33,8 @@ class Protocol:
         for norm, grid in self.threats.items():
             self.suite.require(norm)
             for eps in grid:
-                # A change of category spans the range, so there such a budget may be meant.
-                spanning = self.constraints and self.constraints.categorical
+                # A change of category spans the range, and a table's is no limit, so there such a budget may be meant.
+                spanning = self.constraints and (self.constraints.categorical or self.constraints.extent)
                 check_eps(eps, norm, (-math.inf, math.inf) if spanning else self.bounds)
         if self.batch_size is not None and self.batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {self.batch_size}")

@@ -17,9 +17,8 @@ from torch import nn
 from robustbench_lm.data.dataset import Split
 from robustbench_lm.data.files import image_format_for
 from robustbench_lm.data.images import ImageFormat
-from robustbench_lm.data.scaling import Scale
 from robustbench_lm.errors import InputError, describe, located, unknown, user_code
-from robustbench_lm.models import hf_adapter
+from robustbench_lm.models import boosters, hf_adapter
 from robustbench_lm.models.adapters import Predictor, is_model
 from robustbench_lm.models.checkpoint import input_spec_from, open_checkpoint
 from robustbench_lm.models.classifier import Classifier, InputSpec
@@ -58,13 +57,7 @@ class UserModel:
         )
 
     def fitted(
-        self,
-        data: Split,
-        scale: Scale | None,
-        mean: Sequence[float],
-        std: Sequence[float],
-        *,
-        from_files: bool,
+        self, data: Split, mean: Sequence[float], std: Sequence[float], *, from_files: bool
     ) -> nn.Module:
         """The model behind all of its preprocessing, so that eps is in the units of the inputs as attacked.
 
@@ -86,9 +79,6 @@ class UserModel:
             raise InputError(
                 f"the model takes inputs of shape {self.input_spec.shape}, and the data has {shape}"
             )
-        if scale and not self.takes_scaled:
-            offsets = [-low / span for low, span in zip(scale.low, scale.span, strict=True)]
-            return Classifier(model, offsets, [1 / span for span in scale.span])
         return model
 
 
@@ -169,6 +159,7 @@ _READERS: dict[str, Callable[[Path, torch.device], UserModel]] = {
     ".pt2": lambda path, device: UserModel(*load_exported(path, device)),
     ".onnx": _onnx,
     **dict.fromkeys((".joblib", ".pkl", ".pickle"), _pickled),
+    **dict.fromkeys(boosters.SUFFIXES, lambda path, _device: _from_object(boosters.load_booster(path))),
 }
 
 

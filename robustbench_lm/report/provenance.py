@@ -89,7 +89,7 @@ def metadata(view: RunView) -> list[tuple[str, str]]:
     for name, data in manifest.datasets.items():
         shape = f" {wording.TIMES} ".join(map(str, data.input_shape))
         trained = f"{data.train_size:,} training examples, " if data.train_size else ""
-        roles = f" Constraints on columns: {data.table.roles()}." if data.table else ""
+        roles = f" Constraints on columns: {data.table.summary()}." if data.table else ""
         found.append(
             (
                 f"Data: {name}",

@@ -7,6 +7,7 @@ from typing import Any
 from robustbench_lm.results.migration import with_attacks
 from robustbench_lm.results.schema import AttackMetadata, DatasetMetadata, Manifest, ProtocolMetadata
 from robustbench_lm.threat import NORMS, format_eps
+from robustbench_lm.threat.columns import compare_schemas
 
 #: The entries that the evaluator adds to a suite with no attack for margins.
 _DEFAULT_WALKS = {f"boundary-walk-{norm}" for norm in NORMS}
@@ -58,12 +59,14 @@ def differences(
         where.append(
             f"The norms of the margins differ: {_listed(old.margins)} against {_listed(new.margins)}."
         )
-    if old.bounds != new.bounds:
+    least_eps = min((eps for grid in old.threats.values() for eps in grid if eps), default=None)
+    # Format 1 widened the bounds to hold a scaled table's rows. Today they are no limit for one.
+    if old.bounds != new.bounds and not all(data.table and data.table.scaled for data in b.datasets.values()):
         found.attacks.append(f"The input bounds differ: {list(old.bounds)} against {list(new.bounds)}.")
     for name in (name for name in a.datasets if name in b.datasets):
         if not by_content:
             _compare_examples(name, a.datasets[name], b.datasets[name], a.kind, found)
-        _compare_treatment(name, a.datasets[name], b.datasets[name], found)
+        _compare_treatment(name, a.datasets[name], b.datasets[name], least_eps, found)
     return found
 
 
@@ -119,14 +122,16 @@ def _compare_examples(
         )
 
 
-def _compare_treatment(name: str, a: DatasetMetadata, b: DatasetMetadata, found: Differences) -> None:
-    if a.table and b.table and (a.table.low, a.table.span) != (b.table.low, b.table.span):
-        found.attacks.append(
-            f"The ranges of the columns of {name} differ, and with them the unit of eps. Fix them with --train-data."
-        )
-    roles = [(t.fixed, t.integer, t.categorical) if t else ([], [], []) for t in (a.table, b.table)]
-    if roles[0] != roles[1]:
-        first, second = (side.table.roles() if side.table else "none" for side in (a, b))
+def _compare_treatment(
+    name: str, a: DatasetMetadata, b: DatasetMetadata, least_eps: float | None, found: Differences
+) -> None:
+    if a.table and b.table:
+        columns = compare_schemas(a.table, b.table, least_eps)
+        found.attacks.extend(columns.different)
+        found.stronger.extend(columns.stronger)
+    elif (first := a.table.summary() if a.table else "none") != (
+        second := b.table.summary() if b.table else "none"
+    ):
         found.attacks.append(f"The constraints on the columns of {name} differ: {first} against {second}.")
     if a.batch_size and b.batch_size and a.batch_size != b.batch_size:
         found.attacks.append(

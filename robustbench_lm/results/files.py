@@ -48,7 +48,7 @@ def file_name(text: str) -> str:
 
 def model_name(reference: str) -> str:
     """What an evaluated model is called, if no file of weights names it."""
-    return re.sub(r"\.(safetensors|pt2|onnx|pt|joblib|pkl)$", "", Path(reference).name)
+    return re.sub(r"\.(safetensors|pt2|onnx|pt|joblib|pkl|json|ubj|txt)$", "", Path(reference).name)
 
 
 def checkpoint_names(trials: Iterable[Row]) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """The columns of a run's tables, and the fields of its run.json."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, SupportsFloat
 
 import pandas as pd
@@ -9,6 +8,7 @@ from pydantic import BaseModel
 
 from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.store import content_key
+from robustbench_lm.threat.columns import Schema
 
 FORMAT = 2
 Row = dict[str, Any]
@@ -35,7 +35,7 @@ OPTIONAL_COLUMNS = (
     *_MEMORISATION,
     *_ROBUST_CURVES,
 )
-OPTIONAL_COLUMNS += ("scored_by",)
+OPTIONAL_COLUMNS += ("scored_by", "format_1_content")
 COLUMNS = {
     "results": [*_WHO, "seed", *_WHAT, "value", "n", "status", *_WHERE, "architecture"],
     "summary": [*_WHO, *_WHAT, "mean", "low", "high", "seeds", "failed", "warnings", *_WHERE],
@@ -44,7 +44,7 @@ COLUMNS = {
     "examples": [
         *(*_WHO, "seed", "norm", "index", "label", "prediction"),
         *("margin_lower", "margin_estimate", "margin_upper", "noise_type", "name", "content"),
-        "adversarial_prediction",
+        *("adversarial_prediction", "format_1_content"),
     ],
     "training_examples": [*TRIAL, "index", "label", "given_label", "mean_margin", "source"],
     "history": [
@@ -92,7 +92,7 @@ RECORDED |= set(AT_CHECKPOINTS["balanced_accuracy"].values())
 
 TEXT_COLUMNS = {"dataset", "model", "method", "metric", "attack", "norm", "status", "noise_type", "layer"}
 TEXT_COLUMNS |= {"warnings", "baseline", "verdict", "note", "settings", "name", "content"}
-TEXT_COLUMNS |= {"architecture", "source", "scored_by"}
+TEXT_COLUMNS |= {"architecture", "source", "scored_by", "format_1_content"}
 WHOLE_COLUMNS = {
     "train_size",
     "seed",
@@ -108,54 +108,6 @@ WHOLE_COLUMNS = {
 WHOLE_COLUMNS |= {"chosen", "given_label", "adversarial_prediction"}
 
 
-class TableMetadata(BaseModel):
-    """A table's features. One that is `x` in the run is `low + span * x` in the table's own units."""
-
-    columns: list[str]
-    low: list[float]
-    span: list[float]
-    fixed: list[int] = []
-    integer: list[int] = []
-    categorical: list[list[int]] = []
-
-    def changes(self, clean: Sequence[float], changed: Sequence[float]) -> list[tuple[str, str, str]]:
-        """The columns in which two rows differ, each with both of its values in the table's own units."""
-        found = {}
-        for position, (name, before, after) in enumerate(zip(self.columns, clean, changed, strict=True)):
-            values = [self.low[position] + self.span[position] * float(x) for x in (before, after)]
-            if before != after:
-                found[position] = name, *_apart(values, self.span[position], whole=position in self.integer)
-        for group in (group for group in self.categorical if found.keys() & set(group)):
-            old, new = (
-                self.columns[max(group, key=row.__getitem__)].rpartition("=") for row in (clean, changed)
-            )
-            found = {position: change for position, change in found.items() if position not in group}
-            found[group[0]] = old[0] or "category", old[2], new[2]
-        return [found[position] for position in sorted(found)]
-
-    def roles(self) -> str:
-        """Say which columns are constrained, and how."""
-        kinds = [
-            ("fixed", self.fixed),
-            ("integer", self.integer),
-            *(("categorical", g) for g in self.categorical),
-        ]
-        said = (
-            f"{kind} {', '.join(self.columns[p] for p in positions)}"
-            for kind, positions in kinds
-            if positions
-        )
-        return "; ".join(said) or "none"
-
-
-def _apart(values: list[float], span: float, *, whole: bool) -> tuple[str, str]:
-    """Write two values with two digits of their difference, and none that scaling to float32 has made up."""
-    smallest = 1 if whole else max(abs(values[1] - values[0]) / 10, span * 1e-6, 1e-12)
-    decimals = max(0, -math.floor(math.log10(smallest)))
-    first, second = (f"{round(value, decimals) + 0.0:,.{decimals}f}" for value in values)
-    return first, second
-
-
 class DatasetMetadata(BaseModel):
     """One data set of a run. `test` and `sample` are fingerprints of the test split and the attacked rows."""
 
@@ -169,7 +121,7 @@ class DatasetMetadata(BaseModel):
     eps_unit: str
     batch_size: int | None = None  # of the attacks
     class_sizes: list[int] = []  # in the whole test split, by label
-    table: TableMetadata | None = None
+    table: Schema | None = None
 
 
 class AttackMetadata(BaseModel):

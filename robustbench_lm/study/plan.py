@@ -20,7 +20,7 @@ from robustbench_lm.plugins import load_plugins
 from robustbench_lm.registry import Kind, Spec, component
 from robustbench_lm.results.schema import AT_CHECKPOINTS, RECORDED, DatasetMetadata
 from robustbench_lm.study.cells import Cells, Group
-from robustbench_lm.study.data_description import dataset_metadata, identities, table_metadata
+from robustbench_lm.study.data_description import dataset_metadata, identities
 from robustbench_lm.study.methods import (
     ExpandedMethod,
     check_size,
@@ -101,11 +101,13 @@ def make_plan(loaded: LoadedConfig) -> Plan:
             index = dataset.test.sample(wanted.examples)
             plan.datasets[name] = dataset_metadata(dataset.test, index, dataset, protocol)
             if dataset.source:
-                plan.datasets[name].table = table_metadata(dataset.source, dataset.scale, dataset.constraints)
-                plan.identities[name] = identities(dataset.test, index, dataset.source)
-            plan.origins[name] = Origin(dataset.train.fingerprint, dataset.scale)
+                plan.identities[name] = identities(dataset.test, index, dataset.source, dataset.schema)
+            plan.origins[name] = Origin(
+                dataset.train.fingerprint, dataset.schema, dataset.label, dataset.seen
+            )
             plan.train_places[name] = dataset.train_place
-            plan.notes.extend(f"{name}: {note}" for note in (*dataset.notes, *cells.notes))
+            columns = dataset.schema.describe(protocol.threats) if dataset.schema and protocol.threats else ()
+            plan.notes.extend(f"{name}: {note}" for note in (*dataset.notes, *columns, *cells.notes))
             for title, model in models.items():
                 labels = {"dataset": name, "model": title}
                 plan.groups.extend(cells.groups(labels, model, methods, metrics))

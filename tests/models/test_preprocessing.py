@@ -64,7 +64,7 @@ def as_pictures(x):
 
 
 def on_arrays(model, x):
-    return model.fitted(Split(x, torch.zeros(len(x))), None, (), (), from_files=False).eval()
+    return model.fitted(Split(x, torch.zeros(len(x))), (), (), from_files=False).eval()
 
 
 @pytest.mark.parametrize(

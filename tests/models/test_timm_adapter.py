@@ -42,7 +42,7 @@ def test_small_grey_arrays_pass_through_the_models_own_resizing(resnet, name):
     pixels = np.asarray(Image.radial_gradient("L").resize((32, 32)))
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(resnet))
     data = Split(torch.tensor(pixels)[None, None], torch.zeros(1))
-    model = load_model(name).fitted(data, None, (), (), from_files=False).eval()
+    model = load_model(name).fitted(data, (), (), from_files=False).eval()
     with torch.no_grad():
         theirs = resnet(transform(Image.fromarray(pixels).convert("RGB"))[None])
         torch.testing.assert_close(model(data.inputs()), theirs)
