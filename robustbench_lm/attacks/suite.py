@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -152,17 +152,19 @@ def _listing(name: str, folder: Path) -> _SuiteFile:
 def keyed_suite(suite: Suite, input_shape: tuple[int, ...]) -> Suite:
     """Key the suite's plug-ins by what they use, up to their first few calls of a model that takes such inputs."""
 
-    def try_out(entry: SuiteEntry, attack: Any) -> None:
-        x, calls = torch.rand(2, *input_shape), count()
+    def try_out(entry: SuiteEntry, attack: Any) -> list[torch.Tensor]:
+        x, points = torch.rand(2, *input_shape), []
 
-        def stop_soon(*_: object) -> None:
-            if next(calls) == 5:
+        def note(_: nn.Module, inputs: tuple[torch.Tensor]) -> None:
+            if len(points) == 5:
                 raise TimeoutError
+            points.append(inputs[0].detach().clone())
 
         model = Target(nn.Sequential(nn.Flatten(), nn.Linear(x[0].numel(), 10)), x, 2)
-        y = model(x).argmax(1)
-        with model.register_forward_pre_hook(stop_soon):
-            attack(model, x, y, threat=Threat(entry.norms[0], math.inf if entry.minimum_norm else 0.01))
+        y, threat = model(x).argmax(1), Threat(entry.norms[0], math.inf if entry.minimum_norm else 0.01)
+        with model.register_forward_pre_hook(note), suppress(TimeoutError):
+            points.append(attack(model, x.clone(), y, threat=threat))
+        return [point - x[0] for point in points]
 
     entries = (replace(e, spec=with_dependencies(e.spec, partial(try_out, e))) for e in suite.entries)
     return replace(suite, entries=tuple(entries))
