@@ -87,8 +87,7 @@ class Dependencies:
     @contextmanager
     def watch(self, reads: Reads) -> Iterator[None]:
         """Add what the code uses in the block. What it writes is its output, even if it reads that too."""
-        for function in self._cached:
-            function.cache_clear()  # so that it reads its files again
+        self.clear_caches()
         with reads.of_calls():
             yield
         self.texts |= reads.texts
@@ -98,6 +97,11 @@ class Dependencies:
         native = {file for file in self.named_files() if file.endswith(_READ_NATIVELY)}
         for file in filter(os.path.isfile, (reads.read | native) - reads.written):
             (self.sources if file.endswith(".py") else self.files)[file] = file_digest(file)
+
+    def clear_caches(self) -> None:
+        """Have the user's functions under `functools.cache` forget, so that they are seen to read their files."""
+        for function in self._cached:
+            function.cache_clear()
 
     def named_files(self) -> set[str]:
         return files_named(
@@ -176,7 +180,7 @@ class Dependencies:
             else [list(p) if isinstance(p, Iterator) else p for p in reduced]
         )
 
-    def _is_output(self, value: Any, depth: int = 3) -> bool:
+    def _is_output(self, value: Any, depth: int = 5) -> bool:
         """Whether it is a file that is being written, or a library's object that holds one, as a logger does."""
         if isinstance(value, io.IOBase):
             return not value.closed and value.writable()

@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 
-from robustbench_lm.dependencies import current_digest
+from robustbench_lm.dependencies import Dependencies, current_digest
+from robustbench_lm.plugins import PREFIX
 from robustbench_lm.reads import Reads
 from robustbench_lm.registry import Spec, component
 from robustbench_lm.replay import Replay
 from robustbench_lm.store import Record, RecordKind, Store, content_key
+from robustbench_lm.training.loss_state import restoring
 
 EVIDENCE = "evidence"
 Work = Callable[[Any, Store, torch.device], None]
@@ -38,7 +40,8 @@ class PlugIns:
     def __init__(self, subject: Any) -> None:
         self.specs = [spec for spec in specs_in(subject) if spec.replay]
         self.replays: list[Replay] = [spec.replay for spec in self.specs if spec.replay]
-        self.homes = [component(spec.kind, spec.name).file for spec in self.specs]
+        self.components = [component(spec.kind, spec.name) for spec in self.specs]
+        self.homes = [found.file for found in self.components]
         self.folder = Path(*self.homes[:1]).absolute().parent
 
     def evidence(self, reads: Reads) -> dict[str, Any]:
@@ -91,11 +94,15 @@ def reject_changed(
 
 
 def with_evidence(work: Work, subject: Any, store: Store, device: torch.device) -> None:
-    """Do a job, and add the evidence to each record that it stores."""
+    """Do a job, and add the evidence to each record that it stores.
+
+    A plug-in file's globals are left as they were, so that no job depends on those before it.
+    """
     plug_ins = PlugIns(subject)
     code = {*plug_ins.homes, *(file for spec in plug_ins.specs for file in spec.sources)}
-    reads = Reads(code.__contains__)
-    with reads.of_files():
+    reads, factories = Reads(code.__contains__), [found.factory for found in plug_ins.components]
+    Dependencies().add(factories).clear_caches()
+    with restoring([f for f in factories if f.__module__.startswith(PREFIX)]), reads.of_files():
         work(subject, _Recording(store.root, plug_ins=plug_ins, reads=reads), device)
 
 

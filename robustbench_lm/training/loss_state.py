@@ -4,7 +4,10 @@ That is whatever its variables reach: weights, gradients, attributes, closures, 
 user's code. Nothing is unpickled, so a saved state is loaded into objects that were built afresh.
 """
 
+import copy
 import gc
+import json
+import random
 import sys
 import uuid
 import weakref
@@ -51,8 +54,8 @@ def restore(saved: Record, thing: Any, device: torch.device) -> None:
     if content_key(capture(thing)) != content_key(saved):
         before.put_back()
         raise NotRestorableError(
-            "it keeps state that cannot be restored, such as an iterator, a random generator of its own, or a "
-            "module or optimiser that it makes after prepare"
+            "it keeps state that cannot be restored, such as an iterator, or a module or optimiser that it makes "
+            "after prepare"
         )
 
 
@@ -119,6 +122,13 @@ class _State:
             self.arrays[name] = np.array(value)
             return ["array", None]
         if (variables := _variables(value)) is None:
+            if (
+                not self.fingerprints
+                and type(value).__module__ in ("itertools", "builtins")
+                and isinstance(value, Iterator)
+            ):
+                with suppress(TypeError):  # as a generator cannot be
+                    self.objects[int(name)] = copy.copy(value)
             return ["fingerprint", self.fingerprints and Dependencies().add(_cached(value)).digest]
         held = ((label, _read(variable)) for label, variable in sorted(variables.items()))
         described = {label: self.describe(item) for label, item in held if item is not _ABSENT}
@@ -228,6 +238,8 @@ def _variables(value: Any) -> dict[str, _Variable] | None:
         return {name: (value, name) for name in (*names, "__bases__")} if own else {}
     if isinstance(value, ModuleType | weakref.ref):
         return {}
+    if type(value) in (random.Random, np.random.RandomState, np.random.Generator, torch.Generator):
+        return {"state": (_RandomState(value), "text")}
     if isinstance(value, CellType):
         return {"contents": (value, "cell_contents")}
     if isinstance(value, MethodType):
@@ -252,6 +264,37 @@ def _variables(value: Any) -> dict[str, _Variable] | None:
     ours = kind.__module__.startswith("robustbench_lm.") or _is_own(sys.modules.get(kind.__module__))
     known = isinstance(value, optim.Optimizer | optim.lr_scheduler.LRScheduler | SimpleNamespace)
     return attributes if known or (plain and ours) else None
+
+
+class _RandomState:
+    """The state of a random generator of Python, NumPy or torch, as JSON."""
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
+
+    @property
+    def text(self) -> str:
+        held = self.generator
+        state = (
+            held.getstate()
+            if isinstance(held, random.Random)
+            else held.state
+            if isinstance(held, np.random.BitGenerator)
+            else held.get_state()
+        )
+        return json.dumps(state, default=lambda array: array.tolist())
+
+    @text.setter
+    def text(self, text: str) -> None:
+        held, state = self.generator, json.loads(text)
+        if isinstance(held, random.Random):
+            held.setstate((state[0], tuple(state[1]), state[2]))
+        elif isinstance(held, np.random.BitGenerator):
+            held.state = state
+        else:
+            held.set_state(
+                torch.tensor(state, dtype=torch.uint8) if isinstance(held, torch.Generator) else tuple(state)
+            )
 
 
 def _of_function(function: FunctionType) -> dict[str, _Variable]:
