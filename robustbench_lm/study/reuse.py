@@ -20,7 +20,8 @@ from robustbench_lm.replay import Replay
 from robustbench_lm.store import Record, RecordKind, Store, content_key
 from robustbench_lm.training.loss_state import restoring
 
-EVIDENCE = "evidence"
+#: Its name in a record's metadata.
+EVIDENCE = "plug_in_evidence"
 Work = Callable[[Any, Store, torch.device], None]
 
 
