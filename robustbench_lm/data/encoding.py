@@ -51,6 +51,7 @@ class Encoding:
         self._groups = [list(group) for group in schema.groups().values()]
         for group in self._groups:
             self.held[group] |= len(group) == 1
+        self._ends = self._limits()
         self.missing = np.concatenate([self._stand_in(number) for number in range(len(self.placed))])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,6 +102,16 @@ class Encoding:
         rows = np.nan_to_num(points[:, -1] * self._count).round().clip(0, len(self.frame) - 1).astype(int)
         own = self.unscaled(rows)
         change = (points[:, :-1].astype(np.float64) - self.scaled(own)) * self.span
+        # A point at a limit stands for that very limit, which float32 alone would miss: trees split at exactly 0.
+        for side, limit in zip((-1, 1), self._ends, strict=True):
+            at = np.flatnonzero(np.isfinite(limit))
+            room, moved = side * (limit[at] - own[:, at]), side * change[:, at]
+            rounding = (
+                2**-22
+                * (abs(own[:, at] - self.low[at]) + abs(limit[at] - self.low[at]))
+                * (room < self.span[at] * _NO_LIMIT)
+            )
+            change[:, at] = side * np.where((moved > 0) & (moved > room - rounding), room.clip(0), moved)
         return rows, own, np.where(np.isfinite(own) & ~self.held, change, 0)
 
     def decode(self, points: np.ndarray) -> pd.DataFrame:
@@ -154,11 +165,11 @@ class Encoding:
         )
         self.schema = self.schema.with_columns(columns)
         self.placed = self.schema.placed()
+        self._ends = self._limits()
 
     def constraints(self, *, numbered: bool = True) -> Constraints:
         """Which points are valid. Without `numbered`, they are the features alone."""
-        ends = np.array([self._limits(column) for column, at in self.placed for _ in at]).T
-        low, high = (ends - self.low) / self.span
+        low, high = (self._ends - self.low) / self.span
         far = _NO_LIMIT + max(map(abs, self._extent))
         low, high, held = (
             [*low.clip(-far, None).tolist()],
@@ -187,12 +198,15 @@ class Encoding:
         features = features[np.isfinite(features)]
         return float(features.min(initial=0)), float(features.max(initial=1))
 
-    def _limits(self, column: Column) -> tuple[float, float]:
+    def _limits(self) -> np.ndarray:
+        return np.array([self._valid(column) for column, _ in self.placed], np.float64)[self._owner].T
+
+    def _valid(self, column: Column) -> tuple[float, float]:
         """The least and the largest valid value. A whole number stays within its type."""
         dtype = self.frame[column.name].dtype
         if not column.is_number or dtype.kind == "b":
             return 0, 1
-        low, high = column.valid
+        low, high = column.limits or (0 if column.never_negative else -np.inf, np.inf)
         if column.kind == "whole" and dtype.kind in "iu":
             held = np.iinfo(getattr(dtype, "numpy_dtype", dtype))
             return max(low, float(held.min)), min(high, float(held.max))
@@ -235,15 +249,8 @@ def _moved(old: Any, where: np.ndarray, by: np.ndarray, column: Column) -> Any:
         if isinstance(old, np.ndarray) and old.dtype != object
         else numbers_of(pd.Series(old))
     )
-    own, new = numbers[where], numbers[where] + by
-    # A point at a limit decodes to that very limit, which float32 alone would miss: trees split at exactly 0.
-    for limit, side in zip(column.valid, (-1, 1), strict=True):
-        if np.isfinite(limit):
-            rounding = 2**-22 * (abs(own - (column.low or 0)) + abs(limit - (column.low or 0)))
-            at_limit = (side * by > 0) & (side * (new - limit) > -rounding)
-            new = np.where(at_limit, np.where(side * (own - limit) > 0, own, limit), new)
     keeps_type = old.dtype.kind == "f" or (column.kind != "continuous" and old.dtype.kind == "b")
-    return _with_values(old if keeps_type else numbers, where, new)
+    return _with_values(old if keeps_type else numbers, where, numbers[where] + by)
 
 
 def _with_values(old: Any, where: np.ndarray, new: np.ndarray) -> Any:

@@ -60,11 +60,6 @@ class Column(BaseModel):
         return len(self.categories) if self.kind == "category" else 1
 
     @property
-    def valid(self) -> tuple[float, float]:
-        """The least and the largest value that an attack may give a number."""
-        return self.limits or (0 if self.never_negative else -math.inf, math.inf)
-
-    @property
     def held(self) -> bool:
         """Whether no attack may change it."""
         return self.fixed or self.kind == "passed" or not self.span
@@ -287,8 +282,7 @@ def compare_schemas(old: Schema, new: Schema, least_eps: float | None = None) ->
         )
     if migrated and new.scaled and numbers:
         found.stronger.append(
-            "The baseline's attacks could not leave the range of the table's rows, so its robust figures may be too "
-            f"high. {_RENEW}"
+            "The baseline's attacks could not leave the range of the table's rows, so its figures may be too high."
         )
     return found
 
