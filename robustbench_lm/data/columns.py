@@ -258,7 +258,9 @@ def _with_range(column: Column, values: pd.Series, earlier: list[Column]) -> Col
     column = column.but(low=float(low), span=float(high - low), never_negative=low >= 0)  # type: ignore[operator]
     for other in (other for other in earlier if other.is_number):
         column = column if other.low is None else column.but(low=other.low)
-        column = column.but(span=other.span, never_negative=other.never_negative, fill=other.fill)
+        column = column.but(
+            span=other.span, never_negative=other.never_negative, fill=other.fill or column.fill
+        )
     return column
 
 

@@ -65,8 +65,8 @@ def format_1_digests(schema: Schema, frame: pd.DataFrame) -> list[str]:
 class SeenExamples:
     """Digests, in base64, of the examples that `run` trained on and of those that it held out."""
 
-    trained: str
-    held_out: str
+    trained: str = ""
+    held_out: str = ""
 
     @classmethod
     def of(cls, train: Examples, test: Examples, schema: Schema | None) -> "SeenExamples":
@@ -76,6 +76,8 @@ class SeenExamples:
 
     def unseen(self, examples: Examples, schema: Schema | None) -> Examples:
         """The `examples` that the model was not trained on. If it was trained on them all, they all stay."""
+        if not self.trained:
+            return examples
         trained, held_out = (Counter(_unpacked(text)) for text in (self.trained, self.held_out))
         held, left_out, new = list[int](), list[int](), list[int]()
         for row, key in enumerate(_keys(examples, schema)):

@@ -90,13 +90,18 @@ class Examples:
 
     def four_to_one(self) -> tuple["Examples", "Examples"]:
         """Split into fixed training and test parts, 4:1 in each class."""
-        train, test = map(self.take, hold_out(self.y, 0.2, generator(0, "test split")))
+        train, test = map(self.take, four_to_one(self.y))
         note = f"A fixed fifth of each class, {len(test.y):,} examples in all, is held out for testing."
         return train, replace(test, notes=(*self.notes, note))
 
     def first_of(self, name: str) -> str:
         """Where that class first appears."""
         return self.place(int((self.y == self.names.index(name)).nonzero()[0]))
+
+
+def four_to_one(y: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of the fixed training and test parts."""
+    return hold_out(y, 0.2, generator(0, "test split"))
 
 
 def numbered(labels: Sequence[str]) -> tuple[Tensor, tuple[str, ...]]:

@@ -105,7 +105,11 @@ def _encoding(model: UserModel, examples: Examples, setup: TableSetup) -> tuple[
         layout = inferred(setup.training, []) if setup.training else own
     if layout and not columns:
         examples = replace(examples, frame=(frame := as_trained(examples, layout)))
-    schema = inferred(examples, [like for like in (layout, setup.like and setup.like.public()) if like])
+    # A baseline fixes the unit of eps, and has no say in how the model gets the categories.
+    baseline = setup.like and setup.like.with_columns(
+        c.but(categories=(), fill=()) for c in setup.like.columns
+    )
+    schema = inferred(examples, [like for like in (layout, baseline) if like])
     if own:
         schema = schema.with_columns(
             _as_in_training(column, own.find(column.name)) for column in schema.columns

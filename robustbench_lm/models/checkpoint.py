@@ -104,11 +104,10 @@ def open_checkpoint(path: Path) -> tuple[nn.Module, dict[str, Any]]:
 def input_spec_from(metadata: Mapping[str, Any]) -> InputSpec:
     origin = metadata.get("origin")
     if origin:
-        schema, seen = origin.get("schema") or origin.get("scale"), origin.get("seen")  # format 1 has a scale
+        schema = origin.get("schema") or origin.get("scale")  # as format 1 calls it
         label = origin.get("label") or (schema or {}).get("label")
-        origin = Origin(
-            origin["train"], schema and Schema.model_validate(schema), label, seen and SeenExamples(**seen)
-        )
+        seen = SeenExamples(**origin["seen"] or {}) if "seen" in origin else None
+        origin = Origin(origin["train"], schema and Schema.model_validate(schema), label, seen)
     return InputSpec(
         tuple((name,) for name in metadata["classes"]), tuple(metadata["input_shape"]), origin=origin
     )

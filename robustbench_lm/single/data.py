@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from robustbench_lm.data.columns import advice_to_declare, as_trained, undeclared
-from robustbench_lm.data.content import format_1_features
+from robustbench_lm.data.content import SeenExamples, format_1_features
 from robustbench_lm.data.dataset import Dataset, Split, as_floats, as_split, load_dataset
-from robustbench_lm.data.examples import Examples
+from robustbench_lm.data.examples import Examples, four_to_one
 from robustbench_lm.data.files import ReadOptions, check_options, read_either
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.stream import Stream
@@ -24,6 +24,12 @@ from robustbench_lm.single.options import EvalOptions
 from robustbench_lm.threat import Bounds
 
 _ADVICE = "If they are normalised, give the raw inputs with --mean and --std; or their range with --bounds."
+_UNRECOGNISED = (
+    "This checkpoint is too old to recognise single training examples, so any among these are tested too. If `run` "
+    "trained it on your own file, repeat that run to write it anew."
+)
+#: Limits on the search for the rows that a file had before more were appended.
+_MOST_APPENDED, _VALUES_TRIED = 1000, 2 * 10**8
 
 
 @dataclass(frozen=True)
@@ -97,10 +103,10 @@ def _read_test_data(
         if schema:
             examples = examples.as_table()
             examples = replace(examples, frame=as_trained(examples, schema))
-        if origin and origin.seen:
-            examples = origin.seen.unseen(examples, schema)
+        if origin and (seen := origin.seen or (whole and _seen_in_format_1(examples, origin))):
+            examples = seen.unseen(examples, schema)
         elif origin and whole:
-            examples = _held_out(examples, origin)
+            examples = replace(examples, notes=(*examples.notes, _UNRECOGNISED))
         if examples.frame is not None:
             return EvalData(examples, bounds or (0.0, 1.0), setup=setup)
         box = bounds or (0.0, 1.0)
@@ -124,16 +130,13 @@ def _advice(examples: Examples) -> tuple[str, ...]:
     return (advice_to_declare(spelt),) if spelt else ()
 
 
-def _held_out(examples: Examples, origin: Origin) -> Examples:
-    """For a checkpoint of format 1: the part that `run` held out, if this is the very data that it trained on."""
-    train, test = examples.four_to_one()
-    x = format_1_features(origin.schema, train.rows) if origin.schema else train.x
-    if isinstance(x, torch.Tensor) and x.dtype != torch.uint8:
-        x = x.float().clamp(0, 1)
-    if Split(x, train.y).fingerprint == origin.train:
-        return test
-    note = (
-        "This checkpoint can tell its training examples only in the very file that it was trained on, so any that are "
-        "among these are tested too. If `run` trained it on your own file, repeat that run to write it anew."
-    )
-    return replace(examples, notes=(*examples.notes, note))
+def _seen_in_format_1(examples: Examples, origin: Origin) -> SeenExamples | None:
+    """Find the split that a checkpoint of format 1 knows by its fingerprint alone, before any rows were appended."""
+    x = format_1_features(origin.schema, examples.rows) if origin.schema else examples.x
+    x = x.float().clamp(0, 1) if isinstance(x, torch.Tensor) and x.dtype != torch.uint8 else x
+    tries = 1 if isinstance(x, Stream) else 1 + _VALUES_TRIED // x.numel()
+    for count in range(len(x), max(1, len(x) - min(tries, _MOST_APPENDED)), -1):
+        train, test = four_to_one(examples.y[:count])
+        if Split(x[train], examples.y[train]).fingerprint == origin.train:
+            return SeenExamples.of(examples.take(train), examples.take(test), origin.schema)
+    return None
