@@ -101,9 +101,17 @@ def _cannot_fall(finding: Finding) -> str:
 
 def _public(run: Run) -> Run:
     """The run without what the gate never reads, which includes all that names examples, values or files."""
-    manifest = run.manifest.model_copy(update={"command": "", "notes": [], "subject": None})
+    datasets = {
+        name: data.model_copy(update={"table": data.table and data.table.public()})
+        for name, data in run.manifest.datasets.items()
+    }
+    manifest = run.manifest.model_copy(
+        update={"command": "", "notes": [], "subject": None, "datasets": datasets}
+    )
     # Digits do not compress, so the estimates go too.
-    examples = run.examples.assign(name=None, margin_estimate=math.nan, adversarial_prediction=None)
+    examples = run.examples.assign(
+        name=None, format_1_content=None, margin_estimate=math.nan, adversarial_prediction=None
+    )
     if manifest.kind == "run":
         return Run(manifest, run.results, table("examples", examples))
     names = {"dataset": "data", "model": "model", "method": "model"}

@@ -48,6 +48,9 @@ def check(
     """
     limits = Limits.parse(tolerance, tolerances or {}, floors or {})
     old, new = (side if isinstance(side, Run) else read_run(side) for side in (baseline, run))
+    if any(data.table and data.table.format == 1 for data in old.manifest.datasets.values()):
+        content = new.examples["format_1_content"].fillna(new.examples["content"])
+        new = replace(new, examples=new.examples.assign(content=content))
     sides = _Sides(Side(old, "baseline"), Side(new, "run"))
     found = sides.differences
     if problems := [*found.data, *sides.old.faults(), *sides.new.faults()]:
@@ -152,6 +155,8 @@ class _Sides:
                 )
                 faults = _unpaired(old[seed], new[seed], metrics, by_content=self.by_content)
                 self.problems += [f"In the run, {describe(group, seed)} {fault}." for fault in faults]
+            if not (self.problems or all(_same_predictions(old[seed], new[seed]) for seed in old)):
+                self.problems += self.differences.misread
             if not self.problems:
                 pair = Pair(group, old, new, self.new.data(group).classes, self.new.class_sizes(group))
                 repeated = self._repeated(pair, metrics)

@@ -28,6 +28,8 @@ class Differences:
     attacks: list[str] = field(default_factory=list)
     stronger: list[str] = field(default_factory=list)
     upgraded: bool = False
+    #: Why the first run's model may not have been given a table's own rows.
+    misread: list[str] = field(default_factory=list)
 
 
 def differences(
@@ -129,6 +131,7 @@ def _compare_treatment(
         columns = compare_schemas(a.table, b.table, least_eps)
         found.attacks.extend(columns.different)
         found.stronger.extend(columns.stronger)
+        found.misread.extend(columns.doubts)
     elif (first := a.table.summary() if a.table else "none") != (
         second := b.table.summary() if b.table else "none"
     ):
