@@ -75,6 +75,8 @@ def check(
             for one in fallen_classes(pairs, metrics, limits)
         ]
     doubts, remarks = sides.warnings(pairs)
+    if not all(_same_predictions(pair.old[seed], pair.new[seed]) for pair in pairs for seed in pair.old):
+        doubts += found.misread
     doubts += [
         f"In the run, the {finding.name} is infinite: the attacks failed where they worked on the baseline."
         for finding in findings
@@ -155,8 +157,6 @@ class _Sides:
                 )
                 faults = _unpaired(old[seed], new[seed], metrics, by_content=self.by_content)
                 self.problems += [f"In the run, {describe(group, seed)} {fault}." for fault in faults]
-            if not (self.problems or all(_same_predictions(old[seed], new[seed]) for seed in old)):
-                self.problems += self.differences.misread
             if not self.problems:
                 pair = Pair(group, old, new, self.new.data(group).classes, self.new.class_sizes(group))
                 repeated = self._repeated(pair, metrics)
