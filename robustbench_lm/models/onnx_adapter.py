@@ -70,7 +70,7 @@ class _Function:
         return self.session.run(names, [np.asarray(column) for column in columns])
 
 
-class _Labeller(_Function):
+class OnnxLabeller(_Function):
     """The output `label` decides."""
 
     def __init__(self, session: Session, names: Sequence[str], label: str, classes: Sequence[Any]) -> None:
@@ -84,7 +84,7 @@ class _Labeller(_Function):
         return labels.astype(int) if labels.dtype == bool else labels
 
 
-class _Classifier(_Labeller):
+class _Classifier(OnnxLabeller):
     """The other outputs guide the attacks."""
 
     #: "ovo" if there is a score for each pair of classes, as scikit-learn says it.
@@ -128,13 +128,14 @@ def load_onnx(path: Path) -> OnnxModel:
         import onnx2pytorch  # noqa: F401
         import onnxruntime  # noqa: F401
 
+        from robustbench_lm.models import onnx_graph
         from robustbench_lm.models.onnx_conversion import convert, rounds
     except ImportError:
         raise missing_extra("An ONNX model", "onnx", "onnx onnxruntime onnx2pytorch") from None
     try:
         proto = read_onnx(path)
-        classes, pairwise = _classes(proto.graph), _is_pairwise(proto.graph)
-        _unzip(proto.graph)
+        classes, pairwise = onnx_graph.classes_of(proto.graph), onnx_graph.is_pairwise(proto.graph)
+        onnx_graph.unzip(proto.graph)
         session = Session.of(proto)
         _check_inputs(session.inputs)
         label, names = _outputs(session.outputs)
@@ -152,7 +153,7 @@ def load_onnx(path: Path) -> OnnxModel:
             converted = describe(error)
     model: Any
     if label:
-        model = (_Classifier if names else _Labeller)(session, names, label, classes)
+        model = (_Classifier if names else OnnxLabeller)(session, names, label, classes)
         if pairwise and len(classes) > 2:
             model.decision_function_shape = "ovo"
     elif len(session.inputs) > 1:
@@ -160,6 +161,8 @@ def load_onnx(path: Path) -> OnnxModel:
     else:
         twin = "it rounds to float16 or to whole numbers" if coarse else converted
         model = OnnxNetwork(session, names, twin)
+    if len(session.inputs) > 1:
+        model.categories_ = onnx_graph.categories_of(proto.graph, model.feature_names_in_)
     flattens = not isinstance(model, OnnxNetwork) and len(session.sizes) <= 1
     shape = tuple(filter(None, session.sizes)) if all(session.sizes) and not flattens else None
     return OnnxModel(model, converted, classes, shape, dtype.kind in "iu")
@@ -190,35 +193,3 @@ def _outputs(outputs: Sequence[Any]) -> tuple[str | None, list[str]]:
     elif labels and (tables := [output for output in scores if output.shape[1:] not in ([], [1])]):
         scores = [min(tables, key=lambda output: output.shape[1] if isinstance(output.shape[1], int) else 0)]
     return labels[0].name if labels else None, [output.name for output in scores]
-
-
-def _classes(graph: Any) -> list[Any]:
-    """The classes' names in the order of the scores, from the last node that lists them."""
-    from onnx import helper, numpy_helper
-
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in reversed(graph.node):
-        listed = [helper.get_attribute_value(a) for a in node.attribute if a.name.startswith("classlabels_")]
-        if node.op_type == "ArrayFeatureExtractor" and node.input[0] in constants:
-            listed = [numpy_helper.to_array(constants[node.input[0]]).ravel().tolist()]
-        if (names := max(listed, key=len, default=None)) and len(set(names)) == len(names):
-            return [name.decode() if isinstance(name, bytes) else name for name in names]
-    return []
-
-
-def _is_pairwise(graph: Any) -> bool:
-    """Whether the scores are an SVM's own: one for each pair of classes."""
-    last = next((n for n in reversed(graph.node) if n.op_type not in ("Cast", "Identity", "ZipMap")), None)
-    return bool(last and last.op_type == "SVMClassifier" and all(a.name != "prob_a" for a in last.attribute))
-
-
-def _unzip(graph: Any) -> None:
-    """Make each ZipMap give its scores as a tensor, and not as a dictionary for each row."""
-    from onnx import helper
-
-    for node in graph.node:
-        if node.op_type == "ZipMap":
-            node.CopyFrom(helper.make_node("Identity", node.input, node.output))
-            for value in (*graph.output, *graph.value_info):
-                if value.name == node.output[0]:
-                    value.ClearField("type")

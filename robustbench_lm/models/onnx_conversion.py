@@ -3,6 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,17 +17,13 @@ from torch import Tensor, nn
 
 from robustbench_lm.errors import InputError
 from robustbench_lm.models.exported import AnyBatch
+from robustbench_lm.models.onnx_graph import Constants, keep, settings_of
 from robustbench_lm.models.onnx_session import Session, dtype_of
 
 #: The side of the images that a conversion is tried on, if it takes any size.
 _TRIED_SIDE = 64
 #: Attributes that `onnx2pytorch` refuses even at these values, which change nothing.
-_NEWER_DEFAULTS = [
-    ("training_mode", 0),
-    ("round_mode", b"up"),
-    ("left_window_size", -1),
-    ("right_window_size", -1),
-]
+_NEWER_DEFAULTS = {"training_mode": 0, "round_mode": "up", "left_window_size": -1, "right_window_size": -1}
 
 
 class _Converted(nn.Module):
@@ -56,9 +53,9 @@ def convert(model: onnx.ModelProto, names: Sequence[str], session: Session, *, a
         model = onnx.load(Path(folder, "model.onnx"))
     if session.batch:
         _free_batch(model, session.batch)
-    _keep(model.graph, names)
+    keep(model.graph, names)
     if as_logits:
-        _keep(model.graph, names := _logits(model.graph) or names)
+        keep(model.graph, names := _logits(model.graph) or names)
     _rewrite_nodes(model.graph)
     with warnings.catch_warnings(action="ignore"):
         converted = _Converted(ConvertModel(model), names, session).eval()
@@ -116,20 +113,6 @@ def _constant(graph: onnx.GraphProto, values: np.ndarray, name: str | None = Non
     return name
 
 
-def _keep(graph: onnx.GraphProto, names: Sequence[str]) -> None:
-    """Drop the other outputs, and the nodes that only they need."""
-    if names == [output.name for output in graph.output]:
-        return
-    del graph.output[:]
-    graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-    needed = set(names)
-    for place in reversed(range(len(graph.node))):
-        if needed.isdisjoint(graph.node[place].output):
-            del graph.node[place]
-        else:
-            needed.update(graph.node[place].input)
-
-
 def _logits(graph: onnx.GraphProto) -> list[str]:
     """The input of the graph's only softmax or sigmoid, if no weights follow it."""
     kinds = [node.op_type for node in graph.node]
@@ -139,21 +122,15 @@ def _logits(graph: onnx.GraphProto) -> list[str]:
 
 
 def _rewrite_nodes(graph: onnx.GraphProto) -> None:
-    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants = Constants(graph)
     nodes = [new for node in graph.node for new in _rewritten(node, graph, constants)]
     del graph.node[:]
     graph.node.extend(nodes)
 
 
-def _rewritten(
-    node: onnx.NodeProto, graph: onnx.GraphProto, constants: dict[str, Any]
-) -> list[onnx.NodeProto]:
+def _rewritten(node: onnx.NodeProto, graph: onnx.GraphProto, constants: Constants) -> list[onnx.NodeProto]:
     """Nodes that `onnx2pytorch` knows and that do the same without rounding. Their constants join `graph`."""
-    settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-    def given(place: int, default: Any = None) -> Any:
-        name = node.input[place] if place < len(node.input) else ""
-        return numpy_helper.to_array(constants[name]) if name in constants else default
+    settings, given = settings_of(node), partial(constants.of, node)
 
     def step(kind: str, *operands: Any, **attributes: Any) -> onnx.NodeProto:
         names = [_constant(graph, np.asarray(operand, "float32")) for operand in operands]
@@ -188,7 +165,11 @@ def _rewritten(
                 np.any(given(p, 1)) for p in range(5, len(node.input))
             ):
                 del node.input[5:]  # the first states, which are zero by default
-            for attribute in [a for a in node.attribute if (a.name, settings[a.name]) in _NEWER_DEFAULTS]:
+            for attribute in [
+                a
+                for a in node.attribute
+                if a.name in _NEWER_DEFAULTS and settings[a.name] == _NEWER_DEFAULTS[a.name]
+            ]:
                 node.attribute.remove(attribute)
             return [node]
     names = [node.input[0], *(f"{node.output[0]}_step_{n}" for n in range(1, len(steps))), node.output[0]]

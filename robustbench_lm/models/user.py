@@ -141,9 +141,10 @@ def _onnx(path: Path, _device: torch.device) -> UserModel:
         found = load_onnx(path)
     input_spec = InputSpec(tuple((str(name),) for name in found.classes), found.shape)
     model = replace(_from_object(found.model), input_spec=input_spec, takes_levels=found.takes_levels)
-    if isinstance(found.converted, str):
-        return replace(model, notes=(f"{path.name} cannot be converted to torch: {found.converted}",))
-    return replace(model, converted=found.converted)
+    if isinstance(found.converted, nn.Module):
+        return replace(model, converted=found.converted)
+    note = f"{path.name} cannot be converted to torch: {found.converted}"
+    return replace(model, notes=(note,)) if isinstance(found.model, nn.Module) else model
 
 
 def _pickled(path: Path, _device: torch.device) -> UserModel:

@@ -5,13 +5,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC, LinearSVC
 from torch import nn
 
@@ -164,10 +166,28 @@ def test_the_label_decides(tmp_path, estimator, options, classes):
     names = [model.input_spec.outputs[number][0] for number in model.module(torch.tensor(x)).argmax(1)]
     assert names == list(map(str, estimator.predict(x)))
     if isinstance(estimator, SVC) and len(classes) == 2:  # its scores guide the attacks the right way
-        scores = model.module(torch.tensor(x))
-        np.testing.assert_allclose(
-            (scores[:, 1] - scores[:, 0]) / 2, estimator.decision_function(x), atol=1e-4
-        )
+        scores = model.module.owner.decision_function(x)
+        np.testing.assert_allclose(scores[:, 1], estimator.decision_function(x), atol=1e-4)
+
+
+def test_one_input_for_each_column(assess):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {
+            "monthly charge": random.normal(size=40),
+            "month": random.integers(1, 13, 40),
+            "land": random.choice(["USA", "Uganda", "aa", "AA"], 40),
+        }
+    )
+    y = np.where(table["monthly charge"] + (table["land"] == "AA") + table["month"] % 2 > 0.7, "yes", "no")
+    encoder = OneHotEncoder()
+    columns = [(StandardScaler(), ["monthly charge"]), (encoder, ["month"]), (encoder, ["land"])]
+    pipeline = make_pipeline(make_column_transformer(*columns), LogisticRegression()).fit(table, y)
+    onnx.save(skl2onnx.to_onnx(pipeline, table[:1]), "model.onnx")
+    table.assign(label=y)[["land", "label", "month", "monthly charge"]].to_csv("test.csv", index=False)
+    predicted = assess("model.onnx", "test.csv", eps=(0.3,), suite=("fast",)).examples["prediction"]
+    assert load_model("model.onnx").module.owner.categories_[2] == ("AA", "USA", "Uganda", "aa")
+    assert pipeline.classes_[predicted].tolist() == pipeline.predict(table).tolist()
 
 
 @pytest.mark.parametrize("external", [False, True])
