@@ -17,12 +17,13 @@ from robustbench_lm.attacks.geometry import logit_margin, step_to_plane
 from robustbench_lm.config.settings import ADDED
 from robustbench_lm.errors import InputError
 from robustbench_lm.losses.basic import Loss, Share, ramp
-from robustbench_lm.losses.calls import InputCheck, local, logits_at
+from robustbench_lm.losses.calls import InputCheck, local, logits_at, taking_gradients
 from robustbench_lm.models import at_least_float32, mode
 from robustbench_lm.registry import register
 from robustbench_lm.threat import Bounds, Norm, NormName, Threat, check_bounds
 
 InputBounds = Annotated[tuple[float, float], ADDED]
+StepSize = Annotated[PositiveFloat | None, ADDED]
 Budgets = dict[NormName, NonNegativeFloat]
 
 
@@ -53,15 +54,37 @@ class InputRange:
 
 
 @torch.enable_grad()
-def _ascend(
-    objective: Callable[[Tensor], Tensor], x: Tensor, start: Tensor, threat: Threat, steps: int
+def ascend(
+    objective: Callable[[Tensor], Tensor],
+    x: Tensor,
+    threat: Threat,
+    steps: int,
+    step_size: float | None = None,
 ) -> Tensor:
-    """Projected gradient ascent, with steps that add up to 2.5 times the budget."""
-    point = start
+    """Projected gradient ascent from a random point. By default the steps add up to 2.5 times the budget."""
+    point, size = threat.random_point(x), 2.5 * threat.eps / steps if step_size is None else step_size
     for _ in range(steps):
         (gradient,) = torch.autograd.grad(objective(point.requires_grad_()), point)
-        point = threat.project(point.detach() + 2.5 * threat.eps / steps * threat.norm.steepest(gradient), x)
+        point = threat.project(point.detach() + size * threat.norm.steepest(gradient), x)
     return point
+
+
+def pgd_examples(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    steps: int,
+    step_size: float | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The points that PGD on cross-entropy finds. The model takes its inputs in `dtype`."""
+
+    def total(point: Tensor) -> Tensor:
+        return F.cross_entropy(logits_at(local(model), point, dtype), y, reduction="sum")
+
+    with mode(model, training=False):
+        return ascend(total, x, threat, steps, step_size)
 
 
 @register.loss("adversarial")
@@ -70,20 +93,21 @@ def adversarial(
     norm: NormName = "linf",
     eps: NonNegativeFloat = 0.1,
     steps: PositiveInt = 7,
+    step_size: StepSize = None,
     warmup: Share = 0.2,
     bounds: InputBounds = (0.0, 1.0),
 ) -> Loss:
-    """Cross-entropy on PGD examples (Madry et al. 2018). eps grows over the first `warmup` of the training."""
+    """Cross-entropy on PGD examples (Madry et al. 2018).
+
+    `step_size` is by default 2.5 eps / `steps`. It grows with eps over the first `warmup` of the training.
+    """
     box = InputRange(bounds)
 
+    @taking_gradients
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
-        threat = Threat(norm, eps * ramp(progress, warmup), box.bounds)
-        wide, logits = box.checked(x), partial(logits_at, local(model), dtype=x.dtype)
-        with mode(model, training=False):
-            start = threat.random_point(wide)
-            worst = _ascend(
-                lambda p: F.cross_entropy(logits(p), y, reduction="sum"), wide, start, threat, steps
-            )
+        share = ramp(progress, warmup)
+        threat, size = Threat(norm, eps * share, box.bounds), step_size and step_size * share
+        worst = pgd_examples(model, box.checked(x), y, threat, steps, size, x.dtype)
         return F.cross_entropy(logits_at(model, worst, x.dtype), y, reduction="none")
 
     return loss
@@ -106,7 +130,7 @@ def n_fgsm(
     """
     box = InputRange(bounds)
 
-    @torch.enable_grad()
+    @taking_gradients
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         threats, wide = box.threats(norm, eps, other_norms, ramp(progress, warmup)), box.checked(x)
 
@@ -137,20 +161,56 @@ def trades(
     norm: NormName = "linf",
     eps: NonNegativeFloat = 0.1,
     steps: PositiveInt = 7,
+    step_size: StepSize = None,
     warmup: Share = 0.2,
     bounds: InputBounds = (0.0, 1.0),
 ) -> Loss:
     """Clean cross-entropy plus `beta` times the largest KL divergence in the ball (Zhang et al. 2019)."""
     box = InputRange(bounds)
 
+    @taking_gradients
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
-        threat = Threat(norm, eps * ramp(progress, warmup), box.bounds)
+        share = ramp(progress, warmup)
+        threat, size = Threat(norm, eps * share, box.bounds), step_size and step_size * share
         wide, logits = box.checked(x), partial(logits_at, local(model), dtype=x.dtype)
         with mode(model, training=False), torch.no_grad():
-            fixed, start = logits(x), threat.random_point(wide)
-            worst = _ascend(lambda point: _divergence(fixed, logits(point)).sum(), wide, start, threat, steps)
+            fixed = logits(x)
+            worst = ascend(lambda point: _divergence(fixed, logits(point)).sum(), wide, threat, steps, size)
         clean = logits_at(model, x)
         return F.cross_entropy(clean, y, reduction="none") + beta * _divergence(clean, logits(worst))
+
+    return loss
+
+
+@register.loss("mart")
+def mart(
+    *,
+    beta: NonNegativeFloat = 6.0,
+    norm: NormName = "linf",
+    eps: NonNegativeFloat = 0.1,
+    steps: PositiveInt = 7,
+    step_size: PositiveFloat | None = None,
+    warmup: Share = 0.2,
+    bounds: tuple[float, float] = (0.0, 1.0),
+) -> Loss:
+    """Adversarial training that stresses the examples which are misclassified when clean (Wang et al. 2020).
+
+    At a PGD example it is cross-entropy, less the log of 1 - p for the best wrong class, plus `beta` times the KL
+    divergence from the clean prediction, weighted by the clean probability of a mistake.
+    """
+    box = InputRange(bounds)
+
+    @taking_gradients
+    def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
+        share = ramp(progress, warmup)
+        threat, size = Threat(norm, eps * share, box.bounds), step_size and step_size * share
+        worst = pgd_examples(model, box.checked(x), y, threat, steps, size, x.dtype)
+        clean, attacked = logits_at(model, x), logits_at(local(model), worst, x.dtype)
+        rival = attacked.softmax(1).scatter(1, y[:, None], 0).amax(1)
+        # The authors' 1.0001 bounds the term where the wrong class is certain.
+        boosted = F.cross_entropy(attacked, y, reduction="none") - (1.0001 - rival).log()
+        mistake = 1 - clean.softmax(1).gather(1, y[:, None])[:, 0]
+        return boosted + beta * _divergence(clean, attacked) * mistake
 
     return loss
 
@@ -171,7 +231,6 @@ def mma(
     """
     box = InputRange(bounds)
 
-    @torch.enable_grad()
     def closest(logits: Callable[[Tensor], Tensor], x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         point = x
         for step in range(steps):
@@ -184,6 +243,7 @@ def mma(
             point = step_to_plane(anchor, remaining, gradient, threat)
         return point
 
+    @taking_gradients
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         threat = Threat(norm, bounds=box.bounds)
         wide, logits = box.checked(x), partial(logits_at, local(model), dtype=x.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from robustbench_lm.attacks.geometry import room_downhill
 from robustbench_lm.losses.adversarial import Budgets, InputRange
 from robustbench_lm.losses.basic import Loss, Share, ramp
-from robustbench_lm.losses.calls import logits_at, twice_differentiable
+from robustbench_lm.losses.calls import logits_at, taking_gradients, twice_differentiable
 from robustbench_lm.losses.gradients import per_example_gradients
 from robustbench_lm.registry import register
 from robustbench_lm.threat import NormName, Threat
@@ -35,7 +35,7 @@ def box_margin(
     """
     box = InputRange(bounds)
 
-    @torch.enable_grad()
+    @taking_gradients
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         threats, wide = box.threats(norm, eps, other_norms, ramp(progress, warmup)), box.checked(x)
         if noise:

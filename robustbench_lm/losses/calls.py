@@ -2,14 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import wraps
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from robustbench_lm.losses.basic import Loss
 from robustbench_lm.models import at_least_float32, head_of
 from robustbench_lm.models.backends import is_recurrent, without_cudnn
 from robustbench_lm.models.layers import eager, forward_with_head
+
+
+def taking_gradients(loss: Loss) -> Loss:
+    """Let a loss take gradients of its own under `no_grad` and `inference_mode` too. Its values then have none."""
+
+    @wraps(loss)
+    def wrapped(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
+        wanted = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        with torch.inference_mode(False), torch.enable_grad():
+            x, y = (tensor.clone() if tensor.is_inference() else tensor for tensor in (x, y))
+            values = loss(model, x, y, progress=progress)
+        return values if wanted else values.detach()
+
+    return wrapped
 
 
 def logits_at(model: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -12,30 +12,30 @@ from torch import Tensor, nn
 from robustbench_lm.errors import InputError
 from robustbench_lm.losses.basic import Loss
 from robustbench_lm.losses.calls import InputCheck, with_head_logits
-from robustbench_lm.models import head_of
+from robustbench_lm.models import at_least_float32, head_of
 from robustbench_lm.registry import register
 
 
-class CosineLoss(nn.Module):
-    """Cross-entropy on `scale` times the cosines, where the label's goes through `penalise` first.
+class CosineHead(nn.Module):
+    """A loss on the cosines between the features and the head's rows.
 
-    The hooks keep the head's rows at length 1 and its bias at 0. The model's own logits are then the cosines
-    times the features' length, so it predicts the nearest class by angle and needs no other head.
+    `after_step` keeps the rows at length 1 and the bias at 0. The model's own logits are then the cosines times
+    the features' length, so it predicts the nearest class by angle and needs no other head.
     """
 
-    def __init__(self, scale: float, penalise: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.scale, self.penalise, self.check = scale, penalise, InputCheck()
+        self.check = InputCheck()
 
-    def prepare(self, model: nn.Module, **_: object) -> None:
-        self.after_step(model)
-
-    def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
+    def cross_entropy(
+        self, model: nn.Module, x: Tensor, y: Tensor, scale: float, penalise: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Cross-entropy on `scale` times the cosines, where the label's [N, 1] goes through `penalise` first."""
         scaled = []
 
         def compute(features: Tensor, weight: Tensor) -> Tensor:
-            cosines, label = F.normalize(features) @ F.normalize(weight).T, y[:, None]
-            scaled.append(self.scale * cosines.scatter(1, label, self.penalise(cosines.gather(1, label))))
+            cosines, label = _directions(features) @ _directions(weight).T, y[:, None]
+            scaled.append(scale * cosines.scatter(1, label, penalise(cosines.gather(1, label))))
             return scaled[-1]
 
         logits = with_head_logits(model, x, compute)
@@ -49,9 +49,28 @@ class CosineLoss(nn.Module):
     @torch.no_grad()
     def after_step(self, model: nn.Module) -> None:
         head = head_of(model)
-        head.weight.copy_(F.normalize(head.weight))
+        head.weight.copy_(F.normalize(at_least_float32(head.weight)))
         if head.bias is not None:
             head.bias.zero_()
+
+
+class CosineLoss(CosineHead):
+    """A margin on the label's cosine that is the same for every class."""
+
+    def __init__(self, scale: float, penalise: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.scale, self.penalise = scale, penalise
+
+    def prepare(self, model: nn.Module, **_: object) -> None:
+        self.after_step(model)
+
+    def forward(self, model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
+        return self.cross_entropy(model, x, y, self.scale, self.penalise)
+
+
+def _directions(rows: Tensor) -> Tensor:
+    """The rows at length 1. A row of zeros gets no gradient, where `normalize` would multiply it by 1e12."""
+    return F.normalize(rows) * rows.any(1, keepdim=True)
 
 
 def _reorders(head_logits: Tensor, logits: Tensor, bias: Tensor | None) -> bool:

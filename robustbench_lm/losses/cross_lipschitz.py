@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from robustbench_lm.config.settings import ADDED
 from robustbench_lm.losses.basic import Loss
-from robustbench_lm.losses.calls import logits_at, twice_differentiable
+from robustbench_lm.losses.calls import logits_at, taking_gradients, twice_differentiable
 from robustbench_lm.losses.gradients import BatchNormRule, per_example_gradients
 from robustbench_lm.models import at_least_float32
 from robustbench_lm.registry import register
@@ -28,7 +28,7 @@ def cross_lipschitz(
     of the logits, for an unbiased estimate of the same value and gradient. `batch_norm` is as for `large_margin`.
     """
 
-    @torch.enable_grad()
+    @taking_gradients
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         x = x.detach().requires_grad_()
         with twice_differentiable(model):

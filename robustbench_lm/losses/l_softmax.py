@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from robustbench_lm.losses.basic import Loss, Share, ramp
 from robustbench_lm.losses.calls import with_head_logits
-from robustbench_lm.models import head_of
+from robustbench_lm.models import at_least_float32, head_of
 from robustbench_lm.registry import register
 
 
@@ -33,11 +33,11 @@ def psi(cosine: Tensor, m: float) -> Tensor:
 
 def l_softmax_logits(features: Tensor, weight: Tensor, y: Tensor, *, m: float, lam: float = 0.0) -> Tensor:
     """Logits [N, K] of a head `weight` [K, F] on `features` [N, F], with the margin on each label's."""
-    rows = weight[y]
-    lengths = rows.norm(dim=1) * features.norm(dim=1)
-    cosine = (rows * features).sum(1) / lengths.clamp_min(1e-12)
-    change = lengths * (psi(cosine, m) - cosine) / (1 + lam)
-    return (features @ weight.T).scatter_add(1, y[:, None], change[:, None])
+    rows, wide = at_least_float32(weight[y]), at_least_float32(features)
+    lengths = rows.norm(dim=1) * wide.norm(dim=1)
+    cosine = (rows * wide).sum(1) / lengths.clamp_min(1e-12)
+    change, logits = lengths * (psi(cosine, m) - cosine) / (1 + lam), features @ weight.T
+    return logits.scatter_add(1, y[:, None], change[:, None].to(logits.dtype))
 
 
 def _zero_bias(model: nn.Module, **_: object) -> None:

@@ -14,7 +14,7 @@ from robustbench_lm.attacks.geometry import top_wrong_classes
 from robustbench_lm.config.settings import ADDED, Several
 from robustbench_lm.errors import InputError
 from robustbench_lm.losses.basic import Loss
-from robustbench_lm.losses.calls import twice_differentiable
+from robustbench_lm.losses.calls import taking_gradients, twice_differentiable
 from robustbench_lm.losses.gradients import BatchNormRule, per_example_gradients
 from robustbench_lm.models import at_least_float32, forward_with_layers, layer_names
 from robustbench_lm.models.layers import is_matrix
@@ -98,11 +98,12 @@ def large_margin(
     wanted = (layers,) if isinstance(layers, str) else tuple(layers)
     floor, exact = None if alpha is None else gamma * (1 - alpha), denominator == "exact"
 
+    @taking_gradients
     def loss(model: nn.Module, x: Tensor, y: Tensor, *, progress: float = 1.0) -> Tensor:
         names = _LAYER_NAMES.setdefault(model, {})
         if wanted not in names:
             names[wanted] = _expanded(model, wanted)
-        with torch.enable_grad(), twice_differentiable(model) if exact else nullcontext():
+        with twice_differentiable(model) if exact else nullcontext():
             logits, activations = forward_with_layers(model, x, names[wanted], examples_first=True)
             logits = at_least_float32(logits)
             values = logits.softmax(1) if scores == "probabilities" else logits

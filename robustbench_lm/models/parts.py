@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from robustbench_lm.config.settings import ADDED
 
-ActivationName = Literal["relu", "gelu"]
+ActivationName = Literal["relu", "gelu", "silu"]
 #: The setting `activation`, as the released models have gained it.
 Activation = Annotated[ActivationName, ADDED]
-ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU}
+ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
 
 
 def dense(inputs: int, outputs: int, activation: ActivationName) -> nn.Sequential:

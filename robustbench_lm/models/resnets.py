@@ -34,8 +34,8 @@ class BasicBlock(nn.Module):
         return self.activation(self.branch(x) + self.shortcut(x))
 
 
-class WideBlock(nn.Module):
-    """Zagoruyko and Komodakis 2016: the activations come before the convolutions."""
+class PreActivationBlock(nn.Module):
+    """The activations come before the convolutions, as in wide ResNets (Zagoruyko and Komodakis 2016)."""
 
     def __init__(self, inputs: int, outputs: int, stride: int, activation: ActivationName = "relu") -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class WideBlock(nn.Module):
 
 
 def _stages(
-    block: type[BasicBlock | WideBlock], widths: list[int], blocks: int, activation: ActivationName
+    block: type[BasicBlock | PreActivationBlock], widths: list[int], blocks: int, activation: ActivationName
 ) -> dict[str, nn.Module]:
     """Build the residual stages. `widths` starts with the stem's, and each stage after the first halves the image."""
     return {
@@ -74,6 +74,19 @@ def resnet18(*, activation: Activation = "relu") -> Builder:
     return build
 
 
+@register.model("preact-resnet18")
+def preact_resnet18(*, activation: ActivationName = "relu") -> Builder:
+    """The pre-activation ResNet-18 that is usual in adversarial training: stem, stage1 to stage4, pool."""
+
+    def build(shape: Shape, classes: int) -> nn.Module:
+        stem = _conv(image_shape(shape, least=8)[0], 64)
+        stages = _stages(PreActivationBlock, [64, 64, 128, 256, 512], 2, activation)
+        pool = nn.Sequential(_activated(512, activation), nn.AdaptiveAvgPool2d(1))
+        return staged({"stem": stem, **stages, "pool": pool}, 512, classes)
+
+    return build
+
+
 def _wide_depth(depth: int) -> int:
     if depth < 10 or depth % 6 != 4:
         raise ValueError(f"should be 6n + 4, such as 16, 28 or 58, not {depth}")
@@ -91,7 +104,9 @@ def wide_resnet(
 
     def build(shape: Shape, classes: int) -> nn.Module:
         stem, features = _conv(image_shape(shape, least=4)[0], 16), 64 * widen
-        stages = _stages(WideBlock, [16, 16 * widen, 32 * widen, features], (depth - 4) // 6, activation)
+        stages = _stages(
+            PreActivationBlock, [16, 16 * widen, 32 * widen, features], (depth - 4) // 6, activation
+        )
         pool = nn.Sequential(_activated(features, activation), nn.AdaptiveAvgPool2d(1))
         return staged({"stem": stem, **stages, "pool": pool}, features, classes)
 
