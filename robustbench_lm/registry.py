@@ -1,5 +1,6 @@
 """Names to factories. A factory's keyword parameters are its config schema."""
 
+import copy
 import hashlib
 import inspect
 import logging
@@ -22,7 +23,18 @@ from robustbench_lm.threat import NORMS, NormName
 if TYPE_CHECKING:
     from robustbench_lm.replay import Replay
 
-Kind = Literal["loss", "attack", "model", "dataset", "regime", "metric"]
+Kind = Literal[
+    "loss",
+    "attack",
+    "model",
+    "dataset",
+    "regime",
+    "metric",
+    "optimizer",
+    "schedule",
+    "augmentation",
+    "tracker",
+]
 F = TypeVar("F", bound=Callable[..., Any])
 
 ENTRY_POINTS = "robustbench_lm.plugins"
@@ -66,7 +78,7 @@ class Spec:
         check_unchanged(self.files)
         found = component(self.kind, self.name)
         names = {found.key_name(name): name for name in found.schema.model_fields}
-        return found.factory(**{names[key]: value for key, value in self.settings.items()})
+        return found.factory(**{names[key]: _unshared(value) for key, value in self.settings.items()})
 
 
 @dataclass(frozen=True)
@@ -126,6 +138,15 @@ def check_unchanged(files: Mapping[str, str]) -> None:
     for file, digest in files.items():
         if file_digest(file) != digest:
             raise InputError(f"{file} was edited during the run; run again")
+
+
+def _unshared(setting: Any) -> Any:
+    """Copy a setting's lists, dicts and tensors, so that a component that changes them affects no later one."""
+    if type(setting) in (list, tuple, set):
+        return type(setting)(map(_unshared, setting))
+    if type(setting) is dict:
+        return {key: _unshared(value) for key, value in setting.items()}
+    return copy.deepcopy(setting) if type(setting).__name__ in ("Tensor", "Parameter", "ndarray") else setting
 
 
 def _is_ours(factory: Callable[..., Any]) -> bool:
@@ -238,6 +259,22 @@ class Register:
         if better not in _DIRECTIONS:
             raise InputError(f'register.metric takes better="higher", "lower" or None, not {better!r}')
         return _registering("metric", name, version, direction=_DIRECTIONS[better])
+
+    def optimizer(self, name: str, *, version: int = 1) -> Callable[[F], F]:
+        """Register an optimiser. The factory returns `build(parameters, *, lr)`, giving a torch optimiser."""
+        return _registering("optimizer", name, version)
+
+    def schedule(self, name: str, *, version: int = 1) -> Callable[[F], F]:
+        """Register a schedule. The factory returns `schedule(progress)`, giving the share of the learning rate."""
+        return _registering("schedule", name, version)
+
+    def augmentation(self, name: str, *, version: int = 1) -> Callable[[F], F]:
+        """Register an augmentation. The factory returns `augment(x)`, giving a batch of the same shape."""
+        return _registering("augmentation", name, version)
+
+    def tracker(self, name: str) -> Callable[[F], F]:
+        """Register a logger of trainings. The factory returns `log(row, *, trial)`. No key depends on it."""
+        return _registering("tracker", name, 1)
 
 
 register = Register()

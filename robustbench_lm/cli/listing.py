@@ -11,9 +11,10 @@ import click
 from robustbench_lm.cli.shared import plugin_option
 
 _KINDS = {"losses": "loss", "attacks": "attack", "models": "model", "datasets": "dataset"}
-_KINDS |= {"regimes": "regime", "metrics": "metric"}
+_KINDS |= {"regimes": "regime", "metrics": "metric", "optimizers": "optimizer", "schedules": "schedule"}
+_KINDS |= {"augmentations": "augmentation", "trackers": "tracker"}
 _FOLDERS = {"suites": "attacks", "presets": "configs"}
-_TOPICS = ("losses", "attacks", "suites", "models", "datasets", "regimes", "metrics", "presets")
+_TOPICS = ("losses", "attacks", "suites", *list(_KINDS)[2:], "presets")
 
 
 @click.command("list")
@@ -43,6 +44,8 @@ def _components(kind: Any, plugins: tuple[Path, ...]) -> Iterator[tuple[str, str
     from robustbench_lm import attacks, data, losses, models, registry  # noqa: F401  (they register the built-ins)
     from robustbench_lm.evaluation import metrics  # noqa: F401
     from robustbench_lm.plugins import load_plugins
+    from robustbench_lm.study import tracking  # noqa: F401
+    from robustbench_lm.training import recipe  # noqa: F401
 
     load_plugins(plugins)
     for name, found in sorted(registry.components(kind).items()):
@@ -66,6 +69,9 @@ def _components(kind: Any, plugins: tuple[Path, ...]) -> Iterator[tuple[str, str
             "Any model of timm. Needs the extra.",
             "pretrained=true if NAME has a tag, else false",
         )
+    if kind == "augmentation":
+        yield "shift", "Random shifts of up to so many pixels, filled with black.", ""
+        yield "flip", "Random left-right flips.", ""
     if kind == "attack":
         yield "foolbox:NAME", "Any attack class of Foolbox, with its own settings.", ""
         yield (

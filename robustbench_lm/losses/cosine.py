@@ -34,7 +34,7 @@ class CosineHead(nn.Module):
         scaled = []
 
         def compute(features: Tensor, weight: Tensor) -> Tensor:
-            cosines, label = _directions(features) @ _directions(weight).T, y[:, None]
+            cosines, label = _directions(features) @ F.normalize(weight).T, y[:, None]
             scaled.append(scale * cosines.scatter(1, label, penalise(cosines.gather(1, label))))
             return scaled[-1]
 

@@ -22,6 +22,15 @@ def at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
+def is_plain(model: nn.Module) -> bool:
+    """Whether the model consists of torch's standard layers and ours, with no hook: no code of a user's runs in it."""
+    return all(
+        type(module).__module__.startswith(("torch.nn.modules.", "robustbench_lm."))
+        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        for module in model.modules()
+    )
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     """The module beneath DataParallel, DistributedDataParallel and torch.compile."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):

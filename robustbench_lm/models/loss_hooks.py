@@ -1,6 +1,9 @@
 """Call a loss and its hooks on a model, and check what they return."""
 
+import gc
+from collections.abc import Iterator
 from dataclasses import dataclass
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -46,20 +49,33 @@ class LossHooks:
     def asks_for(self, keyword: str) -> bool:
         return any(keyword in hook.keywords for hook in (self.forward, *self.hooks.values()))
 
+    def is_told_noise_rate(self) -> bool:
+        """Whether `prepare` gets the true share of wrong labels. A loss that names it can still decline."""
+        return self.asks_for("noise_rate") and getattr(self.loss, "wants_true_noise_rate", True)
+
     def parameters(self) -> list[nn.Parameter]:
-        """The loss's weights that the loop trains: those of a module, but for the `self_trained`."""
+        """The loss's weights that the loop trains now: those of a module, but for the `self_trained`."""
         held, own = self.loss.parameters() if isinstance(self.loss, nn.Module) else (), self.self_trained()
         return [weight for weight in held if weight.requires_grad and weight not in own]
 
     def self_trained(self) -> set[Tensor]:
-        """The weights for which the loss has an optimiser of its own."""
-        attributes = getattr(self.loss, "__dict__", {}).values()
-        optimizers = [value for value in attributes if isinstance(value, torch.optim.Optimizer)]
+        """The weights for which the loss holds an optimiser of its own, however deep in its attributes or closures."""
+        optimizers = (held for held in _held_by(self.loss) if issubclass(type(held), torch.optim.Optimizer))
         return {weight for own in optimizers for group in own.param_groups for weight in group["params"]}
+
+    def is_built_in(self) -> bool:
+        """Whether no code of a user's runs in the loss or in its hooks."""
+        functions = [
+            getattr(hook.function, "forward", hook.function) for hook in (self.forward, *self.hooks.values())
+        ]
+        modules = [getattr(function, "__globals__", {}).get("__name__", "") for function in functions]
+        modules += [type(self.loss).__module__] if isinstance(self.loss, nn.Module) else []
+        return all(module.startswith("robustbench_lm.") for module in modules)
 
     def prepare(self, model: nn.Module, labels: LabelCounts) -> None:
         counts = labels.class_counts
-        told = {"examples": sum(counts), "classes": len(counts), "noise_rate": labels.noise_rate}
+        rate = labels.noise_rate if self.is_told_noise_rate() else None
+        told = {"examples": sum(counts), "classes": len(counts), "noise_rate": rate}
         self._in_place("prepare", model, class_counts=torch.tensor(counts), **told)
 
     def values(self, model: nn.Module, x: Tensor, y: Tensor, *, progress: float, index: Tensor) -> Tensor:
@@ -92,7 +108,9 @@ class LossHooks:
         """
         for before, after in ((0.0, 0.01), (0.99, 1.0)):
             index = torch.arange(len(y), device=y.device)
-            self.values(model, x.clone(), y, progress=before, index=index).mean().backward()
+            model.zero_grad()
+            if (values := self.values(model, x.clone(), y, progress=before, index=index)).requires_grad:
+                values.mean().backward()
             self.after_step(model, progress=after)
         model.zero_grad()
         return self.finish(model)
@@ -103,6 +121,19 @@ class LossHooks:
             raise InputError(
                 f"the loss's {name} returned a new model, which only finish can do; change the model in place"
             )
+
+
+def _held_by(root: Any) -> Iterator[Any]:
+    """Every object that `root` refers to, directly or not, short of classes and modules' globals."""
+    seen, waiting = {}, [root]
+    while waiting:
+        if id(held := waiting.pop()) in seen or issubclass(
+            type(held), type | ModuleType | FrameType | Tensor
+        ):
+            continue
+        seen[id(held)] = held
+        yield held
+        waiting += [held.__closure__, vars(held)] if type(held) is FunctionType else gc.get_referents(held)
 
 
 def one_per_example(values: Any, y: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from robustbench_lm.study.plan import Plan
 from robustbench_lm.study.rebuilding import find_remodelling
 from robustbench_lm.study.specs import Training
 from robustbench_lm.study.train import make_trainer
+from robustbench_lm.training.state import weights_of
 
 _CPU = torch.device("cpu")
 
@@ -38,8 +39,17 @@ def _kind(training: Training) -> str:
     """Key a training without its real-valued settings: the schema has checked those, and a sweep has hundreds."""
     loss, settings = training.loss, training.settings
     named = {name: value for name, value in loss.settings.items() if not isinstance(value, float)}
+    # Whether these are set decides whether a plug-in's part must take them.
+    given = [bool(value) for value in (settings.weight_decay, settings.nesterov, settings.milestones)]
     return content_key(
-        training.data, training.model, loss.name, named, settings.augment, settings.dropout > 0
+        given,
+        training.data,
+        training.model,
+        loss.name,
+        named,
+        training.recipe,
+        settings.augment,
+        settings.dropout > 0,
     )
 
 
@@ -65,7 +75,14 @@ def _try(training: Training) -> None:
 
 
 def _has_gradient(training: Training, count: int) -> bool:
+    """Whether a step on so many examples gives any weight a gradient, or the loss changes the weights itself."""
     full = training.data.load().train
     trainer = make_trainer(training, full.take(full.sample(count)), _CPU)
+    rows, before = torch.arange(len(trainer.data)), weights_of(trainer.model)
     with trainer.training_mode():
-        return trainer.values(torch.arange(len(trainer.data)), 0.0).requires_grad
+        if trainer.recipe.plug_ins:
+            trainer.step(rows, 0.5)
+        else:  # making an optimiser would import much of torch
+            trainer.gradients(rows, 0.5, trainer.inputs(rows, 0.5))
+    stepped = any(not before[name].equal(w) for name, w in trainer.model.named_parameters() if name in before)
+    return stepped or bool(trainer.self_trained.held) or any(w.grad is not None for w in trainer.parameters)

@@ -17,20 +17,23 @@ from robustbench_lm.errors import EvaluationError, TrainingError
 from robustbench_lm.evaluation.measures import predict
 from robustbench_lm.models import build_classifier
 from robustbench_lm.models.checkpoint import Remodelling, restore
+from robustbench_lm.models.layers import is_plain
 from robustbench_lm.models.loss_hooks import LabelCounts
 from robustbench_lm.results.schema import metric_row
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import Record, Store, content_key
+from robustbench_lm.study.curves import RobustCurves, accuracy_curves
 from robustbench_lm.study.rebuilding import find_remodelling
 from robustbench_lm.study.selection import scorer, watcher
 from robustbench_lm.study.specs import Training
+from robustbench_lm.study.tracking import UNTRACKED, Tracking
 from robustbench_lm.training import Saver, Trainer, peak_memory
 from robustbench_lm.training.loss_state import NotRestorableError
+from robustbench_lm.training.margins import LEAST_EPOCHS
 from robustbench_lm.training.probe import Usage, probe
 
-# How many examples set the normalisation, and feed the training curve.
+#: How many examples set the normalisation.
 _NORMALISATION_SAMPLE = 2000
-CURVE_SAMPLE = 256
 #: Large images get a smaller sample, which would otherwise take gigabytes.
 _NORMALISATION_VALUES = 2**23
 #: In a training's record, the start of the names of the arrays that have a value for each training example.
@@ -39,15 +42,20 @@ _log = logging.getLogger(__name__)
 
 
 def train_job(
-    training: Training, store: Store, device: torch.device, *, save_every: float = math.inf
+    training: Training,
+    store: Store,
+    device: torch.device,
+    *,
+    save_every: float = math.inf,
+    tracking: Tracking = UNTRACKED,
 ) -> None:
     """Train one model and store it. A divergence is stored too, since running again would only repeat it."""
     saver = Saver(partial(store.put, "unfinished", training.key), save_every)
     history: list[dict[str, Any]] = []
 
     def attempt(saved: Record | None) -> Record:
-        with seeded(training.seed, "scoring", device=device):
-            return train(training, device, saver, saved, history)
+        with tracking.opened() as log, seeded(training.seed, "scoring", device=device):
+            return train(training, device, saver, saved, history, log)
 
     try:
         try:
@@ -79,15 +87,8 @@ def remodelling_of(training: Training, record: Record) -> Remodelling | None:
 def trained_model(training: Training, record: Record, checkpoint: str, device: torch.device) -> nn.Module:
     data, weights = training.data, record.under(f"{checkpoint}/")
     model = restore(training.model, data.input_shape, data.classes, weights, remodelling_of(training, record))
-    return _placed(model, device)
-
-
-def _placed(model: nn.Module, device: torch.device) -> nn.Module:
-    """Move the model to the device. Built-in models go channels last, which pools several times faster."""
-    model.to(device)
-    if all(type(module).__module__.startswith(("torch.", "robustbench_lm.")) for module in model.modules()):
-        model.to(memory_format=torch.channels_last)
-    return model
+    # Channels last pools several times faster.
+    return model.to(device, memory_format=torch.channels_last if is_plain(model) else torch.preserve_format)
 
 
 def make_trainer(
@@ -104,9 +105,7 @@ def make_trainer(
     model.fit_normalisation(train.inputs(train.sample(count)))
     with seeded(seed, "loss", device=device):  # its factory and its `prepare` may draw numbers
         loss, labels = training.loss.build(), labels or LabelCounts.of(train.y, classes)
-        return Trainer(
-            _placed(model, device), loss, train.to(device), settings, seed, labels=labels, usage=usage
-        )
+        return Trainer(model.to(device), loss, train.to(device), settings, seed, labels=labels, usage=usage)
 
 
 def _usage(training: Training, train: Split, device: torch.device) -> Usage:
@@ -121,7 +120,9 @@ def train(
     saver: Saver,
     saved: Record | None,
     history: list[dict[str, Any]],
+    log: Callable[[dict[str, Any]], None] = lambda row: None,
 ) -> Record:
+    """Train one model, from the state `saved` if there is one, and return its record."""
     selection, data = training.selection, training.data
     split = selection.split if selection else None
     given = training_set(data.load().train, data.classes, training.regime, split, training.seed)
@@ -130,11 +131,19 @@ def train(
     usage = _usage(training, given.train, device)
     trainer = make_trainer(training, given.train, device, labels, usage)
     score = watch = None
+    robust = RobustCurves.of(training)
     if selection and given.validation:
-        score, watch = (make(selection, given.validation, batch_size) for make in (scorer, watcher))
-    curves = _curves(given, batch_size)
+        score = scorer(selection, given.validation, batch_size)
+        watch = None if robust and robust.selects else watcher(selection, given.validation, batch_size)
     trained = trainer.run(
-        training.steps, accuracy=curves, validate=watch, saver=saver, saved=saved, history=history
+        training.steps,
+        accuracy=accuracy_curves(given, batch_size),
+        validate=watch,
+        attack=robust.scorer(given, batch_size) if robust else None,
+        log=log,
+        saver=saver,
+        saved=saved,
+        history=history,
     )
     remodelling = find_remodelling(training, trained.model, trainer.hooks, labels, given.train)
     checkpoints = {"last": trained.last, "selected": trained.selected}
@@ -144,12 +153,12 @@ def train(
         *fit_rows(trained.model, given, batch_size),
         metric_row("train_seconds", trained.seconds),
         metric_row("train_steps", training.steps),
-        metric_row("peak_memory_mb", _step_memory(trainer)),
+        metric_row("peak_memory_mb", _step_memory(trainer, training.steps)),
     ]
     arrays = {
         f"{kind}/{name}": w.numpy() for kind, weights in checkpoints.items() for name, w in weights.items()
     }
-    told = trainer.hooks.asks_for("noise_rate") and training.loss.settings.get("noise_rate") is None
+    told = trainer.hooks.is_told_noise_rate() and training.loss.settings.get("noise_rate") in (None, "oracle")
     metadata = {
         "figures": rows,
         "history": trained.history,
@@ -157,7 +166,8 @@ def train(
         "selected_by": selection and selection.metric,
         "weights": content_key(arrays),
         "remodelled_with": remodelling and asdict(labels),
-        "remarks": [*usage.remarks, *["is told the true noise rate of each cell"] * told],
+        "remarks": [*usage.remarks, *(["is told the true noise rate of each cell"] if told else [])],
+        "selected_by": selection and selection.metric,
     }
     if trained.mean_margins is not None:
         columns = {"index": given.index, "label": given.true_labels, "given_label": given.train.y}
@@ -165,30 +175,16 @@ def train(
             EXAMPLES + name: c.numpy()
             for name, c in (columns | {"mean_margin": trained.mean_margins}).items()
         }
-        metadata["has_mean_margins"] = True
+        metadata |= {"has_mean_margins": True, "early_margins": True}
     return Record(metadata, arrays)
 
 
-def _curves(given: TrainingSet, batch_size: int) -> Callable[[nn.Module], dict[str, float]]:
-    """Make the function that scores the training examples for the history, on a fixed sample of them."""
-    order = given.train.sample(None)
-    wrong = (given.train.y != given.true_labels)[order]
-    # The sample gets more of the rightly or the wrongly labelled examples, if it has too few.
-    rank = wrong.cumsum(0).where(wrong, (~wrong).cumsum(0))
-    chosen = (torch.arange(len(order)) < CURVE_SAMPLE) | (rank <= CURVE_SAMPLE // 2)
-    sample, true, wrong = given.train.take(order[chosen]), given.true_labels[order[chosen]], wrong[chosen]
-
-    def curves(model: nn.Module) -> dict[str, float]:
-        predicted = predict(model, sample, batch_size)
-        hits = {
-            "train_accuracy": (predicted == sample.y)[:CURVE_SAMPLE],
-            "right_label_accuracy": (predicted == sample.y)[~wrong],
-            "wrong_label_accuracy": (predicted == sample.y)[wrong],
-            "wrong_label_corrected": (predicted == true)[wrong],
-        }
-        return {name: int(found.sum()) / len(found) for name, found in hits.items() if len(found)}
-
-    return curves
+def has_blurred_margins(training: Training, metadata: dict[str, Any]) -> bool:
+    """Whether a stored training averaged its margins to the end, where they may now stop before memorising."""
+    size = training.regime.train_size
+    size = training.selection.split.kept(size) if training.selection else size
+    longer = training.steps * min(training.settings.batch_size, size) > LEAST_EPOCHS * size
+    return longer and bool(metadata.get("has_mean_margins")) and not metadata.get("early_margins")
 
 
 def fit_rows(model: nn.Module, given: TrainingSet, batch_size: int) -> list[dict]:
@@ -207,10 +203,14 @@ def fit_rows(model: nn.Module, given: TrainingSet, batch_size: int) -> list[dict
     ]
 
 
-def _step_memory(trainer: Trainer) -> float:
+def _step_memory(trainer: Trainer, steps: int) -> float:
     """Megabytes for the weights, the optimiser's state, and the peak of one more step, which is thrown away."""
     state = [value for values in trainer.optimizer.state.values() for value in values.values()]
     held = sum(tensor.nbytes for tensor in (*trainer.parameters, *state) if isinstance(tensor, torch.Tensor))
-    rows = next(trainer.batches()).to(trainer.device)
+    rows, progress = next(trainer.batches()).to(trainer.device), 1 - 1 / steps
     with seeded(0, "memory", device=trainer.device), trainer.training_mode():
-        return round(held / 1e6 + peak_memory(lambda: trainer.gradients(rows, 1.0)), 2)
+        return round(
+            held / 1e6
+            + peak_memory(lambda: trainer.gradients(rows, progress, trainer.inputs(rows, progress))),
+            2,
+        )

@@ -1,8 +1,9 @@
-"""Ask a loss for the model to be scored, without disturbing the training."""
+"""Get the model to be scored, and score it, without disturbing the training."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +11,24 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from robustbench_lm.errors import is_device_fault
+from robustbench_lm.models.layers import is_plain
 from robustbench_lm.models.loss_hooks import LossHooks
 from robustbench_lm.seeds import seeded
+from robustbench_lm.store import content_key
 from robustbench_lm.training import loss_state
 
 
-def finished_copy(model: nn.Module, hooks: LossHooks, seed: int, device: torch.device) -> nn.Module:
-    """What the loss's `finish` makes of the model now. It is given copies, since it may change them."""
+def finished_copy(
+    model: nn.Module, hooks: LossHooks, seed: int, device: torch.device, averaged: Mapping[Tensor, Tensor]
+) -> nn.Module:
+    """What the loss's `finish` makes of the model now, with the `averaged` weights in place of the trained ones.
+
+    It is given copies, since it may change them.
+    """
+    swapped = {id(w): nn.Parameter(mean.clone(), w.requires_grad) for w, mean in averaged.items()}
     if "finish" not in hooks.hooks:
-        return model
-    model_copy, loss_copy = _copy((model, hooks.loss))
+        return _copy(model, swapped | {id(hooks.loss): hooks.loss}) if averaged else model
+    model_copy, loss_copy = _copy((model, hooks.loss), swapped)
     # A function is not copied. What its closure holds is put back, after the result has been copied out of it.
     shared = loss_copy is hooks.loss
     with loss_state.restoring(hooks.loss if shared else None, model), seeded(seed, "finish", device=device):
@@ -37,9 +46,22 @@ def tolerating_unfinished(hooks: LossHooks, *, early: bool) -> Iterator[None]:
             raise
 
 
-def _copy(value: Any) -> Any:
+@contextmanager
+def leaving_no_trace(model: nn.Module, loss: Any, device: torch.device) -> Iterator[None]:
+    """Undo what passes in eval mode do to a model that observes its inputs, or through hooks to the loss."""
+    if is_plain(model):
+        yield
+        return
+    capture = partial(loss_state.capture, [model, loss], nn.ParameterList(model.parameters()))
+    before = capture()
+    yield
+    if content_key(capture()) != content_key(before):
+        loss_state.load(before, [model, loss], device)
+
+
+def _copy(value: Any, replaced: dict[int, Any] | None = None) -> Any:
     with _WithoutGraphs():
-        return copy.deepcopy(value)
+        return copy.deepcopy(value, replaced)
 
 
 class _WithoutGraphs(TorchFunctionMode):

@@ -1,4 +1,12 @@
-"""The training loop. Data stays on the device, and nothing in a step waits for it."""
+"""The training loop. It gives the weights that this plain one does:
+
+    optimizer.zero_grad()
+    loss(model, x, y).mean().backward()
+    optimizer.step()
+    loss.after_step(model)
+
+Data stays on the device, and nothing in a step waits for it.
+"""
 
 import math
 import time
@@ -11,23 +19,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split
 from robustbench_lm.data.dataset import as_floats
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import TrainingError
-from robustbench_lm.models import Classifier, mode
+from robustbench_lm.models import Classifier
 from robustbench_lm.models.backends import training_kernels
+from robustbench_lm.models.layers import is_plain
 from robustbench_lm.models.loss_hooks import LabelCounts, LossHooks, one_per_example
 from robustbench_lm.seeds import generator, seeded
 from robustbench_lm.store import Record
 from robustbench_lm.training import loss_state, state
-from robustbench_lm.training.finishing import finished_copy, tolerating_unfinished
+from robustbench_lm.training.averaging import BatchStatistics, WeightAverage
+from robustbench_lm.training.finishing import finished_copy, leaving_no_trace, tolerating_unfinished
 from robustbench_lm.training.margins import MeanMargins
+from robustbench_lm.training.optimizers import unfuse_where_unsafe
+from robustbench_lm.training.own_optimizers import SelfTrained
 from robustbench_lm.training.precision import arithmetic
 from robustbench_lm.training.probe import Usage
-from robustbench_lm.training.recipe import augment, feature_dropout, lr_factor, make_optimizer
+from robustbench_lm.training.recipe import Recipe, feature_dropout, needs_closure
 from robustbench_lm.training.state import Saver, TrainState
 
 #: A training is cut into this many equal intervals. The loss is checked and the model scored after each.
@@ -41,6 +54,10 @@ def step_count(settings: TrainSettings, full_size: int, *, subset: bool) -> int:
     if subset and settings.subset_steps:
         return settings.subset_steps
     return settings.steps or settings.epochs * max(1, full_size // settings.batch_size)
+
+
+def interval_ends(steps: int) -> list[int]:
+    return sorted({math.ceil(steps * interval / INTERVALS) for interval in range(1, INTERVALS + 1)})
 
 
 @dataclass(frozen=True)
@@ -74,56 +91,92 @@ class Trainer:
     ) -> None:
         self.model, self.loss, self.data, self.settings, self.seed = model, loss, data, settings, seed
         self.batch_size, self.device = min(settings.batch_size, len(data)), data.y.device
-        self.hooks, self.needs_finish = LossHooks(loss), bool(usage and usage.needs_finish)
+        self.hooks, self.recipe = LossHooks(loss), Recipe(settings)
+        self.average = WeightAverage(settings.ema) if settings.ema else None
+        self.needs_finish = bool(self.average or (usage and usage.needs_finish))
+        #: Only where no user's code can tell does the loop depart from plain torch to save time.
+        self.built_in = self.hooks.is_built_in() and is_plain(model) and not self.recipe.plug_ins
+        if self.built_in:
+            model.to(memory_format=torch.channels_last)  # which pools several times faster
         loss_state.move(loss, self.device)
-        self.hooks.prepare(model, labels or LabelCounts.of(data.y))
+        self.hooks.prepare(model.train(), labels or LabelCounts.of(data.y))
         loss_state.move(loss, self.device)
-        own = [weight for weight in model.to(self.device).parameters() if weight.requires_grad]
-        self.parameters = list(dict.fromkeys([*own, *self.hooks.parameters()]))
+        if not model.to(self.device).training:  # single layers that `prepare` has frozen stay so
+            model.train()
+        weights = [*model.parameters(), *(loss.parameters() if isinstance(loss, nn.Module) else ())]
+        #: Frozen weights are among them, since a loss may thaw them. They come last.
+        self.parameters = sorted(dict.fromkeys(weights), key=lambda weight: not weight.requires_grad)
+        self.nets = list(dict.fromkeys([model, *self._trained_copies()]))
+        self.self_trained, self.statistics = SelfTrained(self.hooks), BatchStatistics(model)
+        extras = [*self.recipe.plug_ins, *([self.average] if self.average else [])]
+        #: What has state that a resumed training needs, besides the model and the optimiser.
+        self.stateful = [loss, *extras] if extras else loss
         self.tap = usage.tap(model) if usage else None
         self.margins = MeanMargins(data, self.tap) if usage else None
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        return make_optimizer(self.parameters, self.settings, self.nets())
+        return self.recipe.optimizer.optimizer(self.parameters, self.nets)
 
-    def nets(self) -> list[nn.Module]:
-        """The model, and the copies of it that the loss trains."""
+    @cached_property
+    def _needs_closure(self) -> bool:
+        return needs_closure(self.optimizer)
+
+    def _trained_copies(self) -> list[nn.Module]:
         held = self.loss.modules() if isinstance(self.loss, nn.Module) else ()
-        copies = [part for part in held if isinstance(part, Classifier)]
-        trained = [net for net in copies if not set(self.parameters).isdisjoint(net.parameters())]
-        return list(dict.fromkeys([self.model, *trained]))
+        trained = set(self.hooks.parameters())
+        return [
+            net for net in held if isinstance(net, Classifier) and not trained.isdisjoint(net.parameters())
+        ]
 
-    def values(self, rows: Tensor, progress: float, x: Tensor | None = None) -> Tensor:
-        """The loss of each of those rows. `x` is their inputs, if they have been read already."""
-        x, y = augment(self.data.inputs(rows) if x is None else x, self.settings.augment), self.data.y[rows]
+    def inputs(self, rows: Tensor, progress: float, x: Tensor | None = None) -> Tensor:
+        """The augmented inputs of those rows. `x` is their inputs, if they have been read already."""
+        x = self.recipe.augmented(self.data.inputs(rows) if x is None else x, self.data.y[rows], progress)
+        return x if self.built_in else x.contiguous()
+
+    def gradients(self, rows: Tensor, progress: float, x: Tensor) -> Tensor:
+        """Clear the weights' `grad`, go backwards from the mean loss on the inputs `x` of those rows, and return it."""
+        for weight in self.parameters:
+            if weight not in self.self_trained.held:
+                weight.grad = None
         if self.tap:
             self.tap.expect(x)
-        keywords = self.hooks.forward.named(progress=progress, index=rows)
-        return one_per_example(self.loss(self.model, x, y, **keywords), y)
-
-    def gradients(self, rows: Tensor, progress: float, x: Tensor | None = None) -> Tensor:
-        """Put the gradient of the mean loss on those rows into the weights' `grad`, and return that loss."""
-        mean = self.values(rows, progress, x).mean()
-        for weight in self.parameters:
-            weight.grad = None
-        mean.backward(inputs=self.parameters)  # spares the margin losses a second gradient at the input
+        y, keywords = self.data.y[rows], self.hooks.forward.named(progress=progress, index=rows)
+        mean = one_per_example(self.loss(self.model, x, y, **keywords), y).mean()
+        if self.built_in:  # spares the margin losses a second gradient at the input
+            mean.backward(inputs=[weight for weight in self.parameters if weight.requires_grad])
+        elif mean.requires_grad:  # else the loss has gone backwards itself
+            mean.backward()
         return mean.detach()
 
     def step(
         self, rows: Tensor, progress: float, done: float | None = None, x: Tensor | None = None
     ) -> Tensor:
         """One update on those rows, which takes the training from `progress` to `done`. Returns the mean loss."""
-        settings, loss = self.settings, self.gradients(rows, progress, x)
+        x = self.inputs(rows, progress, x)
+        loss = self.gradients(rows, progress, x)
         if self.margins:
             self.margins.after_step(rows)
-        if settings.grad_clip:
-            nn.utils.clip_grad_norm_(self.parameters, settings.grad_clip)
-        for group in self.optimizer.param_groups:
-            group["lr"] = settings.lr * lr_factor(settings.schedule, progress)
-        self.optimizer.step()
+        self.recipe.set_rate(self.optimizer, progress)
+        with self.self_trained.left_alone():
+            if self.settings.grad_clip:
+                nn.utils.clip_grad_norm_(self.parameters, self.settings.grad_clip)
+            if not self.built_in:
+                unfuse_where_unsafe(self.optimizer)
+            closure: Any = [partial(self.gradients, rows, progress, x)] if self._needs_closure else []
+            self.optimizer.step(*closure)
         self.hooks.after_step(self.model, progress=done or progress)
+        if self.average:
+            self.average.update(self.parameters)
         return loss
+
+    def finished(self) -> nn.Module:
+        """The model to be scored now: averaged, finished by the loss, and with batch statistics of its own."""
+        averaged = dict(zip(self.parameters, self.average.means, strict=True)) if self.average else {}
+        model = finished_copy(self.model, self.hooks, self.seed, self.device, averaged)
+        if model is not self.model:
+            self.statistics.renew(model, self.data, self.batch_size, averaged=bool(averaged))
+        return model
 
     def batches(self) -> Iterator[Tensor]:
         """Yield batches of row numbers on the CPU, epoch after epoch, without an epoch's incomplete last one."""
@@ -138,22 +191,26 @@ class Trainer:
         *,
         accuracy: Callable[[nn.Module], float | Mapping[str, float]],
         validate: Callable[[nn.Module], float] | None = None,
+        attack: Callable[[nn.Module, int], Mapping[str, float]] | None = None,
+        log: Callable[[dict[str, Any]], None] = lambda row: None,
         saver: Saver | None = None,
         saved: Record | None = None,
         history: list[dict[str, Any]] | None = None,
     ) -> Trained:
         """Take `steps` steps. `accuracy` gives the history one number or several, and `validate` selects a checkpoint.
 
-        `saved` is a state that a `saver` was given during an earlier attempt at the same training. The
-        history is written to the list `history`, so that the caller has it even if the training fails.
+        `attack(model, step)` gives further columns, and may give the `validation_score` in place of `validate`.
+        `saved` is a state that a `saver` was given during an earlier attempt at the same training. The history goes
+        to `log` row by row, and to the list `history`, so that the caller has it even if the training fails.
         """
-        self.optimizer.zero_grad()  # making the first optimiser imports much of torch, which is not training time
+        _ = self.optimizer  # making the first optimiser imports much of torch, which is not training time
         saved = saved if saved and state.is_usable(saved, self.device) else None
         train_state = self._start(saved)
         if history is not None:
             history[:], train_state.history = train_state.history, history
-        batches = islice(self.batches(), train_state.step, None)
-        ends = sorted({math.ceil(steps * interval / INTERVALS) for interval in range(1, INTERVALS + 1)})
+        for row in train_state.history:
+            log(row)
+        batches, ends = islice(self.batches(), train_state.step, None), interval_ends(steps)
         passes = self.margins.pass_steps(ends, self.batch_size) if self.margins else set()
         for end in ends[len(train_state.history) :]:
             with self.training_mode(), seeded(self.seed, "training", train_state.step, device=self.device):
@@ -162,31 +219,35 @@ class Trainer:
                 loss = self._train_until(train_state, batches, end, steps, saver)
             row = {"step": end, "loss": loss, "train_accuracy": None, "validation_score": None}
             observe = partial(self._observe, row, accuracy, with_pass=end in passes)
-            if not self.needs_finish:
-                observe(self.model)
-            if validate or self.needs_finish or end == steps:
-                with tolerating_unfinished(self.hooks, early=end < steps):
-                    finished = finished_copy(self.model, self.hooks, self.seed, self.device)
-                    if self.needs_finish:
-                        observe(finished)
-                    if validate:
-                        row["validation_score"] = train_state.select(finished, validate(finished))
+            with leaving_no_trace(self.model, self.loss, self.device):
+                if not self.needs_finish:
+                    observe(self.model)
+                if validate or attack or self.needs_finish or end == steps:
+                    with tolerating_unfinished(self.hooks, early=end < steps):
+                        finished = self.finished()
+                        if self.needs_finish:
+                            observe(finished)
+                        row |= attack(finished, end) if attack else {}
+                        if (score := validate(finished) if validate else row["validation_score"]) is not None:
+                            row["validation_score"] = train_state.select(finished, score)
             train_state.history.append(row)
-        means = self.margins.means(finished) if self.margins else None
+            log(row)
         last = state.weights_of(finished)
+        means = self.margins.means(finished) if self.margins else None
         return Trained(finished, last, train_state.selected, train_state.history, train_state.seconds, means)
 
     @contextmanager
     def training_mode(self) -> Iterator[None]:
-        """Put the model in train mode. It gets the settings' precision and dropout, as do the loss's copies of it."""
+        """In the block, the model and the loss's copies of it have the settings' precision and dropout."""
         with ExitStack() as stack:
-            stack.enter_context(mode(self.model, training=True))
             stack.enter_context(training_kernels(deterministic=self.settings.deterministic))
-            for net in self.nets():
+            for net in self.nets:
                 stack.enter_context(arithmetic(net, self.settings.precision, self.device))
                 stack.enter_context(feature_dropout(net, self.settings.dropout))
             if self.tap:
                 stack.enter_context(self.tap.attached())
+            if not self.built_in:
+                stack.enter_context(self.self_trained.watching())
             yield
 
     def staged(self, batches: Iterator[Tensor], count: int) -> Iterator[Tensor]:
@@ -206,23 +267,28 @@ class Trainer:
     ) -> float:
         """Go on to step `end`. Returns the interval's mean loss."""
         started = time.perf_counter()
+        cuts = self.margins.cut_steps(steps, self.batch_size) if self.margins else set()
         for rows, x in self.loaded(batches, end - train_state.step):
             train_state.losses.append(
                 self.step(rows, train_state.step / steps, (train_state.step + 1) / steps, x)
             )
             train_state.step += 1
+            if self.margins and train_state.step in cuts:
+                self.margins.keep_if_deepest()
             if saver and saver.due():
                 train_state.losses[-1].item()  # what the device still has to do is training time
                 train_state.seconds += time.perf_counter() - started
                 if self.margins:
                     self.margins.flush()
                 saver.save(
-                    partial(state.capture, train_state, self.model, self.loss, self.optimizer, self.device)
+                    partial(
+                        state.capture, train_state, self.model, self.stateful, self.optimizer, self.device
+                    )
                 )
                 started = time.perf_counter()
         loss, train_state.losses = torch.stack(train_state.losses).mean().item(), []
-        finite = torch.stack([parameter.isfinite().all() for parameter in self.parameters]).all()
-        if not (math.isfinite(loss) and finite):
+        trained = (weight for weight in self.parameters if weight.requires_grad and not is_lazy(weight))
+        if not (math.isfinite(loss) and all(weight.isfinite().all() for weight in trained)):
             train_state.history.append({"step": end, "loss": loss})
             raise TrainingError(f"diverged: the loss or a weight was not finite by step {end} of {steps}")
         train_state.seconds += time.perf_counter() - started
@@ -231,11 +297,11 @@ class Trainer:
     def _start(self, saved: Record | None) -> TrainState:
         if not saved:
             return TrainState(margin_sums=self.margins.sums if self.margins else None)
-        train_state = state.restore(saved, self.model, self.loss, self.optimizer, self.device)
-        if train_state.margin_sums is None:  # the earlier attempt recorded none
-            self.margins = self.tap = None
-        elif self.margins:
-            self.margins.sums = train_state.margin_sums
+        train_state = state.restore(saved, self.model, self.stateful, self.optimizer, self.device)
+        if self.margins and self.margins.resume(train_state.margin_sums, train_state.step * self.batch_size):
+            train_state.margin_sums = self.margins.sums
+        else:
+            self.margins = self.tap = train_state.margin_sums = None
         return train_state
 
     def _observe(

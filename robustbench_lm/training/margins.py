@@ -1,5 +1,6 @@
-"""Each training example's mean logit margin over a training: the area under the margin (Pleiss et al. 2020)."""
+"""Each training example's mean logit margin before memorising: the area under the margin (Pleiss et al. 2020)."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,10 @@ from robustbench_lm.models import at_least_float32, mode
 _PENDING = 64
 #: A pass without gradients costs up to a third of an epoch, so one in this many epochs stays under 5%.
 _EPOCHS_PER_PASS = 10
+#: Margins are averaged over this many epochs at least, or over the whole of a shorter training.
+LEAST_EPOCHS = 10
+#: Each later point at which the average may end is this many times as far into the training as the one before.
+_GROWTH = 1.1
 
 
 class LogitTap:
@@ -56,13 +61,25 @@ class MeanMargins:
 
     With a `tap` they come from the training steps' own logits. A loss that never shows the model its batch as
     it is has none, and gets passes over the data at evenly spaced moments.
+
+    Wrong labels' margins fall while the model learns the classes, and rise once it memorises. So the means are kept
+    as they were when the negative ones added up to most, which needs no true label.
     """
 
     def __init__(self, data: Split, tap: LogitTap | None) -> None:
         self.data, self.tap = data, tap
-        self.sums = torch.zeros(len(data), 2, device=data.y.device)  # of the margins, and their count
+        self.sums = torch.zeros(
+            len(data), 4, device=data.y.device
+        )  # the margins' sum and count: so far, and as kept
         self.pending: list[tuple[Tensor, Tensor, Tensor]] = []
         self.yes = torch.ones((), dtype=torch.bool, device=data.y.device)
+
+    def resume(self, sums: Tensor | None, examples_seen: int) -> bool:
+        """Go on from saved sums. False if there are none, or if they lack the kept ones that are due by then."""
+        if sums is None or (sums.shape != self.sums.shape and examples_seen > LEAST_EPOCHS * len(self.data)):
+            return False
+        self.sums[:, : sums.shape[1]] = sums
+        return True
 
     def after_step(self, rows: Tensor) -> None:
         if self.tap and self.tap.logits is not None:
@@ -83,6 +100,22 @@ class MeanMargins:
         middles = [] if self.tap else [ends[-1] * (part + 0.5) / count for part in range(count)]
         return {min(ends, key=lambda end: abs(end - middle)) for middle in middles}
 
+    def cut_steps(self, steps: int, batch_size: int) -> set[int]:
+        """The steps before the last after which the average may end."""
+        cuts, step = set(), LEAST_EPOCHS * len(self.data) / batch_size
+        while step < steps:
+            cuts.add(math.ceil(step))
+            step *= _GROWTH
+        return cuts
+
+    def keep_if_deepest(self) -> None:
+        self.flush()
+        now, kept = self.sums.split(2, dim=1)
+        now_depth, kept_depth = (
+            (sums[:, 0] / sums[:, 1].clamp_min(1)).neg().relu().sum() for sums in (now, kept)
+        )
+        kept.copy_(now.where(now_depth >= kept_depth, kept))
+
     def add_pass(self, model: nn.Module, rows: Tensor | None = None) -> None:
         rows = torch.arange(len(self.data), device=self.data.y.device) if rows is None else rows
         with mode(model, training=False), torch.no_grad():
@@ -91,12 +124,14 @@ class MeanMargins:
 
     def means(self, model: nn.Module) -> Tensor:
         """The mean margins [N]. An example that no step drew gets its margin under the finished `model`."""
-        self.flush()
+        self.keep_if_deepest()
         if len(unseen := (self.sums[:, 1] == 0).nonzero()[:, 0]):
             self.add_pass(model, unseen)
-        return (self.sums[:, 0] / self.sums[:, 1]).cpu()
+        now, kept = self.sums.split(2, dim=1)
+        total, count = kept.where(kept[:, 1:] > 0, now).T
+        return (total / count).cpu()
 
     def _add(self, rows: Tensor, logits: Tensor, counted: Tensor) -> None:
         margins = logit_margin(at_least_float32(logits), self.data.y[rows]).float()
         counted = counted & margins.isfinite()
-        self.sums.index_add_(0, rows, torch.stack([margins.where(counted, 0), counted.float()], 1))
+        self.sums[:, :2].index_add_(0, rows, torch.stack([margins.where(counted, 0), counted.float()], 1))

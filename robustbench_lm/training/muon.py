@@ -93,7 +93,7 @@ class Muon(optim.Optimizer):
             squares,
             [],
             steps,
-            fused=True,
+            fused=group["fused"],
             amsgrad=False,
             beta1=group["momentum"],
             beta2=0.999,

@@ -40,7 +40,7 @@ def probe(model: nn.Module, hooks: LossHooks, x: Tensor, y: Tensor) -> Usage:
 
 
 def _watch(model: nn.Module, hooks: LossHooks, x: Tensor, y: Tensor) -> Usage:
-    trained, layers = {*model.parameters(), *hooks.parameters()}, _layers(model)
+    trained, layers = {*model.parameters(), *getattr(hooks.loss, "parameters", tuple)()}, _layers(model)
     taps = {name: LogitTap(model, layer) for name, layer in layers.items()}
     outputs: list[Any] = []
     reached: set[Any] = set()
@@ -57,13 +57,21 @@ def _watch(model: nn.Module, hooks: LossHooks, x: Tensor, y: Tensor) -> Usage:
         weight for node in reached if isinstance(weight := getattr(node, "variable", None), nn.Parameter)
     }
     needs_finish, remarks = "finish" in hooks.hooks and reached.isdisjoint(outputs), []
-    if weights - trained - hooks.self_trained():
+    own, given = hooks.self_trained(), {weight for weight in model.parameters() if weight.grad is not None}
+    if not own.isdisjoint(model.parameters()):
+        remarks.append("steps weights of the model with an optimiser of its own, whatever `train` says")
+    elif given and weights:
+        remarks.append(
+            "leaves gradients in the model, which are added to those of its values. If they come from an attack, "
+            "call model.zero_grad() after it"
+        )
+    if weights - trained - own:
         remarks.append(
             "has weights that get a gradient and are never trained. To train them, make the loss a "
             "torch.nn.Module that holds them by the end of prepare"
         )
     head = {weight for weight in layers.get("head", nn.Module()).parameters() if weight.requires_grad}
-    if head and head.isdisjoint(weights) and "finish" not in hooks.hooks:
+    if head and head.isdisjoint(weights | given | own) and "finish" not in hooks.hooks:
         remarks.append("never trains the model's head, which is scored. Return a head of its own from finish")
     return Usage(None if needs_finish else next(iter(taps), None), needs_finish, tuple(remarks))
 

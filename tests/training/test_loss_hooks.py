@@ -113,11 +113,6 @@ def test_a_losss_weights_take_the_steps_of_a_plain_loop():
     assert ours.loss.centres.allclose(loss.centres, atol=1e-6) and not loss.centres.allclose(start, atol=1e-4)
 
 
-def test_weights_with_an_optimiser_of_their_own_are_left_to_it():
-    ours = trainer(OwnOptimiser)
-    assert len(ours.parameters) == len(list(ours.model.parameters()))
-
-
 def test_hooks_see_each_step_and_the_average_is_what_is_kept():
     seen = []
 

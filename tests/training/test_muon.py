@@ -9,7 +9,7 @@ from torch import nn
 from robustbench_lm.config import TrainSettings
 from robustbench_lm.seeds import seeded
 from robustbench_lm.training.muon import NEWTON_SCHULZ_STEPS, hidden_matrices, orthogonalised
-from robustbench_lm.training.recipe import make_optimizer
+from robustbench_lm.training.recipe import Recipe
 
 SETTINGS = TrainSettings(optimizer="muon", lr=0.05, momentum=0.6, weight_decay=0.1)
 
@@ -21,7 +21,7 @@ def test_hidden_matrices_get_torchs_muon_and_the_rest_its_adamw():
         peer, start = copy.deepcopy(net), copy.deepcopy(net)
         rest = [*(layer.bias for layer in peer), peer[2].weight]
         optimizers = [
-            make_optimizer(list(net.parameters()), SETTINGS, [net]),
+            Recipe(SETTINGS).optimizer.optimizer(list(net.parameters()), [net]),
             torch.optim.Muon(
                 [peer[0].weight, peer[1].weight],
                 lr=0.05,
