@@ -19,6 +19,8 @@ from robustbench_lm.registry import register
 _SUREST, _LATEST = 1 / 8, 0.05
 #: Wrong labels make the nets less sure, and so are rarer among those examples than among all.
 _CORRECTION = 1.25
+#: Untrained nets contradict every label, so the estimate counts in full only after this many steps.
+_SETTLING = 150
 NoiseRate = Share | Literal["estimate", "oracle"]
 
 
@@ -30,7 +32,7 @@ class CoTeaching(nn.Module):
         self.given, self.warmup, self.wants_true_noise_rate = noise_rate, warmup, noise_rate == "oracle"
         self.noise_rate: float | None = None
         #: Running shares of labels that the nets contradict: where they are surest, and everywhere.
-        self.contradicted = torch.zeros(2)
+        self.contradicted, self.steps = torch.zeros(2), 0
         self.peer: nn.Module | None = None
 
     def prepare(self, model: nn.Module, *, noise_rate: float | None = None, **_: object) -> None:
@@ -54,8 +56,7 @@ class CoTeaching(nn.Module):
         own, peers = (F.cross_entropy(found, y, reduction="none") for found in logits)
         kept: Tensor | int
         if self.noise_rate is None:
-            # Untrained nets contradict every label, so nothing is left out until the warm-up is over.
-            share = self._estimate(logits, y) * ramp(max(0, progress - self.warmup), 2 * self.warmup)
+            share = self._estimate(logits, y) * ramp(self.steps, _SETTLING) ** 2 * ramp(progress, self.warmup)
             kept = (len(y) * (1 - share)).round().clamp_min(1)
         else:
             kept = max(1, round(len(y) * (1 - self.noise_rate * ramp(progress, self.warmup))))
@@ -68,6 +69,7 @@ class CoTeaching(nn.Module):
 
     def _estimate(self, logits: list[Tensor], y: Tensor) -> Tensor:
         if torch.is_grad_enabled():  # validation batches do not count
+            self.steps += 1
             sureness, predicted = (logits[0].softmax(1) + logits[1].softmax(1)).max(1)
             differs = (predicted != y).float()
             surest = differs[sureness.topk(math.ceil(_SUREST * len(y))).indices]
@@ -100,7 +102,6 @@ def co_teaching(
     """Two nets, each trained on the part of the batch where the other's cross-entropy is least.
 
     The share that is left out grows to `noise_rate` over the first `warmup` of the training. With `oracle`, a study
-    tells it the true share of wrong labels. With `estimate` it waits for the warm-up, and then takes twice as long
-    to reach the share that the nets' own predictions suggest.
+    tells it the true share of wrong labels. With `estimate` it is judged by the nets' own predictions.
     """
     return CoTeaching("estimate" if noise_rate is None else noise_rate, warmup)
