@@ -38,6 +38,9 @@ def awp(
         share = ramp(progress, warmup)
         threat, size = Threat(norm, eps * share, box.bounds), step_size and step_size * share
         worst = pgd_examples(model, box.checked(x), y, threat, steps, size, x.dtype).to(x.dtype)
+        model = (
+            model.module if isinstance(model, nn.DataParallel) else model
+        )  # whose weights cannot be swapped
         moves = _uphill(local(model), worst, y)
         moved = {name: w + gamma * moves[w] for name, w in model.named_parameters() if w in moves}
         return _cross_entropy(model, moved, worst, y)
