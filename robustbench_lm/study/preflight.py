@@ -11,7 +11,7 @@ from robustbench_lm.store import content_key
 from robustbench_lm.study.plan import Plan
 from robustbench_lm.study.rebuilding import find_remodelling
 from robustbench_lm.study.specs import Training
-from robustbench_lm.study.train import make_trainer
+from robustbench_lm.study.train import make_trainer, rehearsing
 from robustbench_lm.training.state import weights_of
 
 _CPU = torch.device("cpu")
@@ -56,7 +56,7 @@ def _kind(training: Training) -> str:
 def _try(training: Training) -> None:
     """Raise the input errors of a wrong layer name, model shape or hook. Other faults are for the trial to record."""
     try:
-        with seeded(0, "preflight"):
+        with rehearsing(training), seeded(0, "preflight"):
             if not _has_gradient(training, 2) and not _has_gradient(training, training.settings.batch_size):
                 raise InputError(
                     "the loss's values have no gradient; is something detached, or under no_grad?"

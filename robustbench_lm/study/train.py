@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from robustbench_lm.models import build_classifier
 from robustbench_lm.models.checkpoint import Remodelling, restore
 from robustbench_lm.models.layers import is_plain
 from robustbench_lm.models.loss_hooks import LabelCounts
+from robustbench_lm.registry import component
 from robustbench_lm.results.schema import metric_row
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import Record, Store, content_key
@@ -28,7 +30,7 @@ from robustbench_lm.study.selection import scorer, watcher
 from robustbench_lm.study.specs import Training
 from robustbench_lm.study.tracking import UNTRACKED, Tracking
 from robustbench_lm.training import Saver, Trainer, peak_memory
-from robustbench_lm.training.loss_state import NotRestorableError
+from robustbench_lm.training.loss_state import NotRestorableError, restoring
 from robustbench_lm.training.margins import LEAST_EPOCHS
 from robustbench_lm.training.probe import Usage, probe
 
@@ -108,9 +110,15 @@ def make_trainer(
         return Trainer(model.to(device), loss, train.to(device), settings, seed, labels=labels, usage=usage)
 
 
+def rehearsing(training: Training) -> AbstractContextManager[None]:
+    """Undo what the block does to the globals and classes of the training's plug-ins."""
+    used = (component(spec.kind, spec.name) for spec in (training.model, training.loss, *training.recipe))
+    return restoring([found.factory for found in used if not found.built_in])
+
+
 def _usage(training: Training, train: Split, device: torch.device) -> Usage:
-    trainer = make_trainer(training, train.take(train.sample(2)), device)
-    with seeded(0, "probe", device=device):
+    with rehearsing(training), seeded(0, "probe", device=device):
+        trainer = make_trainer(training, train.take(train.sample(2)), device)
         return probe(trainer.model, trainer.hooks, trainer.data.inputs(), trainer.data.y)
 
 

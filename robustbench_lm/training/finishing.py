@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from robustbench_lm.errors import is_device_fault
 from robustbench_lm.models.layers import is_plain
 from robustbench_lm.models.loss_hooks import LossHooks
 from robustbench_lm.seeds import seeded
-from robustbench_lm.store import content_key
 from robustbench_lm.training import loss_state
 
 
@@ -46,17 +44,11 @@ def tolerating_unfinished(hooks: LossHooks, *, early: bool) -> Iterator[None]:
             raise
 
 
-@contextmanager
-def leaving_no_trace(model: nn.Module, loss: Any, device: torch.device) -> Iterator[None]:
+def leaving_no_trace(model: nn.Module, loss: Any) -> AbstractContextManager[None]:
     """Undo what passes in eval mode do to a model that observes its inputs, or through hooks to the loss."""
     if is_plain(model):
-        yield
-        return
-    capture = partial(loss_state.capture, [model, loss], nn.ParameterList(model.parameters()))
-    before = capture()
-    yield
-    if content_key(capture()) != content_key(before):
-        loss_state.load(before, [model, loss], device)
+        return nullcontext()
+    return loss_state.restoring([model, loss], nn.ParameterList(model.parameters()))
 
 
 def _copy(value: Any, replaced: dict[int, Any] | None = None) -> Any:

@@ -219,7 +219,7 @@ class Trainer:
                 loss = self._train_until(train_state, batches, end, steps, saver)
             row = {"step": end, "loss": loss, "train_accuracy": None, "validation_score": None}
             observe = partial(self._observe, row, accuracy, with_pass=end in passes)
-            with leaving_no_trace(self.model, self.loss, self.device):
+            with leaving_no_trace(self.model, self.loss):
                 if not self.needs_finish:
                     observe(self.model)
                 if validate or attack or self.needs_finish or end == steps:
@@ -298,10 +298,10 @@ class Trainer:
         if not saved:
             return TrainState(margin_sums=self.margins.sums if self.margins else None)
         train_state = state.restore(saved, self.model, self.stateful, self.optimizer, self.device)
-        if self.margins and self.margins.resume(train_state.margin_sums, train_state.step * self.batch_size):
-            train_state.margin_sums = self.margins.sums
-        else:
-            self.margins = self.tap = train_state.margin_sums = None
+        if train_state.margin_sums is None:  # the earlier attempt recorded none
+            self.margins = self.tap = None
+        elif self.margins:
+            self.margins.sums = train_state.margin_sums
         return train_state
 
     def _observe(

@@ -74,13 +74,6 @@ class MeanMargins:
         self.pending: list[tuple[Tensor, Tensor, Tensor]] = []
         self.yes = torch.ones((), dtype=torch.bool, device=data.y.device)
 
-    def resume(self, sums: Tensor | None, examples_seen: int) -> bool:
-        """Go on from saved sums. False if there are none, or if they lack the kept ones that are due by then."""
-        if sums is None or (sums.shape != self.sums.shape and examples_seen > LEAST_EPOCHS * len(self.data)):
-            return False
-        self.sums[:, : sums.shape[1]] = sums
-        return True
-
     def after_step(self, rows: Tensor) -> None:
         if self.tap and self.tap.logits is not None:
             clean = self.tap.clean

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -118,24 +118,33 @@ def specs_of(settings: TrainSettings) -> list[Spec]:
     return list(filter(_is_plug_in, specs))
 
 
-def try_out(spec: Spec, built: Any, net: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
-    """Use a part briefly, and return what it computed."""
+def try_out(spec: Spec, built: Any, net: Callable[[], nn.Module], x: Tensor, y: Tensor) -> Iterator[Tensor]:
+    """Use a part briefly, and yield what it computes. `net` gives an untrained model."""
     part, moments = Part(spec, built, _DEFAULTS), [step / 20 for step in range(20)]
     if spec.kind == "schedule":
-        return [torch.tensor(list(map(part.share, moments)))]
-    if spec.kind == "augmentation":
-        return [part.augmented(x.clone(), y, progress) for progress in moments[::6]]
-    optimizer = part.optimizer(list(net.parameters()), [net])
+        yield torch.tensor(list(map(part.share, moments)))
+    elif spec.kind == "augmentation":
+        yield from (part.augmented(x.clone(), y, progress) for progress in moments[::6])
+    else:
+        yield _step_sizes(part, net().eval(), x, y)
 
-    def gradients() -> Tensor:
-        net.zero_grad()
-        (mean := F.cross_entropy(net(x), y)).backward()
+
+def _step_sizes(part: Part, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """How far two steps of the optimiser move each weight tensor."""
+    weights = list(model.parameters())
+    optimizer, start = part.optimizer(weights, [model]), [weight.detach().clone() for weight in weights]
+
+    def gradients() -> Any:
+        model.zero_grad()
+        (mean := F.cross_entropy(model(x), y)).backward()
         return mean
 
     for _ in range(2):
         gradients()
-        optimizer.step(gradients) if needs_closure(optimizer) else optimizer.step()
-    return [weight.detach() for weight in net.parameters()]
+        optimizer.step(*([gradients] if needs_closure(optimizer) else []))
+    return torch.stack(
+        [(weight.detach() - first).norm() for weight, first in zip(weights, start, strict=True)]
+    )
 
 
 def needs_closure(optimizer: optim.Optimizer) -> bool:
