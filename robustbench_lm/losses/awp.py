@@ -64,8 +64,9 @@ def _uphill(model: nn.Module, x: Tensor, y: Tensor) -> dict[Tensor, Tensor]:
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     total = _cross_entropy(model, copies | buffers, x, y).sum()
     gradients = torch.autograd.grad(total, list(copies.values()), materialize_grads=True)
+    directions = (
+        F.normalize(at_least_float32(g).flatten(), dim=0).view(g.shape).to(g.dtype) for g in gradients
+    )
     return {
-        weight: weight.detach().norm()
-        * F.normalize(at_least_float32(g), dim=tuple(range(g.ndim))).to(g.dtype)
-        for weight, g in zip(weights.values(), gradients, strict=True)
+        w: w.detach().norm() * direction for w, direction in zip(weights.values(), directions, strict=True)
     }

@@ -89,8 +89,9 @@ def remodelling_of(training: Training, record: Record) -> Remodelling | None:
 def trained_model(training: Training, record: Record, checkpoint: str, device: torch.device) -> nn.Module:
     data, weights = training.data, record.under(f"{checkpoint}/")
     model = restore(training.model, data.input_shape, data.classes, weights, remodelling_of(training, record))
-    # Channels last pools several times faster.
-    return model.to(device, memory_format=torch.channels_last if is_plain(model) else torch.preserve_format)
+    if is_plain(model.to(device)):
+        model.to(memory_format=torch.channels_last)  # which pools several times faster
+    return model
 
 
 def make_trainer(
@@ -175,7 +176,6 @@ def train(
         "weights": content_key(arrays),
         "remodelled_with": remodelling and asdict(labels),
         "remarks": [*usage.remarks, *(["is told the true noise rate of each cell"] if told else [])],
-        "selected_by": selection and selection.metric,
     }
     if trained.mean_margins is not None:
         columns = {"index": given.index, "label": given.true_labels, "given_label": given.train.y}

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from robustbench_lm.data import Split
@@ -38,11 +37,7 @@ class BatchStatistics:
     """Remembers how a model's batch norms started, to tell where a copy has statistics of other weights."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.start = {
-            name: (layer, _state(layer))
-            for name, layer in _batch_norms(model)
-            if not is_lazy(layer.running_var)
-        }
+        self.start = {name: (layer, _state(layer)) for name, layer in _batch_norms(model)}
 
     def renew(self, copy: nn.Module, data: Split, batch_size: int, *, averaged: bool) -> None:
         """Estimate the copy's statistics on `data`, wherever they do not belong to its weights."""
@@ -78,10 +73,9 @@ class BatchStatistics:
 
 
 def _batch_norms(model: nn.Module) -> list[tuple[str, _BatchNorm]]:
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
     layers = model.named_modules()
-    return [
-        (name, layer) for name, layer in layers if isinstance(layer, _BatchNorm) and layer.track_running_stats
-    ]
+    return [(name, layer) for name, layer in layers if isinstance(layer, kinds) and layer.track_running_stats]
 
 
 def _state(layer: _BatchNorm) -> tuple[Tensor, Tensor]:
