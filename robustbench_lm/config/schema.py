@@ -246,6 +246,7 @@ class Config(Settings):
     validation: ValidationSettings | None = None
     tuning: TuningSettings = TuningSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
+    track: Several[Choice] = ()
 
     @classmethod
     def expand(cls, given: Any) -> Any:

@@ -21,6 +21,7 @@ from robustbench_lm.study.specs import Data, Measurement, PairsSource, Selection
 from robustbench_lm.training import step_count
 
 _SOURCE_SEED = derive(0, "source of transferred examples")
+Specs = tuple[Spec, ...]
 
 
 @dataclass(frozen=True)
@@ -124,13 +125,15 @@ class Cells:
                     labels | cell | {"method": name}, method.candidates, trainings, probes, measurement
                 )
 
-    def _keyed(self, candidate: Candidate, shared: Spec) -> tuple[Spec, Spec, TrainSettings]:
+    def _keyed(self, candidate: Candidate, shared: Spec) -> tuple[Spec, Spec, TrainSettings, Specs]:
         model = candidate.model_for(shared)
-        return self.keyer.model(model), self.keyer.loss(candidate.loss, model), candidate.train
+        recipe = self.keyer.recipe(candidate.train, model)
+        return self.keyer.model(model), self.keyer.loss(candidate.loss, model), candidate.train, recipe
 
     def _attacked(self, unattacked: Measurement, model: Spec, protocol: Protocol) -> Measurement:
         plain = component("loss", "cross-entropy").resolve({})
-        source = self._training(model, plain, self.config.train, self.regimes[0], None)
+        recipe = self.keyer.recipe(self.config.train, model)
+        source = self._training(model, plain, self.config.train, recipe, self.regimes[0], None)
         transfers = self.config.evaluate.transfer and protocol.threats
         return replace(
             unattacked,
@@ -139,12 +142,18 @@ class Cells:
         )
 
     def _training(
-        self, model: Spec, loss: Spec, settings: TrainSettings, regime: Regime, selection: Selection | None
+        self,
+        model: Spec,
+        loss: Spec,
+        settings: TrainSettings,
+        recipe: Specs,
+        regime: Regime,
+        selection: Selection | None,
     ) -> Training:
         steps = step_count(settings, self.kept, subset=regime.train_size < self.full)
         # The length is in `steps`, so a setting that did not decide it must not change the key.
-        settings = settings.model_copy(update={"epochs": 1, "steps": None, "subset_steps": None})
-        return Training(self.data, model, loss, settings, steps, regime, selection, seed=0)
+        settings = settings.without_length()
+        return Training(self.data, model, loss, settings, steps, regime, selection, seed=0, recipe=recipe)
 
 
 def _pairs(config: Config, folder: Path, input_shape: tuple[int, ...]) -> PairsSource | None:

@@ -16,9 +16,10 @@ from robustbench_lm.evaluation.evaluator import estimate_seconds
 from robustbench_lm.evaluation.measures import predict
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import content_key
+from robustbench_lm.study.curves import CURVE_SAMPLE
 from robustbench_lm.study.selection import ATTACKED_SAMPLE
 from robustbench_lm.study.specs import Training, Trial
-from robustbench_lm.study.train import CURVE_SAMPLE, make_trainer
+from robustbench_lm.study.train import make_trainer
 from robustbench_lm.training.loop import INTERVALS
 
 #: The seconds for which one kind of training is timed, and after which no more settings of a loss are.
@@ -65,7 +66,7 @@ class _Timer:
         seconds = training.steps * self.known.get(exact, self.known[kind])
         seconds += (size + INTERVALS * (CURVE_SAMPLE + held)) * self._forward(training)
         if selection and selection.protocol:
-            times = 1 + INTERVALS * (training.checkpoint == "selected")
+            times = 1 + INTERVALS * (training.checkpoint == "selected" and not selection.threat)
             seconds += times * self._attacks(training, selection.protocol, min(held, ATTACKED_SAMPLE))
         return seconds
 

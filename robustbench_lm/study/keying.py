@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split
 from robustbench_lm.errors import InputError
 from robustbench_lm.evaluation.metrics import Metrics
@@ -16,6 +18,7 @@ from robustbench_lm.plugins import with_dependencies
 from robustbench_lm.registry import Spec, component
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import content_key
+from robustbench_lm.training import recipe
 from robustbench_lm.training.loss_state import restoring
 
 #: The moments of a training at which a plug-in is tried, each on two examples of its own.
@@ -30,6 +33,7 @@ class Keyer:
         self.rows = train.sample(2 * len(_PROGRESS))
         self.sample = train.take(self.rows)
         self._models: dict[str, Spec] = {}
+        self._parts: dict[str, Spec] = {}
 
     def model(self, spec: Spec) -> Spec:
         def try_out(build: Any) -> Iterator[Tensor]:
@@ -62,6 +66,15 @@ class Keyer:
             self._net(model),
         ]  # built here, so that what the model reads is not the loss's
         return _keyed(spec, try_out)
+
+    def recipe(self, settings: TrainSettings, model: Spec) -> tuple[Spec, ...]:
+        """The plug-in optimiser, schedule and augmentations that the settings name."""
+        specs = {content_key(spec, model): spec for spec in recipe.specs_of(settings)}
+        for key, spec in specs.items():
+            if key not in self._parts:
+                nets, x, y = [self._net(model), self._net(model)], self.sample.inputs(), self.sample.y
+                self._parts[key] = _keyed(spec, partial(recipe.try_out, spec, net=nets.pop, x=x, y=y))
+        return tuple(self._parts[key] for key in specs)
 
     def metric(self, spec: Spec, model: Spec) -> Spec:
         """Also refuses a plug-in that takes or returns the wrong thing."""

@@ -29,6 +29,7 @@ from robustbench_lm.study.methods import (
     tuning_budget,
 )
 from robustbench_lm.study.specs import Training
+from robustbench_lm.study.tracking import trackers
 from robustbench_lm.threat import format_eps
 
 _PATH_SETTINGS = ("root", "path")
@@ -51,6 +52,7 @@ class Plan:
     train_places: dict[str, Callable[[int], str] | None] = field(default_factory=dict)
     #: The registered metrics that get a verdict, with +1 where more is better.
     directions: dict[str, int] = field(default_factory=dict)
+    trackers: tuple[Spec, ...] = ()
 
     @property
     def config(self) -> Config:
@@ -89,7 +91,9 @@ def make_plan(loaded: LoadedConfig) -> Plan:
             )
         with located("evaluate.metrics"):
             metrics, directions = _metrics(config)
-        plan = Plan(loaded, plugins, methods, protocol, {}, [], directions=directions)
+        with located("track"):
+            loggers = trackers(config.track)
+        plan = Plan(loaded, plugins, methods, protocol, {}, [], directions=directions, trackers=loggers)
         for name, spec in sources.items():
             dataset = load_dataset(spec)
             if not plan.datasets:

@@ -15,6 +15,7 @@ from robustbench_lm.seeds import seeded
 from robustbench_lm.store import Record, Store
 from robustbench_lm.study.selection import scorer
 from robustbench_lm.study.specs import Selection, Training
+from robustbench_lm.study.tracking import UNTRACKED, Tracking
 from robustbench_lm.study.train import fit_rows, train_job, trained_model
 
 
@@ -52,15 +53,23 @@ def stored_equivalent(training: Training, store: Store) -> Training | None:
     return None
 
 
-def rescore_or_train(training: Training, store: Store, device: torch.device, *, save_every: float) -> None:
+def rescore_or_train(
+    training: Training,
+    store: Store,
+    device: torch.device,
+    *,
+    save_every: float,
+    tracking: Tracking = UNTRACKED,
+) -> None:
     other = stored_equivalent(training, store)
     if other and training.selection and (record := store.get("trainings", other.key)):
         # If this checkpoint has collapsed, training records that with its history.
         with suppress(TrainingError), seeded(training.seed, "scoring", device=device):
             scores = _scores(training, training.selection, record, device)
             metadata = record.metadata | scores | {"selected_by": selected_by(other, record.metadata)}
+            tracking.replay(record.metadata["history"])
             return store.put("trainings", training.key, Record(metadata, record.arrays))
-    return train_job(training, store, device, save_every=save_every)
+    return train_job(training, store, device, save_every=save_every, tracking=tracking)
 
 
 def _scores(training: Training, selection: Selection, record: Record, device: torch.device) -> dict[str, Any]:

@@ -45,6 +45,7 @@ from robustbench_lm.study.publish import (
 from robustbench_lm.study.rescoring import equivalents, rescore_or_train
 from robustbench_lm.study.reuse import PlugIns, reject_changed, with_evidence
 from robustbench_lm.study.specs import Training, Trial
+from robustbench_lm.study.tracking import UNTRACKED, Tracking, trackings
 from robustbench_lm.study.train import parameter_count
 from robustbench_lm.study.tuning import choose, tuning_rows
 
@@ -147,7 +148,10 @@ class _Invocation:
             trials = trials_of(plan, store)
             own = shard.part(trials)
             reject_stale(store, trainings_of(trials), trials)
-            training = training_jobs(trainings_of(own), store, self.save_every)
+            tracked = trackings(plan.trackers, self.folder, trials)
+            for key in tracked.keys() & {trial.training.key for trial in own}:
+                tracked[key].replay((store.metadata("trainings", key) or {}).get("history", ()))
+            training = training_jobs(trainings_of(own), store, self.save_every, tracked)
             stages = {"Training": training, "Evaluating": evaluation_jobs(own, store)}
             self._complete(engine, stages, [] if jobs else [job.subject for job in training])
         # Another run may have stored the work of another teacher, say, under the same keys meanwhile.
@@ -246,9 +250,15 @@ def is_settled(trial: Trial, store: Store) -> bool:
     return all(measured.get(name) == trained.get(name) for name in OF_TRAINING)
 
 
-def training_jobs(trainings: Iterable[Training], store: Store, save_every: float) -> list[Job]:
-    work = partial(with_evidence, partial(_take_over_or_train, save_every=save_every))
-    return [Job(work, _is_done, t) for t in distinct(trainings) if not is_trained(t, store)]
+def training_jobs(
+    trainings: Iterable[Training], store: Store, save_every: float, tracked: Mapping[str, Tracking] = {}
+) -> list[Job]:
+    work = partial(_take_over_or_train, save_every=save_every)
+    missing = (t for t in distinct(trainings) if not is_trained(t, store))
+    return [
+        Job(partial(with_evidence, partial(work, tracking=tracked.get(t.key, UNTRACKED))), _is_done, t)
+        for t in missing
+    ]
 
 
 def evaluation_jobs(trials: Iterable[Trial], store: Store) -> list[Job]:
@@ -278,8 +288,10 @@ def _is_done(subject: Training | Trial, store: Store) -> bool:
 
 
 def _setup(plan: Plan) -> Setup:
-    specs = [entry.spec for entry in plan.protocol.suite.entries]
-    specs += [spec for g in plan.groups for t in g.trainings for spec in (t.data.spec, t.model, t.loss)]
+    specs = [*plan.trackers, *(entry.spec for entry in plan.protocol.suite.entries)]
+    specs += [
+        spec for g in plan.groups for t in g.trainings for spec in (t.data.spec, t.model, t.loss, *t.recipe)
+    ]
     specs += [t.regime.spec for g in plan.groups for t in g.trainings if t.regime.spec]
     specs += [spec for g in plan.groups for _, spec in g.measurement.metrics]
     return Setup.capture(plan.plugins, specs)

@@ -92,10 +92,14 @@ class Training:
     selection: Selection | None
     seed: int
     version: int = TRAINING_VERSION
+    #: The plug-ins that `settings` names. It is in the key only if there are any.
+    recipe: tuple[Spec, ...] = ()
 
     @cached_property
     def key(self) -> str:
-        parts = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        parts = {
+            name: getattr(self, name) for name in self.__dataclass_fields__ if name != "recipe" or self.recipe
+        }
         return content_key({name: p if isinstance(p, int) else _keyed(_Same(p)) for name, p in parts.items()})
 
     @property
