@@ -236,10 +236,10 @@ class _Sides:
                     )
                 elif doubts_worst_case(sign):
                     remarks.append(
-                        f"On both sides, {who} has a {sign} warning, so a drop may be hidden: {message}"
+                        f"On both sides, {who} has the warning {sign}, so a drop may be hidden: {message}"
                     )
             remarks += [
-                f"In the baseline, {who} has a {sign} warning, so its figures may be too high."
+                f"In the baseline, {who} has the warning {sign}, so its figures may be too high."
                 for (sign, norm), (who, _) in old.items()
                 if (sign, norm) not in new and doubts_worst_case(sign) and sign != "collapsed"
             ]
