@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from robustbench_lm import read_run
-from robustbench_lm.results.summary import affects
+from robustbench_lm.results.trials import affects
 from robustbench_lm.study.dry_run import dry_run
 from robustbench_lm.training import Trainer
 

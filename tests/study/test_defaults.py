@@ -57,7 +57,7 @@ def trained_with(method, threats):
     [
         *(
             (loss, {"l2": 0.5}, {"norm": "l2", "eps": 0.5})
-            for loss in ("n-fgsm", "adversarial", "trades", "box-margin")
+            for loss in ("n-fgsm", "adversarial", "trades", "box-margin", "mart", "awp")
         ),
         ("n-fgsm", {"linf": [0, "8/255"]}, {"norm": "linf", "eps": LEVELS}),
         ("mma", {"linf": "8/255"}, {"norm": "linf", "d_max": 3 * LEVELS}),
