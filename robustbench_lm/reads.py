@@ -17,6 +17,7 @@ from robustbench_lm.errors import is_user_code
 _GETENV = type(os.environ).__getitem__.__code__
 #: What a user's Dataset reads when this file calls it is an example, and is keyed by its content.
 _EXAMPLES = str(Path(__file__).with_name("data") / "stream.py")
+_OUTSIDE = ("subprocess.Popen", "os.system", "socket.connect", "socket.sendto", "http.client.send")
 _watching = threading.local()
 
 
@@ -31,6 +32,8 @@ class Reads:
         #: The texts that it handled, among which are the names of the files that native code opened.
         self.texts: set[str] = set()
         self.environment: dict[str, str | None] = {}
+        #: Whether it started a process or used the network.
+        self.asked_outside = False
         #: Each function that ran, with its globals and its variables.
         self.ran: dict[CodeType, tuple[dict[str, Any], dict[str, Any]]] = {}
 
@@ -40,22 +43,24 @@ class Reads:
         _install_audit_hook()
         outer = set(_stack())
 
-        def opened(file: str, flags: int) -> None:
+        def noted(event: str, arguments: tuple[Any, ...]) -> None:
             frames = takewhile(lambda frame: frame not in outer, _stack())
             callers = [frame.f_code.co_filename for frame in frames]
             since_import = takewhile(lambda caller: not caller.startswith("<frozen importlib"), callers)
             if _EXAMPLES in callers or not any(map(self.counts, since_import)):
                 return
-            if flags & (os.O_WRONLY | os.O_CREAT):
-                self.written.add(file)
-            else:  # a file that may be written too, as by `np.memmap`, is only known to be named
-                (self.texts if flags & os.O_RDWR else self.read).add(file)
+            if event in _OUTSIDE:
+                self.asked_outside = True
+            elif isinstance(arguments[0], str | PurePath) and _is_users_file(file := _absolute(arguments[0])):
+                # A file that may be written too, as by `np.memmap`, is only known to be named.
+                kept = self.texts if arguments[2] & os.O_RDWR else self.read
+                (self.written if arguments[2] & (os.O_WRONLY | os.O_CREAT) else kept).add(file)
 
-        _watching.opened = opened
+        _watching.noted = noted
         try:
             yield
         finally:
-            _watching.opened = None
+            _watching.noted = None
 
     @contextmanager
     def of_calls(self) -> Iterator[None]:
@@ -117,8 +122,7 @@ def _stack() -> list[FrameType]:
 @cache
 def _install_audit_hook() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        opened = getattr(_watching, "opened", None) if event == "open" else None
-        if opened and isinstance(arguments[0], str | PurePath) and _is_users_file(_absolute(arguments[0])):
-            opened(_absolute(arguments[0]), arguments[2])
+        if (event == "open" or event in _OUTSIDE) and (noted := getattr(_watching, "noted", None)):
+            noted(event, arguments)
 
     sys.addaudithook(hook)

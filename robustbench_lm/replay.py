@@ -1,7 +1,6 @@
 """What a plug-in computes on a few fixed inputs. It shows a change that its key has missed, wherever that came from."""
 
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,13 +26,14 @@ class Replay:
     variables: tuple[str, ...]
     #: The digest of its package, if it is an installed one.
     package: str
+    rounding: str = field(default_factory=lambda: _rounding())
 
     def stored(self) -> dict[str, Any]:
-        return {"results": self.results, "package": self.package, "rounding": _rounding()}
+        return {"results": self.results, "package": self.package, "rounding": self.rounding}
 
     def agrees_with(self, stored: dict[str, Any]) -> bool:
         now, then = self.results, stored["results"]
-        tolerance = _TOLERANCE if stored["rounding"] == _rounding() else _TOLERANCE_ELSEWHERE
+        tolerance = _TOLERANCE if stored["rounding"] == self.rounding else _TOLERANCE_ELSEWHERE
         if self.package != stored["package"] or now is None or then is None:
             return self.package == stored["package"] and now is then
         return len(now) == len(then) and all(_close(*pair, tolerance) for pair in zip(now, then, strict=True))
@@ -55,7 +55,6 @@ def _close(now: Summary, then: Summary, tolerance: float) -> bool:
     return all(abs(a - b) <= tolerance * then[0] + _NEGLIGIBLE for a, b in zip(now, then, strict=True))
 
 
-@cache
 def _rounding() -> str:
     """A digest that tells machines and builds of torch apart by how they round."""
     x = torch.randn(8, 8, 8, 8, generator=generator(0, "rounding"))

@@ -57,9 +57,9 @@ def model_identity(
         uses.add(list(_values_used(code, *reads.ran[code])))
     uses.add(sorted(map(current_digest, uses.named_files() - reads.written)))
     uses.add([(name, os.environ.get(name)) for name in sorted(uses.named_variables())])
-    if uses.unknown:
-        warn_of_unknown("the model", uses.unknown)
-    return None if uses.unknown else uses.digest
+    if unknown := "it asks another process or a server" if reads.asked_outside else uses.unknown:
+        warn_of_unknown("the model", unknown)
+    return None if unknown else uses.digest
 
 
 class _WhereverInstalled(Dependencies):
@@ -71,7 +71,9 @@ class _WhereverInstalled(Dependencies):
 
     def _library(self, module: str | None, name: str) -> list[Any]:
         top = (module or "builtins").partition(".")[0]
-        return [*super()._library(module, name), top in ALWAYS_THERE or self._package_digest(top)]
+        # The module's own file stands in where it is the user's compiled extension.
+        files = top in ALWAYS_THERE or self._package_digest(top) or current_digest(_file_of(module))
+        return [*super()._library(module, name), files]
 
     def _is_output(self, value: Any, depth: int = 0) -> bool:
         return super()._is_output(value, 0)
@@ -90,12 +92,13 @@ class _WhereverInstalled(Dependencies):
             return [*parts, place, value.__defaults__, value.__kwdefaults__, closure_of(value)]
         if isinstance(value, partial):
             return [*parts, value.func, value.args, value.keywords]
-        is_users = is_user_code(getattr(sys.modules.get(type(value).__module__), "__file__", None) or "<")
-        return (
-            [*parts, getattr(value, "__dict__", None)]
-            if is_users and not isinstance(value, nn.Module)
-            else parts
-        )
+        if is_user_code(_file_of(type(value).__module__)) and not isinstance(value, nn.Module | type):
+            return [*parts, getattr(value, "__dict__", None)]
+        return parts
+
+
+def _file_of(module: str | None) -> str:
+    return getattr(sys.modules.get(module or ""), "__dict__", {}).get("__file__") or "<unknown>"
 
 
 @cache
@@ -123,8 +126,7 @@ def _values_used(code: CodeType, scope: dict[str, Any], variables: dict[str, Any
 
 
 def _members(holder: ModuleType | type, names: list[str]) -> list[Any]:
-    module = sys.modules.get(holder.__module__) if isinstance(holder, type) else holder
-    foreign = _is_foreign(getattr(module, "__dict__", {}).get("__file__") or "<")
+    foreign = _is_foreign(_file_of(holder.__module__ if isinstance(holder, type) else holder.__name__))
     return [vars(holder)[name] for name in names if foreign and name in vars(holder)]
 
 
@@ -138,9 +140,8 @@ def model_fingerprint(
 ) -> str:
     """Fingerprint a model by its weights, the user's source files, and its behaviour.
 
-    Behaviour, which is its outputs and gradients at clean and noisy inputs, catches what neither of the
-    others shows: a setting read from a file or the environment, or an upgraded library. Release 0.1.0
-    recorded this alone, and the gate recognises the models of its baselines by it.
+    Behaviour is its outputs and gradients at clean and noisy inputs. It guards the store against an upgrade of torch,
+    and is the gate's hint that a model is that of a baseline of format 1.
     """
     tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
     weights = {

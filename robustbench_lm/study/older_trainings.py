@@ -15,19 +15,19 @@ import torch
 from torch import nn
 
 from robustbench_lm.dependencies import Dependencies
-from robustbench_lm.registry import component
 from robustbench_lm.seeds import seeded
-from robustbench_lm.store import Record, Store
+from robustbench_lm.store import Record, Store, content_key
 from robustbench_lm.study.rescoring import equivalents
-from robustbench_lm.study.reuse import EVIDENCE
+from robustbench_lm.study.reuse import EVIDENCE, PlugIns
 from robustbench_lm.study.specs import Training
 from robustbench_lm.study.train import make_trainer, train
 from robustbench_lm.training import Saver
+from robustbench_lm.training.loss_state import capture, restoring
 
 #: How many of the history's rows are compared, and by how much another rounding may have moved their losses.
 _ROWS, _TOLERANCE = 2, 2e-3
-#: Code for which that loop was wrong: it has gradients, optimisers, hooks or counters of its own.
-_ALWAYS_WRONG = r"(?<!autograd)\.grad\b|\.backward\(|\boptim\b|register_\w*hook\(|\bglobal\b"
+#: Code for which that loop was wrong: it has gradients, optimisers or hooks of its own.
+_ALWAYS_WRONG = r"(?<!autograd)\.grad\b|\.backward\(|\boptim\b|register_\w*hook\("
 #: It left out weights that were frozen at the start, and it set every layer to train mode 20 times.
 _THAWS = r"requires_grad(?!_\(False\)|\s*=\s*False)"
 _SETS_MODE = r"\.(eval|train)\(|\.training\s*="
@@ -70,18 +70,21 @@ def older_record(
 def _is_right(training: Training, record: Record, device: torch.device, seconds: float) -> bool:
     history, figures = record.metadata["history"], record.metadata["figures"]
     (took,) = (row["value"] for row in figures if row["metric"] == "train_seconds")
-    if took * _ROWS / len(history) > seconds or _may_differ_later(training, record):
+    if took * _ROWS / len(history) > seconds:
         return False
-    pairs = zip(_first_rows(training, device), history[:_ROWS], strict=True)
+    factories = PlugIns(training).factories
+    with restoring(factories):
+        globals_before = content_key(capture(factories))
+        if _may_differ_later(training, record, factories):
+            return False
+        pairs = zip(_first_rows(training, device), history[:_ROWS], strict=True)
+        if content_key(capture(factories)) != globals_before:  # earlier tries and trainings had advanced them
+            return False
     return all(math.isclose(now["loss"], then["loss"], rel_tol=_TOLERANCE) for now, then in pairs)
 
 
-def _may_differ_later(training: Training, record: Record) -> bool:
-    if not training.loss.replay:
-        return False
-    code = "".join(
-        map(inspect.getsource, Dependencies().add(component("loss", training.loss.name).factory).code)
-    )
+def _may_differ_later(training: Training, record: Record, factories: list[Any]) -> bool:
+    code = "".join(map(inspect.getsource, Dependencies().add(factories).code))
     full = training.data.load().train
     trainer = make_trainer(training, full, torch.device("cpu"))
     held = [trainer.model, *([trainer.loss] if isinstance(trainer.loss, nn.Module) else [])]

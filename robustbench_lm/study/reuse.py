@@ -41,8 +41,8 @@ class PlugIns:
     def __init__(self, subject: Any) -> None:
         self.specs = [spec for spec in specs_in(subject) if spec.replay]
         self.replays: list[Replay] = [spec.replay for spec in self.specs if spec.replay]
-        self.components = [component(spec.kind, spec.name) for spec in self.specs]
-        self.homes = [found.file for found in self.components]
+        components = [component(spec.kind, spec.name) for spec in self.specs]
+        self.factories, self.homes = [c.factory for c in components], [c.file for c in components]
         self.folder = Path(*self.homes[:1]).absolute().parent
 
     def evidence(self, reads: Reads) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def with_evidence(work: Work, subject: Any, store: Store, device: torch.device) 
     """
     plug_ins = PlugIns(subject)
     code = {*plug_ins.homes, *(file for spec in plug_ins.specs for file in spec.sources)}
-    reads, factories = Reads(code.__contains__), [found.factory for found in plug_ins.components]
+    reads, factories = Reads(code.__contains__), plug_ins.factories
     Dependencies().add(factories).clear_caches()
     with restoring([f for f in factories if f.__module__.startswith(PREFIX)]), reads.of_files():
         work(subject, _Recording(store.root, plug_ins=plug_ins, reads=reads), device)

@@ -136,11 +136,15 @@ def test_preprocessing_is_a_part_of_the_model(identity):
     Path("net.py").write_text(NET.format(top="scale = 1", member="", step="pass"))
     assert tells_apart(lambda value: identity("net.py:Net", mean=(value,)))
     assert tells_apart(lambda value: identity("net.py:Net", std=(value,)))
+    np.savez("data.npz", x=X, y=X[:, 0] > 0.5)
+    joblib.dump(LogisticRegression().fit(X, X[:, 0] > 0.5), "a.pkl")
+    assert tells_apart(lambda value: identity("a.pkl", threshold=value / 3))
 
 
-def test_a_model_without_a_fingerprint_has_no_entry_and_is_never_served_from_the_store(identity, assess):
-    Path("net.py").write_text(
-        NET.format(top="scales = (1 for _ in iter(int, 1))", member="", step="scale = next(scales)")
-    )
+@pytest.mark.parametrize("step", ["scale = next(scales)", "scale = 1 + os.system('true')"])
+def test_a_model_without_a_fingerprint_has_no_entry_and_is_never_served_from_the_store(
+    identity, assess, step
+):
+    Path("net.py").write_text(NET.format(top="scales = (1 for _ in iter(int, 1))", member="", step=step))
     assert [assess("net.py:Net", "data.npz").manifest.models for _ in range(2)] == [{}, {}]
     assert len(list(Path("reports/.store/evaluations").iterdir())) == 2

@@ -1,0 +1,63 @@
+"""Trainings of format 1 are reused if today's loop would give the same, and only then."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from robustbench_lm.config import load_config
+from robustbench_lm.store import Record, Store
+from robustbench_lm.study.dry_run import dry_run, needed_keys
+from robustbench_lm.study.plan import make_plan
+
+RIGHT = {"focal", "one-step", "mapped", "centres", "normed"}
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch, study):
+    """What 0d75add stored for the folder's study, when `weights.bin` held ones."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "formats/1-plug-ins", tmp_path / "old"))
+    np.ones(10, "f").tofile("weights.bin")
+    return Store.open("store", create=False)
+
+
+def seconds(records):
+    rows = (row for record in records for row in record.metadata["figures"])
+    return {row["value"] for row in rows if row["metric"] == "train_seconds"}
+
+
+def test_the_right_ones_are_reused_and_the_others_trained_again(stored, study):
+    keys = [path.stem for path in Path("store/trainings").iterdir()]
+    before = seconds(stored.get("trainings", key) for key in keys)
+    assert set(keys) <= needed_keys("study.yaml")
+    assert dry_run("study.yaml", store="store").stages["training"] == (len(RIGHT), 8)
+    results = study("study.yaml", store="store").results.query("metric == 'train_seconds'")
+    assert len(results) == 8 and set(results.method[results.value.isin(before)]) == RIGHT
+    assert dry_run("study.yaml", store="store").stages == {"training": (8, 8), "evaluation": (8, 8)}
+
+
+def test_a_file_that_format_1_missed_has_been_replaced(stored):
+    np.linspace(1, 1.1, 10, dtype="f").tofile("weights.bin")
+    remaining = dry_run("study.yaml", store="store", overrides=["methods=[focal, mapped]"]).trainings
+    assert [training.loss.name for training in remaining] == ["mapped"]
+
+
+@pytest.mark.parametrize(("stored_with", "reused"), [("mixed", 0), (None, 1)])
+def test_the_first_release_mixed_examples_under_batch_norm(study, tiny, stored_with, reused):
+    tiny |= {
+        "model": {"name": "wide-resnet", "depth": 10, "widen": 1},
+        "seeds": 0,
+        "train": {"steps": 20, "batch_size": 8},
+    }
+    tiny["evaluate"] |= {"transfer": False, "threats": {}}
+    method = {"loss": "large-margin"}
+    study(
+        tiny | {"methods": {"own": method | ({"batch_norm": stored_with} if stored_with else {})}}, store="a"
+    )
+    (path,) = Path("a/trainings").iterdir()
+    record, tiny["methods"] = Store.open("a").get("trainings", path.stem), {"own": method}
+    older = {name: record.metadata[name] for name in ("figures", "history", "validation_score", "weights")}
+    key = make_plan(load_config(tiny)).groups[0].trainings[0].key
+    Store.open("b").put("trainings", key, Record(older, record.arrays))
+    assert dry_run(tiny, store="b").stages["training"] == (reused, 1)
