@@ -9,19 +9,12 @@ import torch
 from robustbench_lm.config import load_config
 from robustbench_lm.engines import Shard
 from robustbench_lm.store import DEFAULT_STORE, Store
-from robustbench_lm.study.older_trainings import older_keys, older_record
+from robustbench_lm.study.jobs import distinct, is_settled, is_trained, reject_stale, trainings_of
+from robustbench_lm.study.older_trainings import older_forms, older_record
 from robustbench_lm.study.plan import make_plan
 from robustbench_lm.study.preflight import preflight
 from robustbench_lm.study.rescoring import equivalents, stored_equivalent
-from robustbench_lm.study.run import (
-    ConfigSource,
-    distinct,
-    is_settled,
-    is_trained,
-    reject_stale,
-    trainings_of,
-    trials_of,
-)
+from robustbench_lm.study.run import ConfigSource, trials_of
 from robustbench_lm.study.specs import Training, Trial
 
 _DRY_RUN_PREFLIGHTS = 20
@@ -86,5 +79,5 @@ def needed_keys(config: ConfigSource, overrides: Sequence[str] = ()) -> set[str]
         for seed in plan.config.seeds
     ]
     trainings = (*plan.tuning_trainings(), *trainings_of(trials))
-    keys = {key for t in trainings for found in (t, *equivalents(t)) for key in older_keys(found)}
+    keys = {form.key for t in trainings for found in (t, *equivalents(t)) for form in older_forms(found)}
     return keys | {trial.key for trial in trials}

@@ -3,14 +3,12 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch
+from typing import Any
 
 from robustbench_lm.config import load_config
 from robustbench_lm.engines import Engine, Job, Setup, Shard, dispatch
@@ -30,9 +28,15 @@ from robustbench_lm.results.folder import Run
 from robustbench_lm.results.schema import Row
 from robustbench_lm.results.tables import pack_training_examples
 from robustbench_lm.store import DEFAULT_STORE, Record, Store
+from robustbench_lm.study.jobs import (
+    evaluation_jobs,
+    is_settled,
+    reject_others,
+    reject_stale,
+    training_jobs,
+    trainings_of,
+)
 from robustbench_lm.study.manifest import command_line, study_manifest
-from robustbench_lm.study.measure import OF_TRAINING, measure_job
-from robustbench_lm.study.older_trainings import is_doubted, older_record
 from robustbench_lm.study.plan import Plan, make_plan
 from robustbench_lm.study.preflight import preflight
 from robustbench_lm.study.progress import progress_bars
@@ -42,10 +46,8 @@ from robustbench_lm.study.publish import (
     save_checkpoints,
     training_examples,
 )
-from robustbench_lm.study.rescoring import equivalents, rescore_or_train
-from robustbench_lm.study.reuse import PlugIns, reject_changed, with_evidence
 from robustbench_lm.study.specs import Training, Trial
-from robustbench_lm.study.tracking import UNTRACKED, Tracking, trackings
+from robustbench_lm.study.tracking import trackings
 from robustbench_lm.study.train import parameter_count
 from robustbench_lm.study.tuning import choose, tuning_rows
 
@@ -53,7 +55,6 @@ from robustbench_lm.study.tuning import choose, tuning_rows
 _SMALL_MODEL = 5_000_000
 _SMALL_BATCH = 256 * 3 * 32 * 32
 ConfigSource = str | Path | Mapping[str, Any]
-S = TypeVar("S", Training, Trial)
 
 
 def run(
@@ -154,9 +155,7 @@ class _Invocation:
             training = training_jobs(trainings_of(own), store, self.save_every, tracked)
             stages = {"Training": training, "Evaluating": evaluation_jobs(own, store)}
             self._complete(engine, stages, [] if jobs else [job.subject for job in training])
-        # Another run may have stored the work of another teacher, say, under the same keys meanwhile.
-        reject_changed(store, "trainings", [*tuning, *trainings_of(trials)], PlugIns.compute_as)
-        reject_changed(store, "evaluations", trials, PlugIns.compute_as)
+        reject_others(store, [*tuning, *trainings_of(trials)], trials)
         return trials
 
     def _complete(self, engine: Engine, stages: dict[str, list[Job]], untried: Sequence[Training]) -> None:
@@ -210,81 +209,6 @@ def trials_of(plan: Plan, store: Store) -> list[Trial]:
     """List the study's trials, each with the best candidate that tuning has found so far."""
     chosen = ((group, choose(group, store)) for group in plan.groups)
     return [group.trial(position, seed) for group, position in chosen for seed in plan.config.seeds]
-
-
-def distinct(subjects: Iterable[S]) -> list[S]:
-    return list({subject.key: subject for subject in subjects}.values())
-
-
-def trainings_of(trials: Sequence[Trial]) -> list[Training]:
-    """List the trainings that the trials need. Sources of transferred examples come first, as many wait for them."""
-    sources = [trial.measurement.source for trial in trials if trial.measurement.source]
-    return distinct([*sources, *(trial.training for trial in trials)])
-
-
-def reject_stale(store: Store, trainings: Sequence[Training], trials: Sequence[Trial] = ()) -> None:
-    """Have the store treat as missing those of their records that cannot be served as they are."""
-    trainings = [found for training in trainings for found in (training, *equivalents(training))]
-    reject_changed(store, "trainings", trainings)
-    reject_changed(store, "evaluations", trials)
-    for training in filter(partial(is_doubted, store=store), trainings):
-        store.reject("trainings", training.key)
-
-
-def is_trained(training: Training, store: Store) -> bool:
-    """Whether the store has the training's record. A damaged one counts as missing."""
-    return store.metadata("trainings", training.key) is not None
-
-
-def is_settled(trial: Trial, store: Store) -> bool:
-    """Whether the trial has its outcome: a training that failed, or an evaluation of the stored weights.
-
-    A training that is done again on a GPU gives other weights under the same key.
-    """
-    trained = store.metadata("trainings", trial.training.key)
-    if trained is None or "failure" in trained:
-        return trained is not None
-    measured = store.metadata("evaluations", trial.key)
-    if measured is None or measured.get("weights") is None:
-        return measured is not None
-    return all(measured.get(name) == trained.get(name) for name in OF_TRAINING)
-
-
-def training_jobs(
-    trainings: Iterable[Training], store: Store, save_every: float, tracked: Mapping[str, Tracking] = {}
-) -> list[Job]:
-    work = partial(_take_over_or_train, save_every=save_every)
-    missing = (t for t in distinct(trainings) if not is_trained(t, store))
-    return [
-        Job(partial(with_evidence, partial(work, tracking=tracked.get(t.key, UNTRACKED))), _is_done, t)
-        for t in missing
-    ]
-
-
-def evaluation_jobs(trials: Iterable[Trial], store: Store) -> list[Job]:
-    work = partial(with_evidence, measure_job)
-    return [
-        Job(work, _is_done, trial, after=tuple(t.key for t in trainings_of([trial])))
-        for trial in distinct(trials)
-        if not is_settled(trial, store)
-    ]
-
-
-def _take_over_or_train(training: Training, store: Store, device: torch.device, **options: Any) -> None:
-    reject_stale(store, [training])
-    if older := older_record(training, store, device):
-        store.put("trainings", *older)
-    if not is_trained(training, store):
-        rescore_or_train(training, store, device, **options)
-
-
-def _is_done(subject: Training | Trial, store: Store) -> bool:
-    """Whether another run has done the job. A worker must find out for itself that a record is stale."""
-    if isinstance(subject, Trial):
-        reject_stale(store, [], [subject])
-        return is_settled(subject, store)
-    reject_stale(store, [subject])
-    return is_trained(subject, store)
 
 
 def _setup(plan: Plan) -> Setup:

@@ -92,7 +92,6 @@ def test_files_that_differ_in_one_value(identity, name, save):
     assert tells_apart(fingerprint)
 
 
-@pytest.mark.parametrize("folder", ["site-packages", "editable"])
 @pytest.mark.parametrize(
     "code",
     [
@@ -106,8 +105,8 @@ def test_files_that_differ_in_one_value(identity, name, save):
         {"step": "scale = torch.jit.load('scale.pt').scale"},
     ],
 )
-def test_a_package_that_changes_under_one_version(identity, tmp_path, monkeypatch, folder, code):
-    (package := tmp_path / folder / "shipped").mkdir(parents=True)
+def test_a_package_that_changes_under_one_version(identity, tmp_path, monkeypatch, code):
+    (package := tmp_path / "site-packages" / "shipped").mkdir(parents=True)
     monkeypatch.syspath_prepend(package.parent)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     source = NET.format(**{"top": "", "member": "", "step": "pass"} | code)

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from robustbench_lm.config import load_config
-from robustbench_lm.store import Record, Store
+from robustbench_lm.store import Store
 from robustbench_lm.study.dry_run import dry_run, needed_keys
-from robustbench_lm.study.plan import make_plan
+from robustbench_lm.study.reuse import EVIDENCE
 
 RIGHT = {"focal", "one-step", "mapped", "centres", "normed"}
 
@@ -43,21 +42,26 @@ def test_a_file_that_format_1_missed_has_been_replaced(stored):
     assert [training.loss.name for training in remaining] == ["mapped"]
 
 
-@pytest.mark.parametrize(("stored_with", "reused"), [("mixed", 0), (None, 1)])
-def test_the_first_release_mixed_examples_under_batch_norm(study, tiny, stored_with, reused):
-    tiny |= {
-        "model": {"name": "wide-resnet", "depth": 10, "widen": 1},
-        "seeds": 0,
-        "train": {"steps": 20, "batch_size": 8},
-    }
+@pytest.mark.parametrize(
+    ("keys", "lacks", "reused"),
+    [
+        ({"methods": ["large-margin"]}, "remarks", 1),
+        (
+            {"methods": ["large-margin"], "model": {"name": "wide-resnet", "depth": 10, "widen": 1}},
+            "remarks",
+            0,
+        ),
+        ({"train": {"steps": 30, "batch_size": 700}, "regimes": {"label_noise": 0.2}}, "early_margins", 1),
+    ],
+)
+def test_batch_norm_that_mixed_examples_and_margins_past_memorising(study, tiny, keys, lacks, reused):
+    """Under label noise, the training with clean labels is the one that is reused."""
+    tiny |= {"methods": ["hinge"], "seeds": 0, "train": {"steps": 20, "batch_size": 8}} | keys
     tiny["evaluate"] |= {"transfer": False, "threats": {}}
-    method = {"loss": "large-margin"}
-    study(
-        tiny | {"methods": {"own": method | ({"batch_norm": stored_with} if stored_with else {})}}, store="a"
-    )
-    (path,) = Path("a/trainings").iterdir()
-    record, tiny["methods"] = Store.open("a").get("trainings", path.stem), {"own": method}
-    older = {name: record.metadata[name] for name in ("figures", "history", "validation_score", "weights")}
-    key = make_plan(load_config(tiny)).groups[0].trainings[0].key
-    Store.open("b").put("trainings", key, Record(older, record.arrays))
-    assert dry_run(tiny, store="b").stages["training"] == (reused, 1)
+    study(tiny, store="store")
+    store = Store.open("store")
+    for path in Path("store/trainings").iterdir():
+        record = store.get("trainings", path.stem)
+        del record.metadata[lacks], record.metadata[EVIDENCE]
+        store.put("trainings", path.stem, record)
+    assert dry_run(tiny, store="store").stages["training"][0] == reused

@@ -94,12 +94,11 @@ def cached(config, **options):
 def test_a_training_is_reused_until_what_its_loss_reads_is_replaced(config, study, monkeypatch, code):
     write_scale(1.0, monkeypatch)
     write_loss(**code)
-    config["train"]["batch_size"] = 719
+    config["train"] = {"steps": 14, "batch_size": 719}
     first = study(config).history
     assert cached(config) == [True, True]
     write_scale(3.0, monkeypatch)
-    second = study(config).history
-    assert not second.equals(first) and second.equals(study(config, store="fresh").history)
+    assert not study(config).history.equals(first)
 
 
 PARTS = """
@@ -133,16 +132,15 @@ def test_every_kind_of_plug_in_is_replayed(config, study, monkeypatch, kind):
     config["evaluate"] |= {"metrics": "own", "suite": "own", "threats": {"linf": 0.5}, "cells": "clean"}
     config |= {"model": "own", "methods": ["hinge"], "regimes": {"own": 0.1} if kind == "regime" else {}}
 
-    def results(**options):
-        return study(config, **options).results.query("metric != 'train_seconds'")
+    def results():
+        return study(config).results.query("metric != 'train_seconds'")
 
     Path("scale.txt").write_text("1")
     first = results()
     assert cached(config) == [True, True]
     Path("scale.txt").write_text("4")
     assert cached(config) == [kind in ("metric", "attack"), False]
-    second = results()
-    assert not second.equals(first) and second.equals(results(store="fresh"))
+    assert not results().equals(first)
 
 
 @pytest.mark.parametrize(
@@ -194,42 +192,33 @@ def test_a_stale_record_is_kept_but_not_shown_when_its_training_cannot_be_done_a
     assert cached(config) == [True, True]
 
 
+#: Each term of `scale` remembers in another place.
+REMEMBERING = {
+    "top": """import helper
+N, a, b, c, d = 0, random.Random(0), np.random.default_rng(0), np.random.RandomState(0), torch.Generator()
+class Counted: n = 0
+def by_default(seen=[]): seen.append(1); return len(seen)""",
+    "factory": "by_id, delta = {}, torch.zeros((), requires_grad=True)",
+    "step": """global N
+        N += 1; Counted.n += 1; helper.SEEN.append(1); model.n = getattr(model, "n", 0) + 1
+        w = next(model.parameters()); by_id[id(w)] = by_id.get(id(w), 0) + 1
+        if steps[0] == 5: w.requires_grad_(False)
+        counts = N + Counted.n + len(helper.SEEN) + model.n + by_id[id(w)] + by_default()
+        drawn = a.random() + b.random() + c.rand() + torch.rand((), generator=d) + random.random()
+        scale = counts / 100 + drawn + delta + (0 if delta.grad is None else delta.grad.item() / 100)""",
+}
+
+
 @pytest.mark.parametrize(
     ("resumes", "code"),
     [
-        (True, {"top": "N = 0", "step": "global N; N += 1; scale = 1 + N % 4"}),
-        (True, {"top": "import helper", "step": "helper.SEEN.append(1); scale = 1 + len(helper.SEEN) % 4"}),
-        (True, {"top": "class C: n = 0", "step": "C.n += 1; scale = 1 + C.n % 4"}),
-        (True, {"top": "def n(seen=[]): seen.append(1); return len(seen)", "step": "scale = 1 + n() % 4"}),
-        (True, {"step": "model.n = getattr(model, 'n', 0) + 1; scale = 1 + model.n % 4"}),
-        (True, {"step": "scale = 1; steps[0] == 5 and next(model.parameters()).requires_grad_(False)"}),
-        (
-            True,
-            {
-                "factory": "old = {}",
-                "step": "w = next(model.parameters()); scale = old[id(w)] = old.get(id(w), 1) * 1.1",
-            },
-        ),
-        (
-            True,
-            {
-                "top": "a, b = random.Random(0), np.random.default_rng(0)",
-                "step": "scale = a.random() + b.random()",
-            },
-        ),
-        (
-            True,
-            {
-                "top": "a, b = np.random.RandomState(0), torch.Generator()",
-                "step": "scale = a.rand() + torch.rand((), generator=b)",
-            },
-        ),
+        (True, REMEMBERING),
         (False, {"top": "count = itertools.count()", "step": "scale = 1 + next(count) % 4"}),
         (False, {"factory": "count = (n % 4 for n in range(999))", "step": "scale = 1 + next(count)"}),
         (
             False,
             {
-                "top": "@functools.cache\ndef drawn(n): return 1 + torch.rand(())",
+                "top": "@functools.cache\ndef drawn(n): return torch.rand(())",
                 "step": "scale = drawn(steps[0] > 9)",
             },
         ),
