@@ -21,6 +21,7 @@ from robustbench_lm.study.commits import commits
 from robustbench_lm.study.methods import tuning_budget
 from robustbench_lm.study.plan import Plan, named_datasets
 from robustbench_lm.study.rescoring import lacks_best_checkpoint
+from robustbench_lm.study.reuse import EVIDENCE
 from robustbench_lm.study.selection import validation_split
 from robustbench_lm.study.specs import Selection, Trial
 from robustbench_lm.threat import format_eps
@@ -41,7 +42,8 @@ def study_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Sto
         devices.add(trained.get("device"))
         weights[trial.labels["method"]].append(trained.get("weights"))
         if trained.get("remodelled_with") or not component("model", trial.training.model.name).built_in:
-            weights[trial.labels["method"]].append(trial.training.key)  # which covers the code around them
+            # These cover the code around the weights, and what it reads.
+            weights[trial.labels["method"]] += [trial.training.key, trained.get(EVIDENCE)]
     measured = (store.metadata("evaluations", trial.key) or {} for trial in trials)
     return Manifest(
         kind="run",
