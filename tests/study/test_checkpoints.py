@@ -16,10 +16,6 @@ def values(run, query):
     return found.set_index("metric").value
 
 
-def forbid_training(monkeypatch):
-    monkeypatch.setattr(Trainer, "run", lambda *_, **__: pytest.fail("a stored training was done again"))
-
-
 def test_both_checkpoints_are_attacked_and_changing_the_evaluated_one_trains_nothing(
     study, tiny, monkeypatch
 ):
@@ -28,7 +24,7 @@ def test_both_checkpoints_are_attacked_and_changing_the_evaluated_one_trains_not
     tiny["evaluate"] |= {"examples": 100, "transfer": False, "threats": {"linf": 0.05}}
     last, selected = (tiny | {"validation": {"checkpoint": name}} for name in ("last", "selected"))
     afresh, first = study(selected, store="other"), study(last)
-    forbid_training(monkeypatch)
+    monkeypatch.setattr(Trainer, "run", lambda *_, **__: pytest.fail("a stored training was done again"))
     assert dry_run(selected).trainings == []
     second = study(selected)
     kept = "metric not in ('train_seconds', 'peak_memory_mb')"
@@ -40,14 +36,11 @@ def test_both_checkpoints_are_attacked_and_changing_the_evaluated_one_trains_not
         assert at_last[metric] < at_selected[metric] == at_last[f"selected_{name}"]
 
 
-def test_a_training_of_format_1_is_reused_and_its_checkpoint_is_not_called_the_most_robust(
-    study, tmp_path, monkeypatch
-):
+def test_a_training_of_format_1_is_reused_and_its_checkpoint_is_not_called_the_most_robust(study, tmp_path):
     stored = shutil.copytree(Path(__file__).parents[1] / "formats/1-0d75add", tmp_path / "stored")
-    forbid_training(monkeypatch)
     run, query = study(stored / "study.yaml", store=stored / "store"), "method == 'n-fgsm'"
     before, after = values(read_run(stored / "run"), query), values(run, query)
-    assert after["selected_accuracy"] == before["selected_accuracy"]
+    assert all(after[metric] == before[metric] for metric in ("train_seconds", "selected_accuracy"))
     assert "last_robust_accuracy" in after and "selected_robust_accuracy" not in after
     assert any(note.startswith("3 of 4 trials reuse a training whose") for note in run.manifest.notes)
 

@@ -23,7 +23,9 @@ def test_a_sweep_makes_one_method_per_value(study, tiny):
 
 def test_every_method_gets_the_same_budget_and_the_best_candidate(study, tiny):
     tiny["methods"]["angular"]["tune"] = {"m": [1, 2, 3]}
-    run = study(tiny | {"seeds": 0, "tuning": {"budget": 4, "tune": {"train.lr": [1e-6, 0.02]}}})
+    run = study(
+        tiny | {"seeds": 0, "tuning": {"budget": 4, "metric": "accuracy", "tune": {"train.lr": [1e-6, 0.02]}}}
+    )
     assert run.tuning.groupby("method").trainings.sum().tolist() == [4, 4]
     for _, tried in run.tuning.groupby("method"):
         (chosen,) = tried[tried.chosen == 1].itertuples()
@@ -65,6 +67,7 @@ def test_under_noise_the_selected_checkpoint_beats_the_last(study, tiny):
     tiny |= {
         "regimes": {"label_noise": 0.6},
         "validation": {"labels": "clean", "checkpoint": "selected"},
+        "evaluate": {"threats": {}, "margins": [], "measures": []},
         "seeds": 0,
     }
     noisy = study(tiny).results.query("label_noise > 0").set_index("metric").value

@@ -119,7 +119,10 @@ def _regime_note(canvas: Canvas, cells: Sequence[Cell], methods: Sequence[str]) 
 
 
 def training_curves(canvas: Canvas, scope: Scope) -> list[Chart]:
-    columns = ("loss", "train_accuracy", "validation_score", "train_robust_accuracy", "robust_accuracy")
+    columns = ["loss", "train_accuracy", "validation_score", "train_robust_accuracy", "robust_accuracy"]
+    history = canvas.view.run.history.dropna(subset="robust_accuracy")
+    if len(history) and history["robust_accuracy"].equals(history["validation_score"]):
+        columns.remove("validation_score")
     return [chart for column in columns for chart in _curve(canvas, scope, scope.main, column)]
 
 
