@@ -174,9 +174,13 @@ def _card(view: RunView, alike: Sequence[Question]) -> Card:
     rows = tuple((m, tuple(bar(view, q.cell, m, q.measure, scale) for q in alike)) for m in shown)
     more = f" The tables have {len(order) - len(shown)} more." * (len(order) > len(shown))
     axis = "Accuracy left by the strongest attack on each example" if first.measure.attack else ""
+    axis = axis or wording.metric_name(first.measure.metric).replace("Clean", "Test")
+    means = {method: found.mean for method, found in view.readings(first.cell, first.measure).items()}
+    both = _at_checkpoints(view, first).items()
+    drawn = [checkpoint for checkpoint, found in both if {m: r.mean for m, r in found.items()} == means]
     return Card(
         first.title if same else first.topic,
-        axis or wording.metric_name(first.measure.metric).replace("Clean", "Test"),
+        f"{axis}, {drawn[0]} checkpoint" if drawn else axis,
         tuple(": ".join(filter(None, label)) for label in labels),
         rows,
         tuple(tuple(_statements(view, question)) for question in alike),
