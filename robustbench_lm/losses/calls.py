@@ -62,13 +62,15 @@ def with_head_logits(model: nn.Module, x: Tensor, compute: Callable[[Tensor, Ten
             logits = logits + head.bias.detach()
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 logits = logits + 0 * head.bias  # its workers wait for a gradient of every weight
-        given.append((logits, passed := logits.to(output.dtype), passed._version))
+        passed = logits.to(output.dtype)
+        given.append((logits, passed, None if passed.is_inference() else passed._version))
         return passed
 
     output = forward_with_head(model, x, replace)
     logits, passed, version = given[-1]
     # What follows the head gets the head's own precision. Where nothing does, no digits need be lost.
-    return logits if output is passed and output._version == version else at_least_float32(output)
+    untouched = output is passed and version is not None and output._version == version
+    return logits if untouched else at_least_float32(output)
 
 
 class InputCheck:

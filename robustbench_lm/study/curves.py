@@ -102,7 +102,7 @@ class RobustCurves:
 
 
 def robust_accuracy(model: nn.Module, data: Split, threat: Threat, batch_size: int) -> float:
-    """The accuracy under a few steps of PGD on the logit margin. A full attack leaves a little less."""
+    """The accuracy under a few steps of PGD on the logit margin. A full attack leaves some points less."""
     device, robust = device_of(model, data.y.device), 0
     with eval_mode(model):
         for rows in torch.arange(len(data)).split(batch_size):

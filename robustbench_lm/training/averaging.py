@@ -15,9 +15,9 @@ _SAMPLE = 1024
 
 
 class WeightAverage:
-    """The mean of the weights after each step, in which a step counts `decay` times as much as the next.
+    """An exponential moving average of the weights, and of batch norm's statistics.
 
-    The initial weights have no part in it, so a decay of 0.999 also suits a training of 200 steps.
+    After step t the decay is at most t / (t + 9), so that a short training's average is not of its untrained start.
     """
 
     def __init__(self, decay: float) -> None:
@@ -27,21 +27,26 @@ class WeightAverage:
     def update(self, weights: Sequence[Tensor]) -> None:
         self.count += 1
         if self.means:
-            share = (1 - self.decay) / (1 - self.decay**self.count)
-            get_ema_multi_avg_fn(1 - share)(self.means, list(weights), None)
+            decay = min(self.decay, self.count / (self.count + 9))
+            get_ema_multi_avg_fn(decay)(self.means, list(weights), None)
         else:
             self.means = [weight.detach().clone() for weight in weights]
 
 
 class BatchStatistics:
-    """Remembers how a model's batch norms started, to tell where a copy has statistics of other weights."""
+    """Remembers how a model's batch norms started, to tell where a loss has averaged weights without statistics."""
 
     def __init__(self, model: nn.Module) -> None:
         self.start = {name: (layer, _state(layer)) for name, layer in _batch_norms(model)}
 
-    def renew(self, copy: nn.Module, data: Split, batch_size: int, *, averaged: bool) -> None:
-        """Estimate the copy's statistics on `data`, wherever they do not belong to its weights."""
-        if not (layers := list(dict.fromkeys(self._stale(copy, averaged)))):
+    def running(self) -> list[Tensor]:
+        """The model's running means and variances."""
+        pairs = ((layer.running_mean, layer.running_var) for layer, _ in self.start.values())
+        return [statistic for pair in pairs for statistic in pair if statistic is not None]
+
+    def renew(self, copy: nn.Module, data: Split, batch_size: int) -> None:
+        """Estimate the copy's statistics on `data`, where they are still the initial ones and its weights are not."""
+        if not (layers := list(dict.fromkeys(self._stale(copy)))):
             return
         momenta = [layer.momentum for layer in layers]
         rows = data.sample(max(1, min(_SAMPLE, len(data)) // batch_size) * batch_size).to(data.y.device)
@@ -54,21 +59,14 @@ class BatchStatistics:
         for layer, momentum in zip(layers, momenta, strict=True):
             layer.momentum = momentum
 
-    def _stale(self, copy: nn.Module, averaged: bool) -> Iterator[_BatchNorm]:
-        """The layers of `averaged` weights, and those whose weights have moved while their statistics have not.
-
-        A layer that the training kept frozen is never among them, nor one of a frozen copy of the initial model.
-        """
+    def _stale(self, copy: nn.Module) -> Iterator[_BatchNorm]:
+        """Leave out a layer that the training kept frozen, and one of a frozen copy of the initial model."""
         for name, (trained, (first_variance, first_bias)) in self.start.items():
             if _state(trained)[0].equal(first_variance):
                 continue
             for layer in (layer for path, layer in _batch_norms(copy) if f".{path}".endswith(f".{name}")):
                 variance, bias = _state(layer)
-                if (
-                    not (layer.affine and bias.equal(first_bias))
-                    if variance.equal(first_variance)
-                    else averaged
-                ):
+                if variance.equal(first_variance) and not (layer.affine and bias.equal(first_bias)):
                     yield layer
 
 

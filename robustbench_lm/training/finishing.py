@@ -23,7 +23,9 @@ def finished_copy(
 
     It is given copies, since it may change them.
     """
-    swapped = {id(w): nn.Parameter(mean.clone(), w.requires_grad) for w, mean in averaged.items()}
+    swapped: dict[int, Any] = {id(live): _copy(live) for live in averaged}
+    for live, mean in averaged.items():
+        swapped[id(live)].detach().copy_(mean)
     if "finish" not in hooks.hooks:
         return _copy(model, swapped | {id(hooks.loss): hooks.loss}) if averaged else model
     model_copy, loss_copy = _copy((model, hooks.loss), swapped)

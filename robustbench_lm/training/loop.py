@@ -167,15 +167,16 @@ class Trainer:
             self.optimizer.step(*closure)
         self.hooks.after_step(self.model, progress=done or progress)
         if self.average:
-            self.average.update(self.parameters)
+            self.average.update([*self.parameters, *self.statistics.running()])
         return loss
 
     def finished(self) -> nn.Module:
         """The model to be scored now: averaged, finished by the loss, and with batch statistics of its own."""
-        averaged = dict(zip(self.parameters, self.average.means, strict=True)) if self.average else {}
+        live = [*self.parameters, *self.statistics.running()]
+        averaged = dict(zip(live, self.average.means, strict=True)) if self.average else {}
         model = finished_copy(self.model, self.hooks, self.seed, self.device, averaged)
         if model is not self.model:
-            self.statistics.renew(model, self.data, self.batch_size, averaged=bool(averaged))
+            self.statistics.renew(model, self.data, self.batch_size)
         return model
 
     def batches(self) -> Iterator[Tensor]:

@@ -26,6 +26,7 @@ def build(name, shape=(3, 16, 16), **settings):
         ("l-softmax-mnist", {}, "stem stage1 stage2 stage3 dense"),
         ("l-softmax-cifar", {}, "stem stage1 stage2 stage3 dense"),
         ("resnet18", {}, "stem stage1 stage2 stage3 stage4"),
+        ("preact-resnet18", {"activation": "silu"}, "stem stage1 stage2 stage3 stage4 pool"),
         ("wide-resnet", {"depth": 10, "widen": 1}, "stem stage1 stage2 stage3 pool"),
     ],
 )
