@@ -52,7 +52,7 @@ def in_torch(model: nn.Module) -> Iterator[None]:
             network._in_torch = False
 
 
-class _Function:
+class OnnxFunction:
     """Gives the outputs `names` side by side, for an array or for a frame with a column for each input."""
 
     def __init__(self, session: Session, names: Sequence[str]) -> None:
@@ -70,7 +70,7 @@ class _Function:
         return self.session.run(names, [np.asarray(column) for column in columns])
 
 
-class OnnxLabeller(_Function):
+class OnnxLabeller(OnnxFunction):
     """The output `label` decides."""
 
     def __init__(self, session: Session, names: Sequence[str], label: str, classes: Sequence[Any]) -> None:
@@ -157,7 +157,7 @@ def load_onnx(path: Path) -> OnnxModel:
         if pairwise and len(classes) > 2:
             model.decision_function_shape = "ovo"
     elif len(session.inputs) > 1:
-        model = _Function(session, names)
+        model = OnnxFunction(session, names)
     else:
         twin = "it rounds to float16 or to whole numbers" if coarse else converted
         model = OnnxNetwork(session, names, twin)

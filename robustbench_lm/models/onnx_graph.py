@@ -147,7 +147,7 @@ def lineages(graph: GraphProto, inputs: Sequence[str], width: int) -> dict[str, 
 
 
 def _picks_columns(node: NodeProto, places: np.ndarray | None, width: int) -> bool:
-    along_rows = node.op_type == "ArrayFeatureExtractor" or settings_of(node).get("axis") == 1
+    along_rows = node.op_type == "ArrayFeatureExtractor" or settings_of(node).get("axis") in (1, -1)
     return along_rows and places is not None and bool((abs(places) < width).all())
 
 

@@ -65,7 +65,7 @@ class Session:
         if simplified:  # this level folds constants, and adds no operator of ONNX Runtime's own
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
             options.optimized_model_filepath = str(simplified)
-        self.arguments = content, onnxruntime.__version__
+        self.content, self._version = content, onnxruntime.__version__
         self.runtime = onnxruntime.InferenceSession(
             content.tobytes(), options, providers=["CPUExecutionProvider"]
         )
@@ -79,7 +79,7 @@ class Session:
         return cls(np.frombuffer(model.SerializeToString(), np.uint8), simplified=simplified)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Session, self.arguments
+        return Session, (self.content, self._version)
 
     def run(self, names: Sequence[str], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The outputs `names`, each as [N, values], for one array [N, ...] for each input."""
