@@ -48,12 +48,13 @@ def with_types(
     columns, faults, marks = {}, {}, _DecimalMarks(table.delimiter)
     for name in names:
         codes, distinct = table.frame[name].factorize()
-        cells = pd.Series(distinct).str.strip()
+        cells = _trimmed(distinct)
 
         def place(position: int, name: str = name, codes: np.ndarray = codes) -> str:
             return table.place(table.frame.index[np.argmax(codes == position)], name)
 
-        spelt = {c.strip(): c for c in known.get(column_key(name), ()) if isinstance(c, str)}
+        texts = [category for category in known.get(column_key(name), ()) if isinstance(category, str)]
+        spelt = dict(zip(_trimmed(texts), texts, strict=True))
         present = cells[~cells.str.lower().isin(NO_NUMBER)]
         plain = present.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-")
         numbers = pd.to_numeric(plain, errors="coerce")
@@ -65,7 +66,7 @@ def with_types(
             values = present.str.lower() == "true"
         else:
             absent = {""} if column_key(name) in categorical and not spelt else _MISSING - spelt.keys()
-            exact = distinct.isin(known.get(column_key(name), ()))
+            exact = distinct.isin(texts)
             values = pd.Series(distinct).where(exact, cells.map(lambda c, spelt=spelt: spelt.get(c, c)))
             values = values[~cells.isin(absent)]
             if not spelt and (fault := _fault(present, numbers.notna(), len(codes), place)):
@@ -73,6 +74,11 @@ def with_types(
         columns[name] = values.reindex(cells.index).take(codes).set_axis(table.frame.index)
     marks.check()
     return pd.DataFrame(columns, table.frame.index), faults
+
+
+def _trimmed(texts: Sequence[str]) -> pd.Series:
+    """Without padding, and with accents joined to their letters, which macOS stores apart."""
+    return pd.Series(texts, dtype=str).str.strip().str.normalize("NFC")
 
 
 def _fault(cells: pd.Series, plain: pd.Series, rows: int, place: Callable[[int], str]) -> str | None:

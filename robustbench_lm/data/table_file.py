@@ -93,7 +93,9 @@ def read_text(path: Path) -> str:
         content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(getattr(error, "strerror", None) or "damaged, or not a gzip file") from None
-    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=np.inf).best()
+    readings = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=np.inf)
+    # Its own ranking would read the euro sign of valid UTF-8 as three letters of Windows-1252.
+    text = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
     if text is None or "\0" in str(text):
         raise InputError("not text in UTF-8, UTF-16 or Windows-1252; save it as CSV UTF-8")
     return re.sub("\r+\n?", "\n", str(text))
