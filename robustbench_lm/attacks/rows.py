@@ -1,6 +1,7 @@
 """Attacks on tables: a local search among the valid rows, which uses gradients where the model has any."""
 
 import math
+from dataclasses import replace
 
 import torch
 from pydantic import PositiveInt
@@ -23,13 +24,22 @@ def _log_uniform(count: int, least: float, most: float, like: Tensor) -> Tensor:
 
 
 class _Search:
-    """Keeps, for each example, the valid row with the least logit margin, and the closest misclassified one."""
+    """Keeps, for each example, the valid row with the least logit margin, and the closest misclassified one.
+
+    Its points hold only the features that the budget lets move, which leaves out a thousand categories at no cost.
+    """
 
     def __init__(self, model: Target, x: Tensor, y: Tensor, threat: Threat, proposals: int) -> None:
-        self.model, self.shape, self.x, self.y = model, x.shape[1:], x.flatten(1), y
-        self.threat, self.proposals, size = threat, proposals, x[0].numel()
-        self.valid = threat.constraints or Constraints(threat.bounds[:1] * size, threat.bounds[1:] * size)
-        self.layout = self.valid.layout(x)
+        self.model, self.inputs, self.y, self.proposals, size = model, x, y, proposals, x[0].numel()
+        valid = threat.constraints or Constraints(threat.bounds[:1] * size, threat.bounds[1:] * size)
+        low, high = valid.reach(x.flatten(1), threat.norm, threat.eps)
+        free = (low < high).any(0)
+        for group in map(list, valid.categorical):
+            free[group] = free[group].any()
+        self.movable = bool(free.any())
+        self.free = (free if self.movable else ~free).nonzero()[:, 0]
+        self.x, self.valid = x.flatten(1)[:, self.free], valid.only(self.free.tolist())
+        self.threat, self.layout = replace(threat, constraints=self.valid), self.valid.layout(x)
         # A random number to this power gives a whole group the chance of one feature to have the largest.
         self.group_size = torch.ones_like(self.layout.low)
         for group in self.valid.categorical:
@@ -37,6 +47,11 @@ class _Search:
         self.point, self.found = self.x.clone(), self.x.clone()
         self.margin = torch.full_like(y, math.inf, dtype=x.dtype)
         self.distance = torch.full_like(y, math.inf, dtype=torch.float64)
+
+    def whole(self, points: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """The inputs `rows`, with the features of `points`."""
+        inputs = self.inputs[rows]
+        return inputs.flatten(1).index_copy(1, self.free, points).view_as(inputs)
 
     def within(self, eps: float, rounds: int) -> None:
         """Search within `eps` until each example is broken."""
@@ -48,7 +63,9 @@ class _Search:
     def closer(self, rounds: int, enough: float = 0.0) -> None:
         """Search a little or a lot inside the closest distance so far, until that is at most `enough`."""
         low, high = self.valid.box(self.x.double())
-        whole = self.threat.norm.length((high - low).clamp_max(self.threat.bounds[1] - self.threat.bounds[0]))
+        across = self.threat.norm.length(
+            (high - low).clamp_max(self.threat.bounds[1] - self.threat.bounds[0])
+        )
         for _ in range(rounds):
             rows = (self.distance > enough).nonzero()[:, 0]
             if len(rows):
@@ -56,7 +73,7 @@ class _Search:
                 inside = self.distance[each] * (1 - _log_uniform(len(each), 1e-4, 0.7, each))
                 self._round(
                     rows,
-                    inside.where(inside.isfinite(), whole[each] * _log_uniform(len(each), 1e-3, 2, each)),
+                    inside.where(inside.isfinite(), across[each] * _log_uniform(len(each), 1e-3, 2, each)),
                 )
 
     def _round(self, rows: Tensor, eps: Tensor) -> None:
@@ -72,7 +89,7 @@ class _Search:
         downhill = downhill.where(downhill.any(1, keepdim=True), parents - x)
         points = self._propose(parents.double(), x, LINF.normalize(downhill.double()), eps)
 
-        logits = self.model.logits(points.view(-1, *self.shape))
+        logits = self.model.logits(self.whole(points, each))
         margin, wrong = logit_margin(logits, y), self.model.crossed(logits, y)
         least, at = margin.masked_fill(wrong, math.inf).view(len(rows), -1).min(1)
         better = least <= self.margin[rows]  # a tie is taken too, to cross plateaus
@@ -84,12 +101,14 @@ class _Search:
 
     def _downhill(self, rows: Tensor) -> Tensor:
         """The negative gradient at each current row, towards one of the likeliest wrong classes."""
-        point, y = self.point[rows].view(-1, *self.shape), self.y[rows]
+        point, y = self.whole(self.point[rows], rows), self.y[rows]
         if not self.model.has_gradients:
             return torch.zeros_like(self.x[rows])
         classes = top_wrong_classes(self.model.logits(point), y, _TARGET_CLASSES)
         rank = (torch.rand_like(y, dtype=point.dtype).square() * classes.shape[1]).long()
-        return -self.model.margin_gradient(point, y, classes.gather(1, rank[:, None])[:, 0])[1].flatten(1)
+        return -self.model.margin_gradient(point, y, classes.gather(1, rank[:, None])[:, 0])[1].flatten(1)[
+            :, self.free
+        ]
 
     def _propose(self, parents: Tensor, x: Tensor, downhill: Tensor, eps: Tensor) -> Tensor:
         """Change a few features of each parent at random, and often move the others as a linear model would."""
@@ -164,11 +183,13 @@ def row_search(*, rounds: PositiveInt = 40, proposals: PositiveInt = 32) -> Atta
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         search = _Search(model, x, y, threat, proposals)
+        if not search.movable:
+            return x
         search.within(threat.eps, rounds)
         nearest = search.point.clone()
         if not model.has_gradients:
             search.closer(2 * rounds, threat.eps)
-        return search.found.where((search.distance <= threat.eps)[:, None], nearest).view_as(x)
+        return search.whole(search.found.where((search.distance <= threat.eps)[:, None], nearest))
 
     return attack
 
@@ -180,6 +201,6 @@ def closest_row(*, rounds: PositiveInt = 80, proposals: PositiveInt = 32) -> Att
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         search = _Search(model, x, y, threat, proposals)
         search.closer(rounds)
-        return search.found.view_as(x)
+        return search.whole(search.found)
 
     return attack

@@ -55,8 +55,12 @@ def infer_schema(
 
     earlier = {name: [c for schema in like if (c := schema.find(name))] for name in frame}
     # Format 1 called every undeclared number continuous, so that says nothing.
-    settled = [c for s in like for c in s.columns if s.format > 1 or c.kind == "category"]
-    inherited = {name: c for name in frame for c in earlier[name] if name not in kinds and c in settled}
+    inherited = {
+        name: column
+        for schema in like
+        for name in frame
+        if name not in kinds and (column := schema.find(name)) and (schema.format > 1 or not column.is_number)
+    }
     for first in dict.fromkeys(column.group for column in inherited.values() if column.group):
         group = [name for name, column in inherited.items() if column.group == first]
         groups += [group] if len(group) > 1 and is_one_hot(numbers_of(frame[group])).all() else []

@@ -1,6 +1,7 @@
 """The examples of a table: a label column, and either features or the paths of images."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -59,7 +60,9 @@ def read_table(
         raise InputError(f"{error} Name the label column with --label, or `label:` in a config.") from None
     label = table.column(options.label or "label")
     skipped = {label, *map(table.column, options.ignore)}
-    names = [table.column(name) for name in table.frame.columns if name and name not in skipped]
+    names = [name for name in table.frame.columns if name and name not in skipped]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"two columns are named {twice[0]!r}")
     if "" in table.frame.columns and (table.frame[[""]] != "").any(axis=None):
         raise InputError("in the header, a column between two others has no name")
     first = {name: str(value).strip() for name, value in table.frame[names].iloc[0].items()}

@@ -50,8 +50,10 @@ class TableFile:
         return f"{row}, column {column!r}" if column else row
 
 
-def find_column(name: object, columns: Sequence[Any]) -> Any:
+def find_column(name: object, columns: pd.Index) -> Any:
     """The one of `columns` with that name, whatever its case and spacing."""
+    if columns.is_unique and name in columns:
+        return name
     found = [c for c in columns if c == name] or [c for c in columns if column_key(c) == column_key(name)]
     if len(found) > 1:
         raise InputError(f"two columns are named {name!r}")

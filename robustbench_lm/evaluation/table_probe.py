@@ -24,6 +24,7 @@ from robustbench_lm.models.table_input import (
     Feature,
     OnTable,
     TableInput,
+    in_words,
     layouts,
     named_features,
     one_hot,
@@ -72,9 +73,7 @@ class TableProbe:
         self._check(module)
         if feature_names(model) or trained_on(model):
             return module, []
-        notes = [
-            f"The model is given {len(features)} columns, in this order: {listed([f.name for f in features])}."
-        ]
+        notes = [f"The model is given {len(features)} columns, in this order: {in_words(features)}."]
         if len(running) > 1:
             notes.append(
                 f"It gets the categories {way}, since no other layout that it runs on fits the labels better."
@@ -102,7 +101,9 @@ class TableProbe:
                     "float64",
                 ]
                 containers: list[Container] = (
-                    ["frame"] if names or way == "in the data frame" else [*arrays, "frame", "float32"]
+                    ["frame", "categories"]
+                    if names or way == "in the data frame"
+                    else [*arrays, "frame", "float32"]
                 )
                 feeds = (TableInput(encoding, features, container) for container in dict.fromkeys(containers))
                 yield way, features, [_fed(module, feed) for feed in feeds]
@@ -126,7 +127,7 @@ class TableProbe:
             with eval_mode(module):
                 Target(module, self.x[:2], self.batch_size or _SAMPLE)
         except InputError as error:
-            given = f"{len(features)} columns ({listed([feature.name for feature in features])})"
+            given = f"{len(features)} columns ({in_words(features)})"
             message = str(error).replace(f"inputs of shape {self.encoding.shape}", given)
             return InputError(f"{message} Leave out columns that are no features with --ignore.")
         return self._failing_row(module, self.rows)

@@ -17,10 +17,10 @@ from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.data.examples import class_key
 from robustbench_lm.errors import InputError
 from robustbench_lm.models.probe import placement
-from robustbench_lm.threat.columns import Column, Schema, column_key
+from robustbench_lm.threat.columns import Column, Schema, column_key, listed
 
-#: A data frame, an array in the type that its columns share, or an array of floats.
-Container = Literal["frame", "array", "float64", "float32"]
+#: A data frame, also with its text as `category`; an array in the type that its columns share; or an array of floats.
+Container = Literal["frame", "categories", "array", "float64", "float32"]
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,14 @@ def _loose(name: str) -> str:
 def layouts(schema: Schema) -> dict[str, list[Feature]]:
     """The usual ways to lay out a table for a model that does not name its inputs, each with its description."""
     columns = [column for column, _ in schema.placed()]
-    coded = [c for c in columns if c.categories and not isinstance(c.categories[0], bool)]
+    coded = {c.name: c for c in columns if c.categories and not isinstance(c.categories[0], bool)}
 
     def features(ordered: list[Column], first: int = 0) -> list[Feature]:
-        return [f for c in ordered for f in (one_hot(c)[first:] if c in coded else [Feature(c.name, c.name)])]
+        return [
+            f for c in ordered for f in (one_hot(c)[first:] if c.name in coded else [Feature(c.name, c.name)])
+        ]
 
-    last = [column for column in columns if column not in coded] + coded
+    last = [column for column in columns if column.name not in coded] + list(coded.values())
     ways = {
         "one-hot, each in its column's place": features(columns),
         "one-hot after the other columns, as by pandas.get_dummies": features(last),
@@ -76,6 +78,12 @@ def layouts(schema: Schema) -> dict[str, list[Feature]]:
         "as they are": [Feature(column.name, column.name) for column in columns],
     }
     return {way: found for way, found in ways.items() if way == next(w for w in ways if ways[w] == found)}
+
+
+def in_words(features: Sequence[Feature]) -> str:
+    """List the features by their columns. The categories themselves are values of the user's rows."""
+    runs = ((column, len(list(run))) for column, run in groupby(features, lambda feature: feature.column))
+    return listed([column if count == 1 else f"{column} (one-hot, {count})" for column, count in runs])
 
 
 def one_hot(column: Column) -> list[Feature]:
@@ -99,7 +107,12 @@ class TableInput:
         else:
             runs = groupby(self.features, lambda feature: feature.column)
             frame = pd.concat([_part(rows[column], list(run)) for column, run in runs], axis=1)
-        if self.container == "frame":
+        if self.container == "categories":
+            texts = (c for c in self.encoding.schema.columns if any(isinstance(k, str) for k in c.categories))
+            frame = frame.astype(
+                {c.name: pd.CategoricalDtype(c.categories) for c in texts if c.name in frame}
+            )
+        if self.container in ("frame", "categories"):
             return frame.set_axis([feature.name for feature in self.features], axis=1)
         if self.container == "array":
             return frame.to_numpy(copy=True)
@@ -133,7 +146,10 @@ class OnTable(nn.Module):
         # A model's first parameter tells the type of its inputs, and half precision would lose the row's number.
         self.precision = nn.Parameter(torch.zeros(()), requires_grad=False)
         self.model, self.encoding, self.exact = model, encoding, True
-        terms = [(number, *term) for number, f in enumerate(features) for term in _terms(f, encoding.schema)]
+        placed = {column.name: (column, at) for column, at in encoding.placed}
+        terms = [
+            (number, *term) for number, f in enumerate(features) for term in _terms(f, *placed[f.column])
+        ]
         self.targets, self.sources, weights = (torch.tensor(part) for part in zip(*terms, strict=True))
         self.weights, self.width = weights.double(), len(features)
         self.low, self.span = torch.zeros(self.width).double(), torch.ones(self.width).double()
@@ -172,9 +188,8 @@ class OnTable(nn.Module):
         return terms.new_zeros(len(terms), self.width).index_add(1, self.targets.to(terms.device), terms)
 
 
-def _terms(feature: Feature, schema: Schema) -> list[tuple[int, float]]:
+def _terms(feature: Feature, column: Column, at: range) -> list[tuple[int, float]]:
     """A model's input as a weighted sum of the table's unscaled features."""
-    column, at = next((column, at) for column, at in schema.placed() if column.name == feature.column)
     keys = list(map(category_key, column.categories))
     if feature.category is not None:
         return [(at[keys.index(feature.category)], 1.0) if feature.category in keys else (at[0], 0.0)]

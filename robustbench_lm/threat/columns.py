@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, Literal
 
@@ -90,13 +91,15 @@ class Schema(BaseModel):
         return _from_format_1(given) if isinstance(given, Mapping) and "span" in given else given
 
     def with_columns(self, columns: Iterable[Column]) -> "Schema":
-        return self.model_copy(update={"columns": tuple(columns)})
+        return Schema(columns=tuple(columns), scaled=self.scaled, format=self.format)
 
     def find(self, name: object) -> Column | None:
         """The column of that name, or else one whose name differs only in case or spacing."""
-        exact = (column for column in self.columns if column.name == name)
-        similar = (column for column in self.columns if column_key(column.name) == column_key(name))
-        return next(exact, None) or next(similar, None)
+        return self._by_name.get(str(name)) or self._by_name.get(column_key(name))
+
+    @cached_property
+    def _by_name(self) -> dict[str, Column]:
+        return {column_key(c.name): c for c in self.columns} | {c.name: c for c in self.columns}
 
     @property
     def width(self) -> int:

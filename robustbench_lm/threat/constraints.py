@@ -70,6 +70,30 @@ class Constraints:
         """The least range that holds every feature's."""
         return min(self.low), max(self.high)
 
+    @property
+    def changeable(self) -> int:
+        """How many columns are not fixed. A one-hot group is one."""
+        later = (member for group in self.categorical for member in group[1:])
+        return len(self.low) - len({*self.fixed, *later})
+
+    def only(self, features: Sequence[int]) -> Constraints:
+        """The constraints on those features alone, which include all of a group or none of it."""
+        place = {feature: number for number, feature in enumerate(features)}
+
+        def kept(positions: Sequence[int]) -> tuple[int, ...]:
+            return tuple(place[position] for position in positions if position in place)
+
+        low, high, missing = (
+            part and tuple(part[f] for f in features) for part in (self.low, self.high, self.missing)
+        )
+        steps = tuple(
+            step for position, step in zip(self.integer, self.steps, strict=False) if position in place
+        )
+        groups = tuple(filter(None, map(kept, self.categorical)))
+        return Constraints(
+            low, high, kept(self.fixed), kept(self.integer), groups, steps, missing, self.extent
+        )
+
     def layout(self, like: Tensor) -> Layout:
         """The tensors for this device. Their floats are float64."""
         if like.device not in self._layouts:

@@ -90,7 +90,7 @@ def test_types_need_no_declaring_and_other_constraints_do_not_compare(run_bench,
         (["--categorical=region", "--categorical=age,income"], "declared one-hot"),
         (["--continuous=region"], "line 2: the column 'region' is declared continuous"),
         (["--continuous=age", "--integer=age"], "both whole-numbered and continuous"),
-        (["--ignore=age"], "the model fails on 4 columns (region_<b>west, region_north"),
+        (["--ignore=age"], "the model fails on 4 columns (region (one-hot, 3), income)"),
     ],
 )
 def test_bad_declarations_are_refused(run_bench, loans, rule, options, message):
