@@ -126,7 +126,8 @@ class Cascade:
         if not entry.shipped_in or entry.role in ("compare", "cascade", "margin"):
             return [self.model]
         # More steps cannot make up for a missing gradient, and the row search has covered a narrow table.
-        narrow = self.referee.x.ndim == 2 and self.referee.x.shape[1] <= _NARROW_TABLE
+        x, valid = self.referee.x, self.protocol.constraints
+        narrow = x.ndim == 2 and (valid.changeable if valid else x.shape[1]) <= _NARROW_TABLE
         return [self.model] if entry.gradient_free and not narrow else []
 
     def _test_gradients(self, rows: Tensor, points: Tensor, threat: Threat, counts: Counter[str]) -> None:
