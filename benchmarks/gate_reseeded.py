@@ -56,20 +56,22 @@ def main() -> None:
     metrics, (trials,) = promised(found.manifest.protocol), Side(found, "run").groups.values()
     pairs = list(permutations(trials.values(), 2))
 
-    def check(old: TrialResults, new: TrialResults, tolerances: dict[str, float]) -> tuple[str, bool]:
-        """The verdict of two evals, and whether a class is named."""
+    def check(old: TrialResults, new: TrialResults, tolerances: dict[str, float]) -> tuple[CheckResult, bool]:
+        """The check of two evals, and whether a class is named."""
         pair, limits = Pair((), {None: old}, {None: new}), Limits.parse(0.02, tolerances, {})
-        return CheckResult(decide(pair.drops(metrics), limits)).verdict, bool(
-            fallen_classes([pair], metrics, limits)
-        )
+        return CheckResult(decide(pair.drops(metrics), limits)), bool(fallen_classes([pair], metrics, limits))
 
-    print(f"| tolerances | passed | inconclusive | regression | a class is named |\n{'|---' * 5}|")
+    print(f"| tolerances | passed | exit 4 | exit 1 | a class is named |\n{'|---' * 5}|")
     for name, tolerances in RECIPES.items():
-        verdicts, named = zip(*(check(*pair, tolerances) for pair in pairs), strict=True)
-        shares = [
-            verdicts.count(verdict) / len(pairs) for verdict in ("passed", "inconclusive", "regression")
+        results, named = zip(*(check(*pair, tolerances) for pair in pairs), strict=True)
+        outcomes = [
+            (found.verdict == "passed", found.exit_code == 4, found.exit_code == 1) for found in results
         ]
-        print(f"| {name} |", " | ".join(f"{share:.0%}" for share in (*shares, np.mean(named))), "|")
+        print(
+            f"| {name} |",
+            " | ".join(f"{share:.0%}" for share in (*np.mean(outcomes, 0), np.mean(named))),
+            "|",
+        )
 
     alarms, either, caught = [], [], []
     for _ in range(repeats):
@@ -77,9 +79,9 @@ def main() -> None:
         a, b, label = old.examples["linf"].margin, new.examples["linf"].margin, old.examples["linf"].label
         swapped = random.random(len(a)) < 0.5
         a, b = np.where(swapped, b, a), np.where(swapped, a, b)
-        verdict, named = check(with_margins(old, a), with_margins(new, b), {})
+        result, named = check(with_margins(old, a), with_margins(new, b), {})
         alarms.append(named)
-        either.append(named or verdict == "regression")
+        either.append(named or not result)
         rows = np.flatnonzero((label == random.choice(label)) & (b > EPS))
         b[rows[np.argsort(b[rows])][: round(0.22 * np.sum(label == label[rows[0]]))]] = EPS
         caught.append(check(with_margins(old, a), with_margins(new, b), {})[1])
