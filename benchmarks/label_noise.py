@@ -72,12 +72,12 @@ def overhead() -> None:
 
     for owner, names in {
         margins.LogitTap: ("expect", "before_model", "after_layer"),
-        margins.MeanMargins: ("after_step", "flush", "add_pass", "means"),
+        margins.MeanMargins: ("after_step", "flush", "add_pass", "keep_if_deepest", "means"),
         train: ("_usage",),
     }.items():
         for name in names:
             setattr(owner, name, timed(getattr(owner, name), "recording"))
-    train._train = timed(train._train, "training")
+    train.train = timed(train.train, "training")
     study(methods=RIVALS[:1], train={"steps": 20}, seeds=0)  # torch's late imports
     for model, loss in [("mlp", "cross-entropy"), ("cnn-small", "cross-entropy"), ("cnn-small", "mixup")]:
         shares = []

@@ -87,8 +87,8 @@ def _smallest(values: Tensor, count: Tensor | int) -> Tensor:
 
 
 def _checked(rate: object) -> object:
-    """`null` once meant the true rate, and must not get the keys of those trainings."""
-    if isinstance(rate, bool) or (isinstance(rate, str) and rate not in ("estimate", "oracle")):
+    """`null` is the default. Stored trainings with that setting were told the true rate, so it gets another key."""
+    if not (0 <= rate <= 1 if isinstance(rate, int | float) else rate in (None, "estimate", "oracle")):
         raise ValueError(
             f"give the share of wrong labels, `estimate`, or `oracle` for the true one, not {rate!r}"
         )

@@ -46,12 +46,12 @@ class CosineHead(nn.Module):
             )
         return F.cross_entropy(logits, y, reduction="none")
 
-    @torch.no_grad()
     def after_step(self, model: nn.Module) -> None:
         head = head_of(model)
-        head.weight.copy_(F.normalize(at_least_float32(head.weight)))
+        weight = head.weight.detach()
+        weight.copy_(F.normalize(at_least_float32(weight)))
         if head.bias is not None:
-            head.bias.zero_()
+            head.bias.detach().zero_()
 
 
 class CosineLoss(CosineHead):

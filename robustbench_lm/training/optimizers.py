@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn, optim
+from torch.autograd.graph import increment_version
 
 from robustbench_lm.registry import register
 from robustbench_lm.training.muon import Muon, hidden_matrices
@@ -80,3 +81,4 @@ def unfuse_where_unsafe(optimizer: optim.Optimizer) -> None:
         staggered = isinstance(optimizer, optim.SGD) and len(set(map(bool, states.values()))) > 1
         if staggered or any(t.is_sparse or t.is_complex() or not t.is_contiguous() for t in tensors):
             group["fused"] = False
+        increment_version(list(states))  # or autograd would go through a graph from before the step

@@ -32,9 +32,7 @@ class Part:
     def __init__(self, spec: Spec, built: Any, settings: TrainSettings) -> None:
         first, own, others = _ARGUMENTS[spec.kind]
         self.what = f"the {spec.kind} {spec.name!r}"
-        unnamed = [
-            name for name in own if name == "lr" or getattr(settings, name) != getattr(_DEFAULTS, name)
-        ]
+        unnamed = [name for name in own if name != "nesterov" or settings.nesterov]
         self.hook = Hook(built, self.what, (*own, *others), positional=(first,), unnamed=unnamed)
         fixed = getattr(built, "keywords", {})  # by functools.partial
         self.hook.keywords = [name for name in self.hook.keywords if name not in fixed]

@@ -1,6 +1,7 @@
 """Milestones, weight averaging, batch norm under an average, and the part of a training that ranks labels."""
 
 import copy
+from functools import wraps
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from robustbench_lm import InputError
 from robustbench_lm.config import TrainSettings, validate
 from robustbench_lm.data import Split
 from robustbench_lm.losses import cross_entropy
+from robustbench_lm.registry import component, components
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import content_key
 from robustbench_lm.training import Saver, Trainer
@@ -64,6 +66,13 @@ def test_milestones_in_epochs_steps_or_shares_are_one_recipe():
 def test_a_setting_that_does_not_exist_or_apply_is_refused(keys, message):
     with pytest.raises(InputError, match=message):
         specs_of(validate(TrainSettings, keys))
+
+
+@pytest.mark.parametrize("name", [name for name, found in components("loss").items() if found.built_in])
+def test_only_a_built_in_loss_gets_the_savings(name):
+    loss = component("loss", name).factory()
+    assert trainer(loss).built_in
+    assert not trainer(wraps(loss)(lambda *given, **named: loss(*given, **named))).built_in
 
 
 def test_the_average_is_torchs_over_weights_and_statistics_and_the_steps_are_unchanged():
