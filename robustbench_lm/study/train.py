@@ -195,6 +195,11 @@ def has_blurred_margins(training: Training, metadata: dict[str, Any]) -> bool:
     return longer and bool(metadata.get("has_mean_margins")) and not metadata.get("early_margins")
 
 
+def has_ranking(training: Training, metadata: dict[str, Any]) -> bool:
+    """Whether a stored training has the mean margins that it would get today."""
+    return bool(metadata.get("has_mean_margins")) and not has_blurred_margins(training, metadata)
+
+
 def fit_rows(model: nn.Module, given: TrainingSet, batch_size: int) -> list[dict]:
     """Measure how noisy the labels really were, and how many of the wrong ones the model learnt."""
     predicted, labels = predict(model, given.train, batch_size), given.train.y

@@ -10,6 +10,7 @@ from torch import nn
 import robustbench_lm as rb
 from robustbench_lm.config import load_config
 from robustbench_lm.data import Split
+from robustbench_lm.store import read_record, write_record
 from robustbench_lm.study.curves import PASSES, RobustCurves, robust_accuracy
 from robustbench_lm.study.dry_run import dry_run
 from robustbench_lm.study.plan import make_plan
@@ -148,6 +149,17 @@ def test_the_curves_take_under_a_twentieth_of_the_trainings_passes(config, loss,
     )
     assert len(curves.steps) * 1.5 * curves.examples * PASSES <= 0.05 * passes
     assert curves.steps[-1] == training.steps and (len(curves.steps) == 20 or epochs == 40)
+
+
+def test_margins_that_were_averaged_through_a_long_training_are_not_served(config, study, tmp_path):
+    config |= {"train": {"epochs": 11, "batch_size": 700}}
+    assert len(study(config).training_examples)
+    (path,) = tmp_path.rglob("trainings/**/*.safetensors")
+    record = read_record(path)
+    del record.metadata["early_margins"]
+    write_record(path, record)
+    run = study(config)
+    assert run.training_examples.empty and "before memorising" in str(run.manifest.notes)
 
 
 def test_the_usual_cifar_protocol_can_be_written(config):
