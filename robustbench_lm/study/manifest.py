@@ -24,6 +24,7 @@ from robustbench_lm.study.rescoring import lacks_best_checkpoint
 from robustbench_lm.study.reuse import EVIDENCE
 from robustbench_lm.study.selection import validation_split
 from robustbench_lm.study.specs import Selection, Trial
+from robustbench_lm.study.train import has_ranking
 from robustbench_lm.threat import format_eps
 
 
@@ -130,12 +131,11 @@ def _remarks(trials: Sequence[Trial], store: Store) -> dict[str, list[str]]:
 
 
 def _older_notes(trials: Sequence[Trial], store: Store) -> Iterator[str]:
-    found = (store.metadata("trainings", trial.training.key) or {} for trial in trials)
-    older = sum("figures" in trained and not trained.get("has_mean_margins") for trained in found)
-    if older:
+    stored = [(trial.training, store.metadata("trainings", trial.training.key) or {}) for trial in trials]
+    if older := sum("figures" in trained and not has_ranking(t, trained) for t, trained in stored):
         yield (
             f"{older} of {len(trials)} trials reuse a training that an earlier release stored. It recorded no mean "
-            "margins and no memorisation, so they have no rows in training_examples.csv.gz and no wrong_label_auc. "
+            "margins from before memorising, so they have no rows in training_examples.csv.gz and no wrong_label_auc. "
             "To train them again, give a new --store."
         )
     stored = ((trial.training, store.metadata("trainings", trial.training.key) or {}) for trial in trials)

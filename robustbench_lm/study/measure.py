@@ -25,7 +25,7 @@ from robustbench_lm.stats import quantile
 from robustbench_lm.store import Record, Store, content_key
 from robustbench_lm.study.rescoring import lacks_best_checkpoint
 from robustbench_lm.study.specs import Measurement, Training, Trial
-from robustbench_lm.study.train import EXAMPLES, trained_model
+from robustbench_lm.study.train import EXAMPLES, has_ranking, trained_model
 
 # The latest source of transferred examples, which remembers them for the trials that follow.
 _transfers: dict[tuple[str, torch.device], Transfer] = {}
@@ -101,7 +101,8 @@ def _measure_checkpoint(
         distance = {norm: torch.from_numpy(d) for norm, d in record.under("margin_upper/").items()}
         sample = test.take(torch.from_numpy(record.arrays["examples/index"]))
         attacked = Attacked(sample, distance, wanted.protocol.threats)
-    metrics = Metrics(load, device, test, trained.under(EXAMPLES), attacked, seed)
+    ranked = trained.under(EXAMPLES) if has_ranking(training, trained.metadata) else {}
+    metrics = Metrics(load, device, test, ranked, attacked, seed)
     rows = [metric_row(name, **found) for name, spec in wanted.metrics for found in metrics.compute(spec)]
     return Record(record.metadata | {"figures": record.metadata["figures"] + rows}, record.arrays)
 

@@ -129,7 +129,7 @@ def _show(value: Any) -> str:
 
 
 def _resolve(config: Config, name: str, method: Method, values: dict[str, Any]) -> Candidate:
-    train = config.train.model_dump() | method.train
+    train = config.train.model_dump() | TrainSettings.expand(method.train)
     own = {*method.train, *(key.removeprefix("train.") for key in values if key.startswith("train."))}
     if "epochs" in own and "steps" not in own:
         train["steps"] = None

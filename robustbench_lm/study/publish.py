@@ -27,7 +27,7 @@ from robustbench_lm.results.schema import Manifest, Row, table
 from robustbench_lm.store import Record, Store, content_key, write_atomically
 from robustbench_lm.study.plan import Plan
 from robustbench_lm.study.specs import Trial
-from robustbench_lm.study.train import EXAMPLES, remodelling_of
+from robustbench_lm.study.train import EXAMPLES, has_ranking, remodelling_of
 from robustbench_lm.threat import NORMS
 
 
@@ -102,6 +102,8 @@ def training_examples(
 ) -> Iterator[tuple[Row, pd.DataFrame]]:
     """Yield the labels and the training examples of each trial that recorded them."""
     for trial in trials:
+        if not has_ranking(trial.training, store.metadata("trainings", trial.training.key) or {}):
+            continue
         if columns := store.under("trainings", trial.training.key, EXAMPLES):
             rows = pd.DataFrame(columns)
             if place := plan.train_places[trial.labels["dataset"]]:
