@@ -12,7 +12,7 @@ from robustbench_lm.attacks import Target
 from robustbench_lm.attacks.views import TRUSTED
 from robustbench_lm.errors import EvaluationError
 from robustbench_lm.signs import doubts_worst_case
-from robustbench_lm.stats import near_chance, share_interval
+from robustbench_lm.stats import near_chance, quantile, share_interval
 from robustbench_lm.threat import LINF, format_eps
 
 #: Counts for a norm and eps; with eps None, for the norm; with both None, for the model.
@@ -27,6 +27,9 @@ UNCONVERGED = 0.01
 UNTRANSFERRED = 0.01
 UNLIMITED = 0.05
 ONE_CLASS = 0.98
+#: The share of examples that a solver may leave open, before the worst case is in doubt.
+UNDECIDED = 0.01
+NOT_CERTIFIED, NO_EXACT_STEP = "not-certified", "no-exact-step"
 
 
 @dataclass(frozen=True)
@@ -74,14 +77,46 @@ def _audit_gradients(at: str, norm: str, eps: float | None, counts: Counter[str]
         yield AuditWarning("unreliable-gradients", message, norm, eps)
 
 
-def black_box(warnings: list[AuditWarning]) -> list[AuditWarning]:
-    """Say that a model has no gradients at all, in place of the signs that only follow from that."""
+def black_box(warnings: list[AuditWarning], *, on_table: bool) -> list[AuditWarning]:
+    """Say that a model has no gradients at all, in place of the signs that only follow from that.
+
+    A network is seldom like a model of tables, and the search among rows does better than its gradients.
+    """
     message = (
         "The model gives no gradients, so this is a black-box figure: it rests on attacks that only query the model, "
-        "and may be too high. Lend it the gradients of a similar network with --surrogate (surrogate=)."
+        "and may be too high."
     )
+    if not on_table:
+        message += " Lend it the gradients of a similar network with --surrogate (surrogate=)."
     implied = {"unreliable-gradients", "black-box-beats-white-box", "probability-output"}
     return [AuditWarning("black-box", message), *(found for found in warnings if found.sign not in implied)]
+
+
+def is_tight(lower: Tensor, upper: Tensor) -> Tensor:
+    """Whether the bounds [N] on each margin differ by no more than rounding."""
+    return lower >= upper * (1 - 1e-4) - 1e-5
+
+
+def audit_solver(norm: str, eps: float | None, lower: Tensor, upper: Tensor) -> Iterator[AuditWarning]:
+    """Give the bracket where a solver has left examples open: at a budget, or with `eps` None in their margins."""
+    if eps is None:
+        left, what = ~is_tight(lower, upper), f"For the {norm} margins"
+        bracket = f"The median lies between {quantile(lower, 0.5):.4g} and {quantile(upper, 0.5):.4g}."
+    else:
+        left, what = (lower <= eps) & (upper > eps), f"At {norm} {format_eps(eps)}"
+        shares = (f"{(radii > eps).double().mean():.1%}" for radii in (lower, upper))
+        bracket = "The robust accuracy lies between {} and {}.".format(*shares)
+    if count := int(left.sum()):
+        late = int((left & ~is_tight(lower, upper)).sum())
+        cause = (
+            "A longer time limit may decide them: --exact SECONDS (exact_seconds=)."
+            if late
+            else "They lie within rounding of it."
+        )
+        message = f"{what}, the solver left {count} of {len(left)} examples open. {bracket} {cause}"
+        yield AuditWarning(
+            "solver-stopped" if late > UNDECIDED * len(left) else "undecided", message, norm, eps
+        )
 
 
 def audit_suite(norm: str, counts: Counter[str], *, wrapped: bool) -> Iterator[AuditWarning]:

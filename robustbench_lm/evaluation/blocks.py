@@ -19,7 +19,7 @@ from robustbench_lm.data.stream import release_freed_memory
 from robustbench_lm.errors import EvaluationError, InputError, is_out_of_memory, located
 from robustbench_lm.evaluation.audit import AuditWarning, Evidence
 from robustbench_lm.evaluation.cascade import Cascade
-from robustbench_lm.evaluation.certification import Certifier
+from robustbench_lm.evaluation.certification import check_bracket, find_certifier
 from robustbench_lm.evaluation.context import work_device
 from robustbench_lm.evaluation.measures import margin_estimates
 from robustbench_lm.evaluation.outputs import probe_size
@@ -143,6 +143,8 @@ class Attacker:
         if unfinished and (record := unfinished.get()):
             self.tally, self.batch_size = Tally.from_record(record), record.metadata["batch_size"]
         self._saved_at, self._prepared_for = time.monotonic(), 0
+        #: It is told of each share of a block that a certifier has solved.
+        self.on_solved: Callable[[float], None] = lambda _: None
 
     def prepare(self) -> None:
         """Probe the model. It comes before anything else."""
@@ -151,6 +153,11 @@ class Attacker:
     @property
     def left(self) -> int:
         return len(self.data) - self.tally.done
+
+    @property
+    def solves(self) -> bool:
+        """Whether the examples are decided by a solver, and not by the attacks."""
+        return bool(self.certifier and self.certifier.complete)
 
     def usual_block(self, examples: int) -> int:
         """The size of the next block of so many. Blocks are equal, since a small one would pay the same overhead."""
@@ -188,7 +195,9 @@ class Attacker:
         with seeded(self.seed, "evaluation", device=self.device):
             self.target = Target(model, known or self.probe, self.batch_size, self.passes)
             _check_labels(self.data.y, self.target.classes)
-            self.views = find_views(self.target, self.probe, space)
+            shrink = max(1, self._prepared_for // self.batch_size)
+            self.certifier = find_certifier(self.target, self.probe, self.protocol, shrink)
+            self.views = [] if self.solves else find_views(self.target, self.probe, space)
             if surrogate is not None:
                 with located("the surrogate"):
                     lender = Target(
@@ -199,11 +208,6 @@ class Attacker:
                         cause = f"{lender.classes} classes, and the model has {self.target.classes}"
                         raise InputError(f"it has {cause if lent else 'no gradients to lend'}")
                 self.views += map(self.target.borrowing, lent)
-            self.certifier = (
-                Certifier(self.target, self.probe, self.protocol) if self.protocol.certify else None
-            )
-        if self.certifier and self.certifier.prover:
-            self.certifier.prover.work_per_batch //= max(1, self._prepared_for // self.batch_size)
         self._prepared_for = self.batch_size
 
     def _attack(self, size: int) -> None:
@@ -252,10 +256,12 @@ class Attacker:
 
     def _measure(self, cascade: Cascade, keep: int | None) -> PerExample:
         referee, certifier, norms = cascade.referee, self.certifier, self.protocol.margins
-        lower = certifier.before_attacks(referee) if certifier else {}
-        cascade.run(lower)
+        lower = certifier.before_attacks(referee, self.on_solved) if certifier else {}
+        cascade.run(lower, solved=self.solves)
         if certifier:
             lower = certifier.after_attacks(referee, lower)
+        for norm, radii in lower.items():
+            check_bracket(radii, referee.distance[norm], norm)
         estimate, model = {}, self.target if self.target.has_gradients else [*self.views, self.target][0]
         if norms:
             both = model.in_batches(lambda x, y: margin_estimates(model, x, y, norms), referee.x, referee.y)

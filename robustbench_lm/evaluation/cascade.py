@@ -13,7 +13,7 @@ from robustbench_lm.attacks.race import SMALLEST_CHUNK
 from robustbench_lm.attacks.suite import Role, make_entry
 from robustbench_lm.attacks.views import gradient_agreement
 from robustbench_lm.errors import BenchError, EvaluationError, describe
-from robustbench_lm.evaluation.audit import Evidence, check_gradients, distrusts_gradients
+from robustbench_lm.evaluation.audit import Evidence, check_gradients, distrusts_gradients, is_tight
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.referee import Referee
 from robustbench_lm.evaluation.transfer import Transfer
@@ -27,6 +27,12 @@ _NARROW_TABLE = 20
 #: The attacks that ask for smoothed gradients.
 _SMOOTHING = ("race", "annealed-race", "boundary-walk")
 ROW_SEARCHES = make_entry("row-search", {"role": "cascade"}), make_entry("closest-row", {"role": "margin"})
+
+
+def is_narrow(shape: tuple[int, ...], protocol: Protocol) -> bool:
+    """Whether inputs of that shape are rows with so few columns that the row search covers them."""
+    valid = protocol.constraints
+    return len(shape) == 1 and (valid.changeable if valid else shape[0]) <= _NARROW_TABLE
 
 
 class Cascade:
@@ -53,6 +59,7 @@ class Cascade:
         self.alone: dict[tuple[str, str], Tensor] = {}
         self.evidence: Evidence = defaultdict(Counter)
         self.attacks_run: set[str] = set()
+        self._known = dict.fromkeys(protocol.norms, torch.zeros_like(self.referee.correct))
         self._reached = x.clone()  # where the latest attack on each example ended
         # Per threat, the least share of each example's margin that any claim left: who is nearest to breaking.
         self._margin_left: dict[Threat, Tensor] = defaultdict(lambda: torch.ones_like(y, dtype=x.dtype))
@@ -61,32 +68,43 @@ class Cascade:
             lambda: torch.zeros_like(y, dtype=torch.bool)
         )
 
-    def run(self, safe: dict[str, Tensor] | None = None) -> None:
-        """Run every attack. `safe` holds proved radii [N], and no effort is spent on budgets within them."""
+    def run(self, safe: dict[str, Tensor], *, solved: bool) -> None:
+        """Run every attack. `safe` holds proved radii [N], and no effort is spent on budgets within them.
+
+        If those were `solved`, none is spent on examples whose margins are known either, nor on the audit.
+        """
         protocol, suite = self.protocol, self.protocol.suite
         correct = self.referee.correct.nonzero()[:, 0]
-        for rows in correct[:_GRADIENT_SAMPLE].split(self.model.batch_size) if len(correct) else ():
+        if solved:
+            self._known = {norm: is_tight(safe[norm], self.referee.distance[norm]) for norm in safe}
+        for rows in (
+            correct[:_GRADIENT_SAMPLE].split(self.model.batch_size) if len(correct) and not solved else ()
+        ):
             x, y = self.referee.x[rows], self.referee.y[rows]
             self.evidence[None, None].update(check_gradients(self.plain, x, y))
         for norm in protocol.margins:
             for entry, view in self._runs(norm, "margin"):
-                self._attack(entry, correct, protocol.threat(norm), view)
+                self._attack(entry, correct[~self._known[norm][correct]], protocol.threat(norm), view)
+            if solved:
+                continue
             typical = self.referee.distance[norm][correct].nanmedian().nan_to_num(math.inf, math.inf).item()
             adversarial, counts = self.referee.adversarial[norm], self.evidence[norm, None]
             self._test_gradients(correct, adversarial, protocol.threat(norm, typical), counts)
         for norm in protocol.threats:
             threats = self._threats(norm)
             for entry in suite.select(norm, "compare"):
-                self._compare(entry, norm, threats)
+                # Without gradients, FGSM and PGD would only repeat the clean accuracy beside an exact figure.
+                if not solved or self.views or entry.gradient_free or not entry.shipped_in:
+                    self._compare(entry, norm, threats)
             if self.transfer:
                 self.alone["transfer", norm] = self.referee.unbroken()
-            for threat, skipped in self._largest_first(norm, safe or {}):
+            for threat, skipped in self._largest_first(norm, safe):
                 self._worst_case(threat, skipped)
-            if threats:
+            if threats and not solved:
                 self._try_unlimited(threats[-1])
         for entry in suite.entries:
             if entry.role in ("follow-up", "last-resort"):
-                self._follow_up(entry, safe or {})
+                self._follow_up(entry, safe)
         self.evidence[None, None].update(unstable=self.referee.confirm())
         for threat in (threat for norm in protocol.threats for threat in self._threats(norm)):
             self._count_untransferred(threat)
@@ -104,10 +122,10 @@ class Cascade:
 
         Surviving is the costly outcome, and in this order each example pays for it only once.
         """
-        settled = torch.zeros_like(self.referee.correct)
+        settled = self._known[norm]
         for threat in reversed(self._threats(norm)):
             yield threat, settled | (safe[norm] >= threat.eps if norm in safe else False)
-            settled = self.referee.distance[norm] > threat.eps
+            settled = self._known[norm] | (self.referee.distance[norm] > threat.eps)
 
     def _runs(self, norm: str, *roles: Role) -> list[tuple[SuiteEntry, Target]]:
         """Pair the entries of those roles with the views to run them on: all, for an attack that uses gradients."""
@@ -126,8 +144,7 @@ class Cascade:
         if not entry.shipped_in or entry.role in ("compare", "cascade", "margin"):
             return [self.model]
         # More steps cannot make up for a missing gradient, and the row search has covered a narrow table.
-        x, valid = self.referee.x, self.protocol.constraints
-        narrow = x.ndim == 2 and (valid.changeable if valid else x.shape[1]) <= _NARROW_TABLE
+        narrow = is_narrow(self.referee.x.shape[1:], self.protocol)
         return [self.model] if entry.gradient_free and not narrow else []
 
     def _test_gradients(self, rows: Tensor, points: Tensor, threat: Threat, counts: Counter[str]) -> None:

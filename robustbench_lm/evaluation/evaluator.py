@@ -15,6 +15,7 @@ from robustbench_lm.evaluation.audit import (
     AuditWarning,
     audit_model,
     audit_norm,
+    audit_solver,
     audit_suite,
     audit_threat,
     black_box,
@@ -150,6 +151,15 @@ def _audit(found: PerExample, attacker: Attacker) -> Iterator[AuditWarning]:
         target.squashed or target.description.probabilities,
     )
     warnings = list(audit_model(found.prediction, y, target.classes, evidence[None, None], squashed))
+    if attacker.solves and found.lower:  # The attacks' faults do not matter then.
+        for norm, lower in found.lower.items():
+            for eps in [
+                *sorted(set(protocol.threats.get(norm, ()))),
+                *([None] if norm in protocol.margins else []),
+            ]:
+                warnings += audit_solver(norm, eps, lower, found.distance[norm])
+        yield from warnings
+        return
     for norm in protocol.norms:
         warnings += audit_norm(norm, evidence[norm, None])
         sees_through = any(not entry.gradient_free for entry in protocol.suite.select(norm, "cascade"))
@@ -159,4 +169,4 @@ def _audit(found: PerExample, attacker: Attacker) -> Iterator[AuditWarning]:
         for eps in sorted(set(protocol.threats.get(norm, ()))):
             alone = {name: distance > eps for (name, of), distance in found.alone.items() if of == norm}
             warnings += audit_threat(norm, eps, found.distance[norm] > eps, alone, evidence[norm, eps])
-    yield from warnings if views else black_box(warnings)
+    yield from warnings if views else black_box(warnings, on_table=len(attacker.data.input_shape) == 1)

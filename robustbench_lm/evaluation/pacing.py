@@ -5,10 +5,15 @@ import time
 from collections.abc import Callable
 
 from robustbench_lm.evaluation.blocks import Attacker, Tally
-from robustbench_lm.evaluation.protocol import Protocol
+from robustbench_lm.evaluation.cascade import is_narrow
+from robustbench_lm.threat import LINF
 
 #: Forward passes per example that the shipped suites usually take, for the worst case and for a margin.
 _WORST_CASE_PASSES, _MARGIN_PASSES = 40, 80
+#: The same for a search among a table's rows, and the calls that escalating takes where the model has no gradients.
+_ROW_SEARCH_PASSES, _ESCALATION_CALLS = 2600, 4000
+#: A block is shown as at most so far done, and is overdue once it has taken so much of the work expected.
+_NEARLY_DONE, _OVERDUE = 0.9, 1.25
 #: Trial blocks start with so many examples, and grow by this factor.
 _FIRST_BLOCK, _GROWTH = 2, 4
 
@@ -18,16 +23,23 @@ class _TimeUpError(BaseException):
 
 
 class Pacer:
-    """Prepares and drives an `Attacker`. `advance` is told of each fraction of an example that is done."""
+    """Prepares and drives an `Attacker`. `advance` is told of each fraction of an example that is done.
+
+    It is told 0 while the work goes on for longer than was expected, so that its end cannot be foreseen.
+    """
 
     def __init__(self, attacker: Attacker, advance: Callable[[float], None] | None = None) -> None:
         self.attacker, self.advance = attacker, advance or (lambda _: None)
-        self._per_example, self._shown, self._deadline = _usual_passes(attacker.protocol), 0.0, math.inf
+        self._shown, self._deadline = 0.0, math.inf
         # The probe takes about as long as half an example.
         done, passes = attacker.tally.done, attacker.passes
         passes.watch = lambda _: self._show(min(len(attacker.data), done + min(0.5, passes.forward / 100)))
         attacker.prepare()
         passes.watch = None
+        #: Whether only a search among rows can attack it. Such a model's time goes by calls, and not by examples.
+        self._by_calls = len(attacker.data.input_shape) == 1 and not attacker.views
+        self._per_example = self._usual_passes()
+        self._per_block = self._usual_calls() * attacker.batch_size
 
     def finish(self) -> None:
         """Attack all the examples that are left."""
@@ -71,14 +83,14 @@ class Pacer:
                 return seconds * examples / usual
             trials.append((size, seconds))
             # A small block takes far more passes for each example than a large one, in the attacks' least efforts.
-            passes = min(self._per_example, _usual_passes(attacker.protocol) * max(1, len(attacker.views)))
-            if per_pass * passes * _GROWTH * size > trial_seconds:
+            passes = min(self._per_example, self._usual_passes() * max(1, len(attacker.views)))
+            slope = seconds / size if attacker.solves else per_pass * passes
+            if slope * _GROWTH * size > trial_seconds:
                 break
             size *= _GROWTH
-        slope = per_pass * passes
         if len(trials) > 1:  # which shows what the suite and the model really take, but with much noise
             (few, before), (many, after) = trials[-2:]
-            slope = min(max((after - before) / (many - few), slope), 3 * slope)
+            slope = min(max((after - before) / (many - few), 0 if attacker.solves else slope), 3 * slope)
         return (seconds + slope * (usual - size)) * examples / usual
 
     def _seconds_per_pass(self) -> float:
@@ -94,23 +106,28 @@ class Pacer:
     def _block(self, most: int | None = None) -> float:
         """Attack one block, and return its seconds per example."""
         attacker, passes = self.attacker, self.attacker.passes
-        done, before, began = attacker.tally.done, passes.forward, time.monotonic()
-        size = attacker.next_block(most)
+        done, size, began = attacker.tally.done, attacker.next_block(most), time.monotonic()
+        work, solved = 0.0, 0.0
 
-        def watch(_examples: int) -> None:
+        def watch(examples: int = 0, share: float = 0.0) -> None:
+            nonlocal work, solved
             if time.monotonic() > self._deadline:
                 raise _TimeUpError
-            # A block that takes longer than expected slows down, and never seems finished.
-            share = (passes.forward - before) / (size * self._per_example)
-            self._show(done + size * (share if share < 0.7 else 0.9 - 0.04 / (share - 0.5)))
+            work += attacker.batch_size if self._by_calls and examples else examples
+            solved += share
+            share = solved if attacker.solves else work / (size * self._per_example + self._per_block)
+            # Once the solver has ended, any more calls are the search on what it has left open.
+            if share > _OVERDUE or (solved > 0.999 and examples):
+                self.advance(0)
+            self._show(done + size * min(share, 0.99 if attacker.solves else _NEARLY_DONE))
 
-        passes.watch = watch
+        passes.watch, attacker.on_solved = watch, lambda share: watch(share=share)
         try:
             attacker.attack_block(most)
         finally:
             passes.watch = None
         size = attacker.tally.done - done
-        self._per_example = (passes.forward - before) / size
+        self._per_example, self._per_block = max(1, work / size), 0
         self._show(attacker.tally.done)
         return (time.monotonic() - began) / size
 
@@ -119,15 +136,26 @@ class Pacer:
             self.advance(done - self._shown)
             self._shown = done
 
+    def _usual_passes(self) -> float:
+        """Guess the forward passes per example, until a finished block tells them."""
+        protocol = self.attacker.protocol
+        searched = _ROW_SEARCH_PASSES * (1 if self._by_calls else protocol.threat(LINF).discrete / 2)
+        passes = (_MARGIN_PASSES + searched) * len(protocol.margins)
+        for norm, grid in protocol.threats.items():
+            if protocol.suite.select(norm, "cascade"):
+                passes += (_WORST_CASE_PASSES + searched) * len(grid) ** 0.5
+            for entry in protocol.suite.select(norm, "compare"):
+                counts = (entry.spec.settings.get(name) for name in ("steps", "searches"))
+                # An example that broke at one budget is not attacked at the next.
+                runs = 1 if entry.minimum_norm else len(grid) ** 0.8
+                passes += runs * (1 + math.prod(count for count in counts if isinstance(count, int)))
+        return max(1, passes)
 
-def _usual_passes(protocol: Protocol) -> float:
-    """Guess the forward passes per example, until a finished block tells them."""
-    passes: float = _MARGIN_PASSES * len(protocol.margins)
-    for norm, grid in protocol.threats.items():
-        passes += _WORST_CASE_PASSES * bool(protocol.suite.select(norm, "cascade")) * len(grid) ** 0.5
-        for entry in protocol.suite.select(norm, "compare"):
-            counts = (entry.spec.settings.get(name) for name in ("steps", "searches"))
-            # An example that broke at one budget is not attacked at the next.
-            runs = 1 if entry.minimum_norm else len(grid) ** 0.8
-            passes += runs * (1 + math.prod(count for count in counts if isinstance(count, int)))
-    return max(1, passes)
+    def _usual_calls(self) -> int:
+        """Guess the calls that a block takes whatever its size, where the model's time goes by calls."""
+        protocol = self.attacker.protocol
+        wide = not is_narrow(self.attacker.data.input_shape, protocol)
+        escalating = (
+            grid for norm, grid in protocol.threats.items() if protocol.suite.select(norm, "escalation")
+        )
+        return _ESCALATION_CALLS * sum(map(len, escalating)) if self._by_calls and wide else 0

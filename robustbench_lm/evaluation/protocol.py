@@ -45,8 +45,13 @@ class Protocol:
     def _check_exact(self, seconds: float) -> None:
         if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
             raise InputError(f"the exact step needs a time limit in seconds above 0, not {seconds!r}")
-        if "linf" not in self.threats:
-            raise InputError("the exact step decides linf budgets only, and no linf eps was given")
+
+    def check_exact_step(self) -> None:
+        """Refuse an exact step that could decide nothing about a network."""
+        if self.exact_seconds and "linf" not in self.threats:
+            raise InputError(
+                "on a network the exact step decides linf budgets only, and no linf eps was given"
+            )
 
     def batch_size_for(self, input_shape: tuple[int, ...]) -> int:
         return self.batch_size or default_batch_size(input_shape)

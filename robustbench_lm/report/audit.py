@@ -20,6 +20,7 @@ _SIGNS = {
     "not-converged": "attacks not converged",
     "one-step-beats-many": "FGSM beats PGD",
     "probability-output": "outputs are probabilities",
+    "solver-stopped": "solver stopped at its time limit",
     "unlimited-budget": "attacks fail at any budget",
     "weak-suite": "only textbook attacks",
 }

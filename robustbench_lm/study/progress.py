@@ -16,7 +16,10 @@ _FIRST_LINE, _LONGEST_SILENCE = 3, 30
 
 @contextmanager
 def progress_bars(totals: Mapping[str, int], *, shown: bool) -> Iterator[Callable[[str, float], None]]:
-    """Show progress on standard error. Yields a function to call with a bar's title and an amount done."""
+    """Show progress on standard error. Yields a function to call with a bar's title and an amount done.
+
+    An amount of 0 says that the work is overdue, and no time left is shown until it advances again.
+    """
     console, ended = Console(stderr=True, highlight=False), threading.Event()
     shown = shown and any(totals.values())
     columns = ("{task.description:<11}", BarColumn(), _Status(""))
@@ -30,7 +33,9 @@ def progress_bars(totals: Mapping[str, int], *, shown: bool) -> Iterator[Callabl
 
         def advance(title: str, done: float) -> None:
             bars.start_task(tasks[title])
-            bars.update(tasks[title], advance=done, advanced_at=bars.tasks[tasks[title]].elapsed)
+            bars.update(
+                tasks[title], advance=done, advanced_at=bars.tasks[tasks[title]].elapsed, overdue=not done
+            )
 
         def log() -> None:
             wait = _FIRST_LINE
@@ -64,7 +69,9 @@ def _status(task: Task) -> str:
     done, total, seconds = task.completed + 1e-6, task.total or 0, task.elapsed or 0
     parts = [f"{int(done):,}/{int(total):,} ({min(1, done / total) if total else 1:.0%})"]
     parts += [f"{clock(seconds)} so far"] * task.started
-    if 0.001 < done < total:
+    if task.fields.get("overdue") and done < total:
+        parts.append("longer than expected")
+    elif 0.001 < done < total:
         left = seconds_left(done, total, seconds, task.fields.get("advanced_at", seconds))
         parts.append(f"{clock(left)} left")
     return ", ".join(parts)
