@@ -1,7 +1,7 @@
 """What the audit's signs mean for a result. Any sign that is not listed here casts doubt on the worst case."""
 
 #: These say why a proof is missing, and cast no doubt on any metric.
-UNPROVED = frozenset({"not-certified", "no-exact-step"})
+UNPROVED = frozenset({"not-certified", "no-exact-step", "undecided"})
 #: These say that the threat allows more than it may be meant to.
 ADVICE = frozenset({"undeclared-columns"})
 #: Release 0.1.0 could not raise these.

@@ -179,7 +179,7 @@ def measure_margins(
         norm=known,
         upper=upper,
         estimate=found.estimate[known].to(device),
-        lower=found.lower[known].to(device)
+        lower=found.lower[known].float().to(device)
         if found.lower
         else torch.full_like(upper, math.nan if certify else 0),
         adversarial=given.like_x(found.adversarial[known].to(device)),

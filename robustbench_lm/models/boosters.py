@@ -92,7 +92,7 @@ def category_columns(model: Any) -> dict[str, list[Any]]:
         trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
         stored = trees.get("model", {}).get("cats", {}).get("enc") or [{}] * booster.num_features()
         columns = zip(booster.feature_names, booster.feature_types, stored, strict=True)
-        return {name: _stored_categories(held) for name, kind, held in columns if kind == "c"}
+        return {name: stored_categories(held) for name, kind, held in columns if kind == "c"}
     if _library_of(booster) == "lightgbm" and (stored := booster.pandas_categorical):
         given = booster.params.get("categorical_column") or booster.params.get("categorical_feature") or ()
         names = [booster.feature_name()[at] if isinstance(at, int) else at for at in given]
@@ -101,7 +101,7 @@ def category_columns(model: Any) -> dict[str, list[Any]]:
     return {}
 
 
-def _stored_categories(held: dict[str, Any]) -> list[Any]:
+def stored_categories(held: dict[str, Any]) -> list[Any]:
     """XGBoost holds numbers, or text as bytes with their offsets. It cuts text short that is not ASCII."""
     values = held.get("values", [])
     if "offsets" not in held:

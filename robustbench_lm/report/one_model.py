@@ -31,6 +31,7 @@ _REMEDIES = {
     "collapsed": "Check the normalisation (--mean, --std), the class order (--classes) and the weights.",
     "black-box": "Lend it the gradients of a similar network with --surrogate.",
     "unreliable-gradients": "Lend it the gradients of a similar, smooth network with --surrogate.",
+    "solver-stopped": "Give the solver longer with --exact SECONDS.",
     "weak-suite": "Attack again with --suite standard.",
     "unstable-predictions": "Make the model deterministic, and independent of the rest of its batch.",
     "invalid-points": "Find where the model returns NaN or infinite gradients.",
@@ -74,9 +75,12 @@ def next_steps(view: RunView) -> Iterator[Statement]:
             "Check the set-up", f"The model is hardly better than a guess. {_REMEDIES['collapsed']}"
         )
         return
-    if remedies := dict.fromkeys(
-        _REMEDIES.get(sign, "Attack again with --suite thorough.") for sign in signs
-    ):
+    known = {
+        sign: remedy
+        for sign, remedy in _REMEDIES.items()
+        if sign != "black-box" or not view.manifest.datasets[cell.dataset].table
+    }
+    if remedies := dict.fromkeys(known.get(sign, "Attack again with --suite thorough.") for sign in signs):
         yield Statement("Settle the warning", " ".join(remedies))
     if any(finding.sign == audit.MASKED for finding in found):
         yield Statement("Do not rely on PGD", "It overstates this model. Quote and gate the worst case.")

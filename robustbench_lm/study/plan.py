@@ -89,6 +89,7 @@ def make_plan(loaded: LoadedConfig) -> Plan:
                 certify=wanted.certify,
                 exact_seconds=wanted.exact_seconds,
             )
+            protocol.check_exact_step()
         with located("evaluate.metrics"):
             metrics, directions = _metrics(config)
         with located("track"):

@@ -53,7 +53,7 @@ def test_every_form_of_a_logistic_model_gives_the_closed_form(rows, form):
     result = evaluate(form(fit), x, y, eps=EPS)
     assert result.correct.tolist() == (fit.predict(x) == y).tolist()
     assert (result.robust[0].numpy() != truth(fit, x, y)).sum() <= 1
-    assert doubts(result) == {"black-box"}
+    assert doubts(result) == (set() if form(fit) in (fit, fit.predict) else {"black-box"})
 
 
 def test_a_module_that_returns_zeros_and_ones(rows, around):

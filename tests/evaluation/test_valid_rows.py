@@ -82,7 +82,7 @@ def test_a_tree(table, labels_only):
     result = evaluate(model, x, labels(x), norm="l1", eps=2, **VALID)
     robust = true_margins(predictions, x, "l1") > 2
     assert (result.robust[0] >= robust).all() and (result.robust[0] != robust).sum() <= 1
-    assert "black-box" in {warning.sign for warning in result.warnings}
+    assert ("black-box" in {warning.sign for warning in result.warnings}) == labels_only
 
 
 @pytest.mark.parametrize("norm", BUDGETS)
