@@ -116,7 +116,7 @@ def with_dependencies(spec: Spec, try_out: Callable[[Any], Iterable[Any]]) -> Sp
     named = uses.named_files() - reads.written - uses.sources.keys() - uses.files.keys()
     replay = Replay(
         numbers if results(_REPEATED) == numbers[:_REPEATED] else None,
-        {file: current_digest(file) for file in named},
+        {file: current_digest(file) for file in named if Path(file).stat().st_size},  # an empty one is a flag
         tuple(uses.named_variables()),
         package_digest(found.factory.__module__),
     )

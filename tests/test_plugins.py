@@ -110,6 +110,14 @@ def test_the_key_follows_what_a_loss_depends_on_and_nothing_else(config, monkeyp
         assert key(config) == first
 
 
+def test_a_helper_that_is_first_imported_during_the_trial_keeps_its_values(config, monkeypatch):
+    write_all(1.0, monkeypatch)
+    write_loss(step="from helper import SCALE as scale")
+    monkeypatch.delitem(sys.modules, "helper", raising=False)
+    key(config)
+    assert sys.modules["helper"].SCALE == 1
+
+
 def test_a_self_contained_plug_in_keeps_the_key_of_format_1(config):
     write_loss(
         top="scale = 8 / 255\nclass Net(torch.nn.Module):\n    def forward(self, x): return x",

@@ -13,6 +13,7 @@ import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -240,6 +241,8 @@ def _variables(value: Any) -> dict[str, _Variable] | None:
         return {}
     if type(value) in (random.Random, np.random.RandomState, np.random.Generator, torch.Generator):
         return {"state": (_RandomState(value), "text")}
+    if isinstance(value, _Globals):
+        return {name: (value.scope, name) for name in value.names}
     if isinstance(value, CellType):
         return {"contents": (value, "cell_contents")}
     if isinstance(value, MethodType):
@@ -264,6 +267,12 @@ def _variables(value: Any) -> dict[str, _Variable] | None:
     ours = kind.__module__.startswith("robustbench_lm.") or _is_own(sys.modules.get(kind.__module__))
     known = isinstance(value, optim.Optimizer | optim.lr_scheduler.LRScheduler | SimpleNamespace)
     return attributes if known or (plain and ours) else None
+
+
+@dataclass
+class _Globals:
+    scope: dict[str, Any]
+    names: list[str]
 
 
 class _RandomState:
@@ -305,12 +314,13 @@ def _of_function(function: FunctionType) -> dict[str, _Variable]:
     found |= {name: (function, name) for name in ("__closure__", "__defaults__", "__kwdefaults__")}
     if is_user_code(function.__code__.co_filename) or _is_own(sys.modules.get(scope.get("__name__", ""))):
         # The globals that it names, and the same of the user's modules among them: `helper.COUNT`.
-        names, scopes = [name for name in names_in(function.__code__) if not name.startswith("__")], [scope]
-        for held in scopes:
+        names = [name for name in names_in(function.__code__) if not name.startswith("__")]
+        scopes = [("", scope)]
+        for label, held in scopes:
+            found[f"globals of {label}"] = _computed(_Globals(held, names))
             named = (held.get(name, sys.modules.get(name)) for name in names)
-            modules = [vars(m) for m in named if isinstance(m, ModuleType) and _is_own(m)]
-            scopes += [m for m in modules if not any(m is known for known in scopes)]
-        found |= {f"{number}.{name}": (held, name) for number, held in enumerate(scopes) for name in names}
+            modules = {m.__name__: vars(m) for m in named if isinstance(m, ModuleType) and _is_own(m)}
+            scopes += [(name, modules[name]) for name in sorted(modules.keys() - dict(scopes).keys())]
     return found
 
 
