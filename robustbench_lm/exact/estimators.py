@@ -19,6 +19,7 @@ from robustbench_lm.exact.forms import (
     library_class,
     logistic,
 )
+from robustbench_lm.models.onnx_adapter import OnnxLabeller
 
 _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV")
 _THRESHOLDED = ("FixedThresholdClassifier", "TunedThresholdClassifierCV")
@@ -42,6 +43,13 @@ class Model:
 
 def read_model(estimator: Any, threshold: float | None) -> Model:
     """Read `estimator`, or raise `UnreadableError`. `threshold` is on its probability, or else on its score."""
+    if isinstance(estimator, OnnxLabeller):
+        from robustbench_lm.exact.onnx_graphs import read_onnx  # which needs the onnx extra
+
+        if threshold is not None:
+            raise UnreadableError("the probabilities of an ONNX graph cannot be read")
+        transformer, form = read_onnx(estimator)
+        return Model((transformer,), form)
     steps: list[Any] = []
     while (name := library_class(estimator)) not in _READERS:
         if name == "Pipeline":

@@ -3,6 +3,7 @@
 No value is worked out here. Those come from the transformers themselves.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -47,10 +48,19 @@ Feature = frozenset[Term]
 CONSTANT = -1
 
 
+class Transformer(ABC):
+    """A step that is not scikit-learn's, and that tells by itself what becomes of the features."""
+
+    @abstractmethod
+    def follow(self, features: Sequence[Feature]) -> list[Feature]: ...
+
+
 def follow(steps: Iterable[Any], features: Sequence[Feature]) -> list[Feature]:
     """The features that come out of the transformers `steps`."""
     for step in steps:
-        if step is not None and step != "passthrough":
+        if isinstance(step, Transformer):
+            features = step.follow(features)
+        elif step is not None and step != "passthrough":
             name = library_class(step)
             if name not in _FOLLOWERS:
                 raise UnreadableError(f"the transformer {name} is not covered")
@@ -60,7 +70,7 @@ def follow(steps: Iterable[Any], features: Sequence[Feature]) -> list[Feature]:
 
 def stepped(feature: Feature, levels: Iterable[Any], *, strict: bool = False) -> Feature:
     """The feature after a function that is constant between the `levels`, as an encoder of categories is."""
-    (term,) = _shaped(feature, Shape.ANY)
+    (term,) = shaped(feature, Shape.ANY)
     (before,) = feature
     known = [level for level in levels if not pd.isna(level)]
     if before.shape == Shape.SAME and all(isinstance(level, Real) for level in known):
@@ -68,14 +78,14 @@ def stepped(feature: Feature, levels: Iterable[Any], *, strict: bool = False) ->
     return frozenset([term])
 
 
-def _shaped(feature: Feature, shape: Shape) -> Feature:
+def shaped(feature: Feature, shape: Shape) -> Feature:
     if len(feature) > 1 and shape > Shape.AFFINE:
         raise UnreadableError("it mixes columns, and then transforms them further")
     return frozenset(t if t.shape == Shape.STEPS else replace(t, shape=max(t.shape, shape)) for t in feature)
 
 
 def _each(features: Sequence[Feature], shape: Shape) -> list[Feature]:
-    return [_shaped(feature, shape) for feature in features]
+    return [shaped(feature, shape) for feature in features]
 
 
 def _scaler(step: Any, features: Sequence[Feature]) -> list[Feature]:
