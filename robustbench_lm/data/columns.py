@@ -74,7 +74,9 @@ def infer_schema(
         unused = used is not None and column_key(name) not in used
         column = Column(name=name, fixed=name in fixed, unused=unused, group=group_of.get(name))
         kind = "one-hot" if column.group else kinds.get(name) or _inherited(inherited.get(name), values)
-        kind = kind or _kind(values, examples.faults.get(name), column, takes_it=used is not None)
+        kind = kind or _kind(
+            values, examples.faults.get(name), column, takes_it=used is not None and not unused
+        )
         if kind == "category":
             column = _with_categories(column, values, earlier[name], must=name in kinds)
         elif kind in ("whole", "continuous"):
@@ -96,6 +98,11 @@ def as_trained(examples: Examples, schema: Schema) -> pd.DataFrame:
     frame, names = examples.rows, [column.name for column, _ in schema.placed()]
     if len(names) == frame.shape[1] and list(map(str, range(len(names)))) in (names, list(frame)):
         return frame.set_axis(names, axis=1)
+    for column in schema.columns if schema.format == 1 else ():
+        # Format 1 does not tell a column of text from one-hot columns that are named COLUMN=CATEGORY.
+        group = [f"{column.name}={category}" for category in column.categories]
+        if group and set(group) <= set(frame) and is_one_hot(ones := numbers_of(frame[group])).all():
+            frame = frame.assign(**{column.name: np.array(column.categories)[ones.argmax(1)]})
     present = set(map(column_key, frame))
     wanted = {c.name: c for c in schema.columns if c.width or column_key(c.name) in present}
     found = [find_column(name, frame.columns) for name in wanted]

@@ -41,7 +41,7 @@ def row_digests(frame: pd.DataFrame) -> list[str]:
     ]
 
 
-def format_1_features(schema: Schema, frame: pd.DataFrame) -> torch.Tensor:
+def format_1_encoding(schema: Schema, frame: pd.DataFrame) -> Encoding:
     """The rows as format 1 encoded them, by which its baselines and checkpoints know them."""
     columns = []
     for column in (column.but(unused=False) for column in schema.columns):
@@ -51,14 +51,14 @@ def format_1_features(schema: Schema, frame: pd.DataFrame) -> torch.Tensor:
             by_key = {class_key(category_key(category)): category for category in column.categories}
             column = column.but(categories=tuple(by_key[key] for key in in_order(by_key)))
         columns.append(column)
-    return Encoding(schema.with_columns(columns), frame).features()
+    return Encoding(schema.with_columns(columns), frame)
 
 
 def format_1_digests(schema: Schema, frame: pd.DataFrame) -> list[str]:
     """The digests that format 1 gave the rows. It clipped those of a network that `run` trained to [0, 1]."""
-    features = format_1_features(schema, frame)
     trained = any(column.fill for column in schema.columns)
-    return Split(features.clamp(0, 1) if trained else features, features[:, 0]).digests()
+    batches = (x.clamp(0, 1) if trained else x for x in format_1_encoding(schema, frame).batches())
+    return [digest for x in batches for digest in Split(x, x[:, 0]).digests()]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A table's rows as the points that attacks work on, and those points as rows again."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -51,7 +51,8 @@ class Encoding:
         self._groups = [list(group) for group in schema.groups().values()]
         for group in self._groups:
             self.held[group] |= len(group) == 1
-        self._ends = self._limits()
+        self._ends, self._own_categories = self._limits(), dict[str, np.ndarray]()
+        self._count = 1 << len(frame).bit_length()  # by which float32 divides a row's number exactly
         self.missing = np.concatenate([self._stand_in(number) for number in range(len(self.placed))])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,20 +83,18 @@ class Encoding:
         features = ((unscaled - self.low) / self.span).astype(np.float32)
         return np.where(np.isfinite(features), features, self.missing)
 
+    def batches(self) -> Iterator[Tensor]:
+        """Every row's features, without its number, a few megabytes at a time."""
+        for rows in torch.arange(len(self.frame)).split(_VALUES_AT_ONCE // self.shape[0] + 1):
+            yield torch.from_numpy(self.scaled(self.unscaled(rows.numpy())))
+
     def features(self) -> Tensor:
-        """Every row's features [N, F], without its number. They are the input of a network that `run` trains."""
-        out = torch.empty(len(self.frame), self.schema.width)
-        for rows in torch.arange(len(out)).split(_VALUES_AT_ONCE // self.shape[0] + 1):
-            out[rows] = torch.from_numpy(self.scaled(self.unscaled(rows.numpy())))
-        return out
+        """Those all at once [N, F], as the input of a network that `run` trains."""
+        return torch.cat(list(self.batches()))
 
     def encode(self, rows: np.ndarray) -> Tensor:
         numbers = (rows / self._count).astype(np.float32)
         return torch.from_numpy(np.column_stack([self.scaled(self.unscaled(rows)), numbers]))
-
-    @cached_property
-    def _count(self) -> int:
-        return 1 << len(self.frame).bit_length()
 
     def locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each point: its row, that row's `unscaled` features, and how far each was moved in those units."""
@@ -104,13 +103,9 @@ class Encoding:
         change = (points[:, :-1].astype(np.float64) - self.scaled(own)) * self.span
         # A point at a limit stands for that very limit, which float32 alone would miss: trees split at exactly 0.
         for side, limit in zip((-1, 1), self._ends, strict=True):
-            at = np.flatnonzero(np.isfinite(limit))
+            at = np.flatnonzero(np.isfinite(limit) & (abs(limit) < 2**53))
             room, moved = side * (limit[at] - own[:, at]), side * change[:, at]
-            rounding = (
-                2**-22
-                * (abs(own[:, at] - self.low[at]) + abs(limit[at] - self.low[at]))
-                * (room < self.span[at] * _NO_LIMIT)
-            )
+            rounding = 2**-22 * (abs(own[:, at] - self.low[at]) + abs(limit[at] - self.low[at]))
             change[:, at] = side * np.where((moved > 0) & (moved > room - rounding), room.clip(0), moved)
         return rows, own, np.where(np.isfinite(own) & ~self.held, change, 0)
 
@@ -145,10 +140,6 @@ class Encoding:
             self._own_categories[column.name] = pd.Series(typed, dtype=object).to_numpy()
         return self._own_categories[column.name]
 
-    @cached_property
-    def _own_categories(self) -> dict[str, np.ndarray]:
-        return {}
-
     def check_round_trip(self, rows: np.ndarray) -> None:
         """Refuse a table whose rows do not come back from their points as they are, in value and type."""
         back, own = self.decode(self.encode(rows).numpy()), self.frame.take(rows)
@@ -169,11 +160,10 @@ class Encoding:
 
     def constraints(self, *, numbered: bool = True) -> Constraints:
         """Which points are valid. Without `numbered`, they are the features alone."""
-        low, high = (self._ends - self.low) / self.span
         far = _NO_LIMIT + max(map(abs, self._extent))
-        low, high, held = (
-            [*low.clip(-far, None).tolist()],
-            [*high.clip(None, far).tolist()],
+        ends = (self._ends - self.low) / self.span
+        (low, high), held = (
+            (ends.clip(-far, far) if self.schema.scaled else ends).tolist(),
             self.held.tolist(),
         )
         whole = np.flatnonzero(self.whole & ~self.held & (self.span * _FINEST_STEP < 1))

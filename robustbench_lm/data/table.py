@@ -92,7 +92,7 @@ def _split_column(table: TableFile, first: Mapping[str, str]) -> str | None:
         name for name, cell in first.items() if cell.lower() in words or column_key(name) == "split"
     ):
         strange = (cells := table.text(name))[~cells.str.lower().isin(words)]
-        if strange.empty:
+        if strange.empty and (cells.nunique() > 1 or column_key(name) == "split"):
             return name
         if column_key(name) == "split":
             raise InputError(

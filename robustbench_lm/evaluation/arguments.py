@@ -130,6 +130,13 @@ def _as_outputs(model: nn.Module, y: Any, labels: list[str]) -> Any:
         ]
     if known and (any(map(is_number, known)) or not all(map(is_number, keys))):
         raise unknown("class", min(set(keys) - known.keys()), classes)
+    if (
+        not all(is_number(key) or key in ("true", "false") for key in set(keys))
+        and np.asarray(y).dtype.kind in "OUS"
+    ):
+        raise InputError(
+            f"the model does not name its classes, so the labels must be their numbers, not {labels[0]!r}"
+        )
     return y
 
 

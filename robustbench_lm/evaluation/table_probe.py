@@ -90,7 +90,8 @@ class TableProbe:
         elif own:
             ways = {"one-hot": [f for c, _ in own.placed() for f in one_hot(c) or [Feature(c.name, c.name)]]}
         else:
-            ways = layouts(layout)
+            ways, width = layouts(layout), module.width if isinstance(module, Predictor) else None
+            ways = {way: features for way, features in ways.items() if len(features) == width} or ways
         # A function that is given a data frame most likely takes that frame.
         if first == "frame" and isinstance(module, Predictor) and not (names or module.width):
             ways = {"in the data frame": [Feature(name, name) for name in encoding.frame]} | ways

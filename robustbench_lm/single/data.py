@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from robustbench_lm.data.columns import advice_to_declare, as_trained, undeclared
-from robustbench_lm.data.content import SeenExamples, format_1_features
+from robustbench_lm.data.content import SeenExamples, format_1_encoding
 from robustbench_lm.data.dataset import Dataset, Split, as_floats, as_split, load_dataset
 from robustbench_lm.data.examples import Examples, four_to_one
 from robustbench_lm.data.files import ReadOptions, check_options, read_either
@@ -132,7 +132,7 @@ def _advice(examples: Examples) -> tuple[str, ...]:
 
 def _seen_in_format_1(examples: Examples, origin: Origin) -> SeenExamples | None:
     """Find the split that a checkpoint of format 1 knows by its fingerprint alone, before any rows were appended."""
-    x = format_1_features(origin.schema, examples.rows) if origin.schema else examples.x
+    x = format_1_encoding(origin.schema, examples.rows).features() if origin.schema else examples.x
     x = x.float().clamp(0, 1) if isinstance(x, torch.Tensor) and x.dtype != torch.uint8 else x
     tries = 1 if isinstance(x, Stream) else 1 + _VALUES_TRIED // x.numel()
     for count in range(len(x), max(1, len(x) - min(tries, _MOST_APPENDED)), -1):

@@ -134,7 +134,9 @@ class _Evaluation:
     def _sample(self, like: Run) -> Tensor:
         """The rows to attack: the fixed sample, starting with the examples that the run `like` has."""
         known, order = set(like.examples["content"].dropna()), self.test.sample(None)
-        found = identities(self.test, order, self.inputs.test_data.examples, self.schema)
+        found = identities(
+            self.test, order, self.inputs.test_data.examples, self.schema, like.manifest.format
+        )
         shared = torch.tensor(found.filter(like="content").isin(known).any(axis=1).to_numpy())
         if not shared.any():
             raise InputError(f"--like: {self.wanted.like} records none of the examples of {self.wanted.data}")

@@ -39,13 +39,13 @@ def range_unit(rows: str) -> str:
     return f"shares of each feature's range (largest less least value) in {rows}"
 
 
-def identities(test: Split, index: Tensor, source: Examples, schema: Schema | None) -> pd.DataFrame:
-    """The `name` and `content` of the examples at `index`, by their index."""
+def identities(
+    test: Split, index: Tensor, source: Examples, schema: Schema | None, oldest_format: int = 1
+) -> pd.DataFrame:
+    """The `name` and `content` of the examples at `index`, by their index. Format 1 gave rows another `content`."""
     rows = index.tolist()
     found = {"name": list(map(source.name_of, rows)) if source.name_of else None}
-    if schema and source.frame is not None:
-        frame = source.frame.take(rows)
-        found |= {"content": row_digests(frame), "format_1_content": format_1_digests(schema, frame)}
-    else:
-        found["content"] = test.take(index).digests()
+    found["content"] = row_digests(source.rows.take(rows)) if schema else test.take(index).digests()
+    if schema and oldest_format == 1:
+        found["format_1_content"] = format_1_digests(schema, source.rows.take(rows))
     return pd.DataFrame(found, index=rows)

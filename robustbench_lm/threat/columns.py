@@ -265,7 +265,8 @@ def compare_schemas(old: Schema, new: Schema, least_eps: float | None = None) ->
     if loose:
         found.different.append(
             "The baseline's robust figures were wrong: its attacks put values that cannot exist in the whole-numbered, "
-            f"categorical or constant columns {listed(loose)}. {_RENEW} If they can take any value, give --continuous."
+            f"categorical or constant columns {listed(loose)}. {_RENEW} If they can take any value, name them with "
+            "--continuous, and give --like BASELINE."
         )
     if roles := [
         f"{b.name} ({a.role} against {b.role})" for a, b in pairs if a.role != b.role and b.name not in loose

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from robustbench_lm import check, read_run
@@ -49,6 +50,10 @@ def test_a_checkpoint_is_tested_on_the_rows_that_it_was_not_trained_on(evaluated
     run, checkpoint = read_run(STORED / "table-run"), next(STORED.glob("table-run/checkpoints/*.safetensors"))
     again = assess(checkpoint, "loans.csv").examples
     assert again[["name", "prediction"]].equals(run.examples[["name", "prediction"]])
+    pd.get_dummies(pd.read_csv("loans.csv"), columns=["region"], prefix_sep="=").to_csv(
+        "coded.csv", index=False
+    )
+    assert assess(checkpoint, "coded.csv").examples["prediction"].equals(again["prediction"])
     append_a_row()
     assert set(assess(checkpoint, "loans.csv").examples["name"]) == {*run.examples["name"], "customer-new"}
 
@@ -62,3 +67,11 @@ def test_rows_that_format_1_did_not_give_back_are_in_doubt():
     assert not found.different and ["month" in found.doubts[0], "land" in found.doubts[1]] == [True, True]
     declared = old | {"integer": [0], "columns": ["month", "land=Chad", "land=Peru"]}
     assert not compare_schemas(Schema.model_validate(declared), new).doubts
+
+
+def test_a_training_on_a_table_is_reused_and_its_study_still_gates(run_bench, without_report, monkeypatch):
+    shutil.copytree(STORED, "stored")
+    monkeypatch.setattr("robustbench_lm.training.loop.Trainer.step", lambda *_: pytest.fail("trained again"))
+    result = run_bench("stored/table.yaml", "--store=stored/store", "--out=again", "--workers=1")
+    assert result.exit_code == 0, result.output
+    assert check("stored/table-run", "again").passed

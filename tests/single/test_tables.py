@@ -1,7 +1,6 @@
 """`eval` on tables: boosters' own files, baselines that fix the ranges, and checkpoints that know their examples."""
 
 import gzip
-import tracemalloc
 from pathlib import Path
 
 import joblib
@@ -14,6 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from robustbench_lm import InputError, check
+from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.gate import write_baseline
 
 
@@ -65,7 +65,8 @@ def test_an_encoder_gets_the_spelling_and_the_months_that_it_knows(assess, shops
     rows, y = shops
     model = make_pipeline(make_column_transformer((OneHotEncoder(), ["month", "land"])), LogisticRegression())
     joblib.dump(model.fit(rows, y), "model.joblib")
-    run = assess("model.joblib", "shops.csv", eps=(0.1,), suite=("row-search",), examples=30)
+    Path("short.yaml").write_text("attacks: {row-search: {rounds: 2, proposals: 8}}")
+    run = assess("model.joblib", "shops.csv", eps=(0.1,), suite=("short.yaml",), examples=30)
     tested = rows.iloc[run.examples["index"]]
     months = [model.predict(tested.assign(month=(tested["month"] + step).clip(1, 12))) for step in (-1, 0, 1)]
     assert run.examples["prediction"].tolist() == months[1].tolist()
@@ -77,7 +78,7 @@ def test_an_encoder_gets_the_spelling_and_the_months_that_it_knows(assess, shops
 def test_a_baseline_fixes_the_ranges_and_holds_no_values(assess, shops, linear_file):
     rows = shops[0].fillna(4.25).assign(label=shops[0]["month"] > 6).astype({"label": int})
     rows.to_csv("rows.csv", index=False)
-    model, options = linear_file([[0, 1, 0, 0, 0]], [-6.5]), {"eps": (0.1,), "suite": ("fast",)}
+    model, options = linear_file([[0, 1, 0, 0, 0]], [-6.5]), {"eps": (0.1,), "suite": ("fgsm",)}
     write_baseline(assess(model, "rows.csv", **options).folder, "baseline")
     stored = [
         gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes()
@@ -127,14 +128,10 @@ def test_a_checkpoint_knows_its_images(train, assess, colours):
     assert len(found) == 5
 
 
-def test_only_the_attacked_rows_are_encoded(assess):
-    rows = pd.DataFrame(
-        {"shop": [f"s{n % 1000}" for n in range(30_000)], "a": np.arange(30_000) / 7, "label": 0}
-    )
+def test_only_the_attacked_rows_are_encoded(assess, linear_file, monkeypatch):
+    rows = pd.DataFrame({"shop": [f"s{n % 1000}" for n in range(5000)], "a": np.arange(5000) / 7, "label": 0})
     rows.to_csv("wide.csv", index=False)
-    Path("rule.py").write_text("def rule(x):\n    return x[:, -1] * 0 - 1.5\n")
-    tracemalloc.start()
-    assess("rule.py:rule", "wide.csv", examples=5)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 30_000 * 1000 * 2  # half of what all the rows would take as float32
+    encoded, unscaled = set(), Encoding.unscaled
+    monkeypatch.setattr(Encoding, "unscaled", lambda self, rows: encoded.update(rows) or unscaled(self, rows))
+    assess(linear_file([[0] * 1001], [-1]), "wide.csv", examples=5)
+    assert 5 <= len(encoded) < 500
