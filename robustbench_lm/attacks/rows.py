@@ -34,8 +34,8 @@ class _Search:
         valid = threat.constraints or Constraints(threat.bounds[:1] * size, threat.bounds[1:] * size)
         low, high = valid.reach(x.flatten(1), threat.norm, threat.eps)
         free = (low < high).any(0)
-        for group in map(list, valid.categorical):
-            free[group] = free[group].any()
+        for members in map(list, valid.categorical):
+            free[members] = free[members].any()
         self.movable = bool(free.any())
         self.free = (free if self.movable else ~free).nonzero()[:, 0]
         self.x, self.valid = x.flatten(1)[:, self.free], valid.only(self.free.tolist())
