@@ -129,7 +129,7 @@ def read_lightgbm(model: Any) -> Trees:
         is_array = isinstance(features, np.ndarray) and features.dtype != np.float64
         found = dense(features, np.float32 if is_array else np.float64)
         found = np.where(abs(found) <= _ZERO, 0, found)
-        found[:, listed] = np.trunc(found[:, listed])
+        found[:, listed] = np.trunc(found[:, listed]) + 1  # since the category 0 never counts as missing
         return found
 
     return Trees(
@@ -154,7 +154,7 @@ def _listed(root: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _lightgbm_tree(nodes: list[dict[str, Any]], k: int) -> Tree:
     members = {
-        number: list(map(int, str(node["threshold"]).split("||")))
+        number: [int(code) + 1 for code in str(node["threshold"]).split("||")]
         for number, node in enumerate(nodes)
         if node.get("decision_type") == "=="
     }

@@ -19,6 +19,9 @@ from robustbench_lm.models.adapters import Predictor
 from robustbench_lm.models.table_input import TableInput
 from robustbench_lm.threat import LINF, Constraints, Threat
 
+#: About so many rows go through a pipeline at a time, since the call itself costs as much as they do.
+ROWS_AT_ONCE = 2000
+
 
 @dataclass(frozen=True)
 class Column:
@@ -138,8 +141,8 @@ class Columns:
         """What the estimator gets for the `points` [M, F]."""
         return self._through_pipeline(self.predictor.inputs(torch.from_numpy(points).view(-1, *self.shape)))
 
-    def probe(self, numbers: Sequence[int], values: np.ndarray) -> np.ndarray:
-        """The features [M, Z] of one row, with those columns of numbers set to the `values` [M, len(numbers)].
+    def probe(self, numbers: Sequence[int], values: np.ndarray) -> Any:
+        """What the estimator gets for one row, with those columns of numbers set to the `values` [M, len(numbers)].
 
         The values need not be those of any point, whose coordinates are only float32.
         """
@@ -147,15 +150,17 @@ class Columns:
         if not self.table:
             points = self.x[:1].repeat(len(values), 0)
             points[:, [column.positions[0] for column in columns]] = values
-            return self.model.form.values(self.transformed(points))
-        rows = dict(self.table.encoding.decode(self.x[:1].repeat(len(values), 0)).reset_index(drop=True))
+            return self.transformed(points)
+        rows = dict(
+            self.table.encoding.decode(self.x[:1]).take(np.zeros(len(values), int)).reset_index(drop=True)
+        )
         for column, new in zip(columns, values.T, strict=True):
             dtype = rows[column.name].dtype
             keeps_type = dtype.kind == "f" or (column.rounded and dtype.kind in "iub")
             rows[column.name] = pd.Series(new.round() if column.rounded else new).astype(
                 dtype if keeps_type else float
             )
-        return self.model.form.values(self._through_pipeline(self.table.of(pd.DataFrame(rows, copy=False))))
+        return self._through_pipeline(self.table.of(pd.DataFrame(rows, copy=False)))
 
     def _through_pipeline(self, given: Any) -> Any:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):

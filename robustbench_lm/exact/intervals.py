@@ -5,13 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from robustbench_lm.exact.columns import Columns
-from robustbench_lm.exact.forms import UnreadableError
-from robustbench_lm.exact.pipelines import Shape
+from robustbench_lm.exact.columns import ROWS_AT_ONCE, Columns
+from robustbench_lm.exact.cuts import find_cuts
 from robustbench_lm.threat import Norm
-
-#: About so many rows go through a pipeline at a time, since the call itself costs as much as they do.
-_ROWS_AT_ONCE = 2000
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Intervals:
 
     def __init__(self, columns: Columns, chosen: list[int], thresholds: Mapping[int, np.ndarray]) -> None:
         self.columns = columns
-        cuts = _cuts(columns, [number for number in chosen if columns.is_number[number]], thresholds)
+        cuts = find_cuts(columns, [number for number in chosen if columns.is_number[number]], thresholds)
         ends = [self._ends(number, cuts.get(number)) for number in chosen]
         self.first, self.last = np.hstack([np.zeros((2, 0)), *ends])
         sizes = [part.shape[1] for part in ends]
@@ -44,8 +40,8 @@ class Intervals:
         self.values: dict[tuple[int, int], np.ndarray] = {}
         for is_number in (True, False):
             intervals = np.flatnonzero(columns.is_number[self.column] == is_number)
-            for start in range(0, len(intervals), _ROWS_AT_ONCE):
-                part = intervals[start : start + _ROWS_AT_ONCE]
+            for start in range(0, len(intervals), ROWS_AT_ONCE):
+                part = intervals[start : start + ROWS_AT_ONCE]
                 found = self._features(part)
                 for number in set(self.column[part].tolist()):
                     for at in {at for at, _ in columns.terms[number]}:
@@ -78,9 +74,8 @@ class Intervals:
         if columns.is_number[column[0]]:
             numbers = [number for number in self.of if columns.is_number[number]]
             others = self.first[[self.of[number].start for number in numbers]]
-            return columns.probe(
-                numbers, np.where(column[:, None] == numbers, self.first[part, None], others)
-            )
+            values = np.where(column[:, None] == numbers, self.first[part, None], others)
+            return columns.model.form.values(columns.probe(numbers, values))
         rows = columns.movable.argmax(0)[column]
         targets = columns.unmoved(rows)
         targets[np.arange(len(part)), column] = self.first[part]
@@ -129,76 +124,3 @@ class Intervals:
             rows = each[inside[each, wanted]]
             targets[rows, column], picked[rows, column] = moves.target[rows, wanted[rows]], wanted[rows]
         return picked
-
-
-def _cuts(
-    columns: Columns, numbers: list[int], thresholds: Mapping[int, np.ndarray]
-) -> dict[int, np.ndarray]:
-    """For each of those columns, the values at which an interval starts."""
-    cuts, wanted = {}, {}
-    for number in numbers:
-        terms, (least, most) = columns.terms[number], columns.extent(number)
-        levels = np.array([level for _, term in terms for level in term.levels])
-        around = _around(levels, columns.each[number].dtype)
-        cuts[number] = around[(least < around) & (around <= most)]
-        tested = [(at, term) for at, term in terms if at in thresholds or not thresholds]
-        if any(term.shape == Shape.ANY for _, term in tested):
-            raise UnreadableError("its pipeline transforms a number in a way that cannot be followed")
-        if pairs := [
-            (at, t) for at, term in tested if term.shape <= Shape.RISING for t in thresholds.get(at, ())
-        ]:
-            wanted[number] = np.array(pairs)
-    for number, found in _crossings(columns, wanted).items():
-        cuts[number] = np.append(cuts[number], found)
-    return cuts
-
-
-def _around(levels: np.ndarray, dtype: type) -> np.ndarray:
-    """Cuts that set apart the values that round to each level in `dtype`."""
-    if dtype is np.float64:
-        return np.concatenate([levels, np.nextafter(levels, np.inf)])
-    near = levels.astype(np.float32)
-    beside = np.concatenate([np.nextafter(near, np.float32(way)) for way in (-np.inf, np.inf)])
-    return np.asarray(np.nextafter((np.tile(near, 2).astype(np.float64) + beside) / 2, np.inf))
-
-
-def _crossings(columns: Columns, wanted: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
-    """For each column's pairs of a feature and a threshold, the least value that takes the feature past it.
-
-    It searches all floats through the pipeline itself, so no rounding on the way can be missed.
-    """
-    if not wanted:
-        return {}
-    count, numbers = max(map(len, wanted.values())), list(wanted)
-    pairs = np.stack([np.resize(each, (count, 2)) for each in wanted.values()], 1)
-    feature, threshold = pairs[..., 0].astype(int), pairs[..., 1]
-
-    def past(values: np.ndarray) -> np.ndarray:
-        found = columns.probe(numbers, values.reshape(-1, len(numbers))).reshape(len(values), count, -1)
-        found = np.take_along_axis(found, np.broadcast_to(feature, values.shape), 2)
-        if np.isnan(found).any():
-            raise UnreadableError("its pipeline has no result for some valid values")
-        return found > threshold
-
-    ends = np.broadcast_to(
-        np.array([columns.extent(number) for number in numbers]).T[:, None], (2, *feature.shape)
-    )
-    at_least, at_most = past(ends)
-    crosses = at_most & ~at_least
-    low, high = _ordinal(ends)
-    low[~crosses] = high[~crosses]
-    parts = max(2, min(256, _ROWS_AT_ONCE // count))
-    while (low + 1 < high).any():
-        step = np.maximum(1, high // parts - low // parts)
-        tried = np.minimum(low + step * np.arange(1, parts)[:, None, None], high)
-        beyond = past(_ordinal(tried))
-        low, high = np.where(beyond, low, tried).max(0), np.where(beyond, tried, high).min(0)
-    return {number: _ordinal(high)[crosses[:, at], at] for at, number in enumerate(numbers)}
-
-
-def _ordinal(values: np.ndarray) -> np.ndarray:
-    """Number the float64 values in their order, or turn such numbers back into the values."""
-    bits = np.ascontiguousarray(values).view(np.int64)
-    return np.where(bits < 0, np.iinfo(np.int64).min - bits, bits).view(
-        np.int64 if values.dtype.kind == "f" else np.float64
-    )

@@ -16,8 +16,8 @@ from robustbench_lm.exact.question import Answer, Question
 from robustbench_lm.threat import LINF
 
 _CHECKED = 64
-#: The rounding that is allowed to one operation in float64. It is generous, since an SVM sums over its support vectors.
-_DOUBLE_ROUNDING = 2.0**-38
+#: The least rounding that is allowed to a term of a score. It is generous, since an SVM sums over its support vectors.
+_LEAST_ROUNDING = 2.0**-40
 #: Weights that are multiples of this, times whole numbers, add up without rounding.
 _EXACT_WEIGHT = 2.0**-8
 
@@ -60,9 +60,8 @@ class LinearSolver:
         if not self.affine:
             return np.zeros((0, len(self.columns.features)))
         least, most = np.array([self.columns.extent(number) for number in self.affine]).T
-        features = self.columns.probe(
-            self.affine, np.where(np.eye(len(least) + 1, len(least), -1) > 0, most, least)
-        )
+        ends = np.where(np.eye(len(least) + 1, len(least), -1) > 0, most, least)
+        features = self.form.values(self.columns.probe(self.affine, ends))
         return np.asarray((features[1:] - features[0]) / (most - least)[:, None])
 
     def _rounding(self, features: np.ndarray, rows: np.ndarray, moved: np.ndarray | float) -> np.ndarray:
@@ -72,7 +71,7 @@ class LinearSolver:
             *getattr(columns.given, "dtypes", [getattr(columns.given, "dtype", None)]),
             *(c.dtype for c in each),
         ]
-        unit = 2.0**-24 if any(dtype in (np.float32, np.float16) for dtype in types) else _DOUBLE_ROUNDING
+        unit = 2.0**-24 if any(dtype in (np.float32, np.float16) for dtype in types) else 2.0**-53
         count = len(columns.features)
         summed = (min(count, 4 * count**0.5) + 4) * (
             abs(features) @ abs(self.form.weights.T) + abs(self.form.bias)
@@ -81,7 +80,8 @@ class LinearSolver:
         # Whole numbers that are too fine for the threat to count are still rounded for the model.
         halves = np.array([0.5 / c.span * (c.rounded and not c.steps) for c in each])
         return np.asarray(
-            unit * summed + (unit * (2 * values + 8 * np.abs(moved)) + halves) @ abs(self.slopes)
+            max(unit, _LEAST_ROUNDING) * summed
+            + (unit * (4 * values + 8 * np.abs(moved)) + halves) @ abs(self.slopes)
         )
 
     def _check(self) -> None:
