@@ -102,7 +102,7 @@ class _Classifier(OnnxLabeller):
 
     def predict_proba(self, x: Any) -> np.ndarray:
         if not _are_probabilities(scores := self(x)):
-            raise InputError("the model's scores are no probabilities")
+            raise InputError("the model's scores are no probabilities, so a threshold does not apply")
         return scores
 
 
