@@ -24,10 +24,12 @@ _LEAST_PROBABILITY = 1e-30
 class OnnxNetwork(nn.Module):
     """Gives the outputs `names`. `twin` is a conversion that does the same arithmetic, or why there is none."""
 
+    twin: nn.Module | str
+
     def __init__(self, session: Session, names: Sequence[str], twin: nn.Module | str) -> None:
         super().__init__()
-        self.session, self.names, self.twin = session, names, twin
-        self._in_torch = False
+        self.session, self.names, self._in_torch = session, names, False
+        vars(self)["twin"] = twin  # no submodule, since its weights and its device are the surrogate's
 
     def forward(self, x: Tensor) -> Any:
         if self._in_torch:
