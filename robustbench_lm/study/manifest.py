@@ -138,7 +138,6 @@ def _older_notes(trials: Sequence[Trial], store: Store) -> Iterator[str]:
             "margins from before memorising, so they have no rows in training_examples.csv.gz and no wrong_label_auc. "
             "To train them again, give a new --store."
         )
-    stored = ((trial.training, store.metadata("trainings", trial.training.key) or {}) for trial in trials)
     if count := sum("figures" in trained and lacks_best_checkpoint(t, trained) for t, trained in stored):
         yield (
             f"{count} of {len(trials)} trials reuse a training whose checkpoint an earlier release selected by plain "
