@@ -96,7 +96,7 @@ def test_a_pickled_estimator_and_a_bare_function(measure, digits):
     Path("serve.py").write_text("import joblib\nfit = joblib.load('model.joblib')\n")
     for model in ("model.joblib", "serve.py:fit"):
         found, signs = measure(model, "--examples=20", suite="patch-search")
-        assert 0 < found < 1 and "black-box" in signs
+        assert 0 < found < 1 and not signs  # it is solved exactly
 
 
 def test_a_hugging_face_folder(run_bench, without_report, colours):
