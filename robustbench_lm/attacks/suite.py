@@ -153,7 +153,7 @@ def keyed_suite(suite: Suite, input_shape: tuple[int, ...]) -> Suite:
     """Key the suite's plug-ins by what they use, up to their first few calls of a model that takes such inputs."""
 
     def try_out(entry: SuiteEntry, attack: Any) -> list[torch.Tensor]:
-        x, points = torch.rand(2, *input_shape), []
+        x, points = torch.rand(2, *input_shape), list[torch.Tensor]()
 
         def note(_: nn.Module, inputs: tuple[torch.Tensor]) -> None:
             if len(points) == 5:

@@ -48,8 +48,7 @@ def model_identity(
     the model on another machine.
     """
     uses, reads = _WhereverInstalled(), Reads(_is_foreign)
-    uses.add(model)
-    with eval_mode(model), seeded(0, "identity", device=device), uses.watch(reads):
+    with eval_mode(model), seeded(0, "identity", device=device), uses.add(model).watch(reads):
         for part, known in zip(WithSurrogate.split(model), (description, description.surrogate), strict=True):
             if part is not None and known:
                 Target(part, known, batch_size).scores(sample.inputs(slice(2)).to(device))
@@ -74,6 +73,12 @@ class _WhereverInstalled(Dependencies):
         # The module's own file stands in where it is the user's compiled extension.
         files = top in ALWAYS_THERE or self._package_digest(top) or current_digest(_file_of(module))
         return [*super()._library(module, name), files]
+
+    def _network(self, net: Any, torch: Any) -> list[Any]:
+        return [
+            *super()._network(net, torch),
+            net.training,
+        ]  # `eval` does not reach one inside another object
 
     def _is_output(self, value: Any, depth: int = 0) -> bool:
         return super()._is_output(value, 0)
@@ -112,7 +117,7 @@ def _is_foreign(file: str) -> bool:
 def _values_used(code: CodeType, scope: dict[str, Any], variables: dict[str, Any]) -> Iterator[Any]:
     """The values that a function names in its module, in other modules and in classes, such as imported settings."""
     names = [name for name in names_in(code) if not name.startswith("__")]
-    holders = [base for value in variables.values() for base in type(value).__mro__]
+    holders: list[ModuleType | type] = [base for value in variables.values() for base in type(value).__mro__]
     holders += [value for value in variables.values() if isinstance(value, ModuleType | type)]
     values = [scope[name] for name in names if name in scope]
     for holder in dict.fromkeys(holders):

@@ -17,7 +17,7 @@ from robustbench_lm.study import publish
 
 # Cross-entropy that notes where each attempt starts, and waits halfway for as long as a file says so.
 PLUGIN = """
-import os, time
+import os, time, weakref
 from pathlib import Path
 import torch.nn.functional as F
 from robustbench_lm import register
@@ -28,9 +28,9 @@ HERE = Path(__file__).parent
 @register.loss("stoppable")
 def stoppable():
     def loss(model, x, y, *, progress):
-        # Noted on the model, since the loss's own state is resumed. Two examples are the preflight.
-        if not hasattr(model, "started") and len(x) > 2:
-            model.started = True
+        # Noted in a library's module, since all other state is resumed. Two examples are the preflight.
+        if model not in (started := vars(os).setdefault("_started", weakref.WeakSet())) and len(x) > 2:
+            started.add(model)
             with (HERE / "starts").open("a") as log:
                 print(progress, file=log)
         if progress == 0.5 and (HERE / "hold").exists():

@@ -53,6 +53,28 @@ def test_new_weights_and_new_code_are_attacked_afresh(evaluate):
     assert "gradients warning" in masked.notes[0]
 
 
+def test_a_plug_in_attack_whose_mapped_file_is_replaced(assess, colours, colour_model):
+    Path("own.py").write_text(
+        """import numpy as np
+from robustbench_lm import register
+@register.attack("own")
+def own():
+    return lambda model, x, y, *, threat: x.roll(int(np.memmap("shift.bin", "i")[0]), 1)
+"""
+    )
+    folder, found = colours(), []
+    for shift in (0, 1):
+        np.int32([shift]).tofile("shift.bin")
+        options = {
+            "plugins": (Path("own.py"),),
+            "suite": ("own",),
+            "eps": (0.9,),
+            "classes": "red,green,blue",
+        }
+        found += assess(colour_model, folder, **options).results.query("attack == 'own'").value.tolist()
+    assert found == [1, 0]
+
+
 def test_eval_uses_the_result_of_another_that_is_under_way(assess, colours, colour_model, monkeypatch):
     folder, calls = colours(), []
     first = assess(colour_model, folder, classes="red,green,blue")
