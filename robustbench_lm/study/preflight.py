@@ -81,8 +81,8 @@ def _has_gradient(training: Training, count: int) -> bool:
     rows, before = torch.arange(len(trainer.data)), weights_of(trainer.model)
     with trainer.training_mode():
         if trainer.recipe.plug_ins:
-            trainer.step(rows, 0.5)
+            trainer.step(rows, 0.6)
         else:  # making an optimiser would import much of torch
-            trainer.gradients(rows, 0.5, trainer.inputs(rows, 0.5))
+            trainer.gradients(rows, 0.6, trainer.inputs(rows, 0.6))
     stepped = any(not before[name].equal(w) for name, w in trainer.model.named_parameters() if name in before)
     return stepped or bool(trainer.self_trained.held) or any(w.grad is not None for w in trainer.parameters)
