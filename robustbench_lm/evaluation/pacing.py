@@ -14,6 +14,8 @@ _WORST_CASE_PASSES, _MARGIN_PASSES = 40, 80
 _ROW_SEARCH_PASSES, _ESCALATION_CALLS = 2600, 4000
 #: A block is shown as at most so far done, and is overdue once it has taken so much of the work expected.
 _NEARLY_DONE, _OVERDUE = 0.9, 1.25
+#: More calls than this for each batch, with no progress of a solver, are the search on what it has left open.
+_CALLS_AFTER_SOLVING = 50
 #: Trial blocks start with so many examples, and grow by this factor.
 _FIRST_BLOCK, _GROWTH = 2, 4
 
@@ -114,10 +116,11 @@ class Pacer:
             if time.monotonic() > self._deadline:
                 raise _TimeUpError
             work += attacker.batch_size if self._by_calls and examples else examples
-            solved += share
+            work, solved = (0, solved + share) if share else (work, solved)
             share = solved if attacker.solves else work / (size * self._per_example + self._per_block)
-            # Once the solver has ended, any more calls are the search on what it has left open.
-            if share > _OVERDUE or (solved > 0.999 and examples):
+            if share > _OVERDUE or (
+                attacker.solves and work > _CALLS_AFTER_SOLVING * (size + attacker.batch_size)
+            ):
                 self.advance(0)
             self._show(done + size * min(share, 0.99 if attacker.solves else _NEARLY_DONE))
 

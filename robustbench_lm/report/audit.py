@@ -71,6 +71,16 @@ def masking(view: RunView, cell: Cell, method: str, measure: Measure) -> Finding
     return found if found and found.pgd is not None and measure.attack else None
 
 
+def is_exact(view: RunView, cell: Cell, measure: Measure) -> bool:
+    """Whether a proof meets that worst case or median margin, for every method."""
+    metric = "certified_accuracy" if measure.attack else "median_margin_lower"
+    proved = view.readings(cell, Measure(metric, norm=measure.norm, eps=measure.eps))
+    return all(
+        method in proved and proved[method].mean >= found.mean * (1 if measure.attack else 1 - 1e-4)
+        for method, found in view.readings(cell, measure).items()
+    )
+
+
 def sign_name(sign: str) -> str:
     return _SIGNS.get(sign, sign.replace("-", " "))
 
