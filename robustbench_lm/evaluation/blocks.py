@@ -33,6 +33,8 @@ from robustbench_lm.threat import LINF
 
 #: Examples race each other within a block of at most this many batches.
 BATCHES_PER_BLOCK = 4
+#: A block that is solved in closed form holds so many values for each example of a batch.
+_VALUES_PER_BATCH = 2**11
 #: Work that took fewer seconds is done again after an interruption.
 _WORTH_SAVING = 0.5
 
@@ -161,7 +163,14 @@ class Attacker:
 
     def usual_block(self, examples: int) -> int:
         """The size of the next block of so many. Blocks are equal, since a small one would pay the same overhead."""
-        return examples // math.ceil(examples / (BATCHES_PER_BLOCK * self.batch_size))
+        return examples // math.ceil(examples / self._largest_block())
+
+    def _largest_block(self) -> int:
+        """Where examples are solved together, a block is as large as the memory allows."""
+        usual = BATCHES_PER_BLOCK * self.batch_size
+        if not (self.solves and self.certifier and self.certifier.in_closed_form) or self.protocol.batch_size:
+            return usual
+        return max(usual, self.batch_size * _VALUES_PER_BATCH // math.prod(self.data.input_shape))
 
     def next_block(self, most: int | None = None) -> int:
         """How many examples come next: as many as is usual, or `most` if that is fewer."""
@@ -197,6 +206,10 @@ class Attacker:
             _check_labels(self.data.y, self.target.classes)
             shrink = max(1, self._prepared_for // self.batch_size)
             self.certifier = find_certifier(self.target, self.probe, self.protocol, shrink)
+            if (
+                self.solves and not self.protocol.batch_size
+            ):  # since a call costs an estimator more than many rows
+                self.target.batch_size = self._largest_block()
             self.views = [] if self.solves else find_views(self.target, self.probe, space)
             if surrogate is not None:
                 with located("the surrogate"):

@@ -20,6 +20,8 @@ class Certifier(typing.Protocol):
 
     #: Whether it decides every example, given the time. Attacks then get only what it leaves.
     complete: bool
+    #: Whether it decides a whole block at once, in about the time of one example.
+    in_closed_form: bool
     findings: list[AuditWarning]
 
     def before_attacks(self, referee: Referee, advance: Callable[[float], None]) -> dict[str, Tensor]:

@@ -11,7 +11,16 @@ from robustbench_lm.errors import BenchError, describe, is_out_of_memory
 from robustbench_lm.evaluation.audit import NOT_CERTIFIED, AuditWarning
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.referee import Referee
-from robustbench_lm.exact import LEEWAY, Columns, Question, Solver, UnreadableError, read_model, solver_for
+from robustbench_lm.exact import (
+    LEEWAY,
+    Columns,
+    Linear,
+    Question,
+    Solver,
+    UnreadableError,
+    read_model,
+    solver_for,
+)
 from robustbench_lm.models.adapters import Predictor
 from robustbench_lm.threat import LINF, get_norm
 
@@ -24,11 +33,12 @@ class ExactCertifier:
 
     def __init__(self, model: Target, predictor: Predictor, protocol: Protocol) -> None:
         self.model, self.predictor, self.protocol = model, predictor, protocol
-        self.complete, self.findings = True, list[AuditWarning]()
+        self.complete, self.in_closed_form, self.findings = True, False, list[AuditWarning]()
         try:
             if predictor.decide is None and predictor.threshold is None:
                 raise UnreadableError("it is not an estimator's `predict` that decides")
             self.read = read_model(predictor.owner, predictor.threshold)
+            self.in_closed_form = type(self.read.form) is Linear
         except Exception as error:
             self._give_up(error)
 
@@ -89,7 +99,8 @@ class ExactCertifier:
         )
         answer = solver.solve(question)
         x, points = referee.x[rows], _like(referee.x, answer.points)
-        referee.judge(rows, points, protocol.threat(norm))
+        if (moved := (points != x).flatten(1).any(1)).any():
+            referee.judge(rows[moved], points[moved], protocol.threat(norm))
         # The boundary may lie up to one float32 step before the first coordinate that passes it.
         size = points.abs().maximum(x.abs())
         step = get_norm(norm).length(((size.nextafter(2 * size) - size) * (points != x)).double())
@@ -98,7 +109,7 @@ class ExactCertifier:
         for eps in budgets:
             lower[rows] = lower[rows].maximum((proved > eps) * proved.clamp_max(eps * (1 + 1e-12) + 1e-300))
             # A point that allows for rounding may just miss a budget that is enough without.
-            near = (proved <= eps) & (referee.distance[norm][rows] > eps) & (points != x).flatten(1).any(1)
+            near = (proved <= eps) & (referee.distance[norm][rows] > eps) & moved
             if near.any():
                 referee.judge(rows[near], points[near], protocol.threat(norm, eps))
         return lower

@@ -23,7 +23,7 @@ _AGREEMENT = 1e-4
 class TracedCertifier:
     """Proves what it can of one model. If it cannot, `prover` is None and `findings` says why."""
 
-    complete = False
+    complete = in_closed_form = False
 
     def __init__(self, model: Target, x: Tensor, protocol: Protocol, shrink: int = 1) -> None:
         """Trace the model, and compare the graph with it around the few inputs `x` [N, ...].

@@ -15,7 +15,7 @@ from robustbench_lm.data.columns import numbers_of
 from robustbench_lm.exact.estimators import Model
 from robustbench_lm.exact.forms import UnreadableError
 from robustbench_lm.exact.pipelines import CONSTANT, Feature, Term, follow, stepped
-from robustbench_lm.models.adapters import Predictor
+from robustbench_lm.models.adapters import Predictor, transformed
 from robustbench_lm.models.table_input import TableInput
 from robustbench_lm.threat import LINF, Constraints, Threat
 
@@ -164,9 +164,7 @@ class Columns:
 
     def _through_pipeline(self, given: Any) -> Any:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            for step in self.model.steps:
-                given = given if step is None or step == "passthrough" else step.transform(given)
-        return given
+            return transformed(self.model.steps, given)
 
     def points(self, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The points [M, F] that give those rows the `targets` [M, C]: coordinates of numbers, places of categories."""
