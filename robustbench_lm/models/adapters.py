@@ -1,8 +1,9 @@
 """Give the evaluation a score for each class, from models that are not networks or that answer in another form."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -100,8 +101,16 @@ class Predictor(nn.Module):
         return pd.DataFrame(array, columns=self.feature_names) if self.feature_names else array
 
     def forward(self, x: Tensor) -> Tensor:
-        given = self.inputs(x)
-        answer = self.score(given.copy() if self.decide else given)
+        given, score, decide = self.inputs(x), self.score, self.decide
+        if (
+            decide and self.method and _is_plain_pipeline(self.estimator)
+        ):  # whose transformers need run only once
+            given, last = (
+                transformed((step for _, step in self.estimator.steps[:-1]), given),
+                self.estimator[-1],
+            )
+            score, decide = getattr(last, self.method), last.predict
+        answer = score(deepcopy(given) if decide else given)
         answer = answer.detach().cpu().numpy() if isinstance(answer, Tensor) else np.asarray(answer)
         if answer.size == len(x) and self.classes and self.method not in _SCORING:
             return F.one_hot(self._positions(answer), len(self.classes)).to(x)
@@ -117,8 +126,8 @@ class Predictor(nn.Module):
             even = math.log(threshold / (1 - threshold)) if self.method == "predict_proba" else threshold
             decided = torch.from_numpy(answer.reshape(len(x), -1)[:, -1] >= threshold).long()
             scores = _led_by(scores - scores.new_tensor([0, even]), decided)
-        elif self.decide:
-            scores = _led_by(scores, self._positions(np.asarray(self.decide(given))))
+        elif decide:
+            scores = _led_by(scores, self._positions(np.asarray(decide(given))))
         return scores.to(x)
 
     def _by_class(self, scores: Tensor) -> Tensor:
@@ -154,6 +163,20 @@ class Predictor(nn.Module):
                 f"the model's own predict gives {differing} of {len(x)} clean rows another class than it does when "
                 "they are evaluated. Is it random, or does it keep state between calls?"
             )
+
+
+def transformed(steps: Iterable[Any], given: Any) -> Any:
+    """What those steps of a pipeline make of their input."""
+    for step in steps:
+        given = given if step is None or step == "passthrough" else step.transform(given)
+    return given
+
+
+def _is_plain_pipeline(estimator: Any) -> bool:
+    kind = type(estimator)
+    return (kind.__module__, kind.__name__) == ("sklearn.pipeline", "Pipeline") and "predict" not in vars(
+        estimator
+    )
 
 
 def _led_by(scores: Tensor, decided: Tensor) -> Tensor:

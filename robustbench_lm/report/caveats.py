@@ -79,8 +79,13 @@ def _doubts(view: RunView) -> Iterator[Statement]:
     if rest := doubts[_MOST_DOUBTS:]:
         names = listed(dict.fromkeys(wording.trained_name(view, found.cell, found.method) for found in rest))
         yield Statement(f"Warning {wording.WARNED}", f"The audit has {len(rest)} more, on {names}.")
-    cells = (cell for scope in view.scopes for cell in scope.cells)
-    if not doubts and any(view.measures(cell, "robust_accuracy", "median_margin") for cell in cells):
+    cells = [cell for scope in view.scopes for cell in scope.cells]
+    attacked = [(c, m) for c in cells for m in (*view.worst_cases(c), *view.measures(c, "median_margin"))]
+    if attacked and not doubts and all(audit.is_exact(view, *each) for each in attacked):
+        yield Statement(
+            "Audit", "The figures are exact on these examples: it is proved that no attack can lower them."
+        )
+    elif attacked and not doubts:
         suites = listed(view.manifest.protocol.suite)
         yield Statement(
             "Audit",

@@ -45,7 +45,8 @@ def answer(view: RunView) -> Answer:
     if reading := view.readings(cell, measure).get(model):
         value, threat = amount(measure.metric, reading.mean), wording.threat_name(measure.norm, measure.eps)
         if measure.attack:
-            text += f", and {value} under the strongest attack found at {threat}"
+            attack = "any attack" if audit.is_exact(view, cell, measure) else "the strongest attack found"
+            text += f", and {value} under {attack} at {threat}"
         elif measure.norm:
             text += f", with a median {threat} margin of {value}"
     signs = listed(map(audit.sign_name, reading.signs if reading else ()))
