@@ -1,6 +1,7 @@
 """The figures in the findings are those of the published studies, which stay small, portable and up to date."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -12,24 +13,111 @@ from robustbench_lm.results.tables import from_csv
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "reports/published"
-NUMBER = r"([-+]?\d+\.\d+)"
+STUDIES = sorted(path.parent.name for path in PUBLISHED.glob("*/run.json"))
+NUMBER = r"[-+]?\d+\.\d+"
+INTERVAL = rf"({NUMBER})†? \(({NUMBER}) to ({NUMBER})\)"
 
 
-def published(decimals):
-    found = set()
-    for path in (*PUBLISHED.glob("*/summary.csv"), *PUBLISHED.glob("*/comparisons.csv")):
-        for row in pd.read_csv(path, dtype=str).rename(columns={"difference": "mean"}).itertuples():
-            scale = 100 if is_share(row.metric) else 1
-            found.add(tuple(round(scale * float(value), decimals) for value in (row.mean, row.low, row.high)))
-    return found
+@cache
+def published(study, name):
+    path = PUBLISHED / study / f"{name}.csv"
+    return from_csv(path.read_bytes(), name, path).rename(columns={"difference": "mean"})
 
 
-def test_every_interval_that_is_quoted_was_published():
-    text = "".join((ROOT / page).read_text() for page in ("README.md", "docs/findings.md"))
-    quoted = re.findall(rf"{NUMBER}†? \({NUMBER} to {NUMBER}\)", text.replace("\N{MINUS SIGN}", "-"))
-    known = {decimals: published(decimals) for decimals in (1, 2)}
-    assert len(quoted) > 50
-    assert [q for q in quoted if tuple(map(float, q)) not in known[len(q[0].partition(".")[2])]] == []
+def row(study, method, metric="clean_accuracy", **cell):
+    return study, {"method": method, "metric": metric} | cell
+
+
+def attacked(method, eps, attack="worst_case", norm="linf", study="mnist-robustness"):
+    return row(study, method, "robust_accuracy", attack=attack, norm=norm, eps=eps)
+
+
+def noisy(method, metric, rate, kind="symmetric"):
+    return row("label-noise", method, metric, label_noise=rate, noise_type=kind)
+
+
+def assert_quotes(numbers, source):
+    """The numbers are the mean, or the mean and its interval, of just that row. A sign marks a difference."""
+    study, cell = source
+    rows = published(study, "comparisons" if numbers[0][0] in "+-" else "summary")
+    (found,) = rows[(rows[list(cell)] == pd.Series(cell)).all(axis=1)].itertuples()
+    scale, decimals = 100 if is_share(found.metric) else 1, len(numbers[0].partition(".")[2])
+    expected = [round(scale * value, decimals) for value in (found.mean, found.low, found.high)]
+    assert list(map(float, numbers)) == expected[: len(numbers)], source
+
+
+def tables_and_the_rest(page):
+    """The tables that have a row for each method, by the study that is named before each, and the other text."""
+    text = (ROOT / page).read_text().replace("\N{MINUS SIGN}", "-")
+    tables, pattern = {}, r"^\| method \|.*\n.*\n((?:\|.*\n)+)"
+    for table in re.finditer(pattern, text, re.MULTILINE):
+        study = [name for name in re.findall(r"`([\w-]+)`", text[: table.start()]) if name in STUDIES][-1]
+        lines = [line.strip("| `").split(" | ") for line in table[1].splitlines()]
+        tables[study] = {method.strip("`"): cells for method, *cells in lines}
+    return tables, re.sub(pattern, "", text, flags=re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("study", "budgets"), [("mnist-robustness", (0.1, 2, 8)), ("fashion-mnist-robustness", (0.05, 1, 5))]
+)
+def test_each_interval_under_attack_is_that_of_its_method_and_column(study, budgets):
+    for method, (clean, *robust) in tables_and_the_rest("docs/findings.md")[0][study].items():
+        assert_quotes(re.findall(NUMBER, clean), row(study, method))
+        for cell, norm, eps in zip(robust, ("linf", "l2", "l1"), budgets, strict=True):
+            assert_quotes(re.findall(NUMBER, cell), attacked(method, eps, norm=norm, study=study))
+
+
+NOISES = [(0.4, "symmetric"), (0.8, "symmetric"), (0.4, "asymmetric"), (0.4, "instance")]
+CHECKPOINTS = ["last_accuracy", "selected_accuracy"]
+
+
+def test_each_accuracy_under_label_noise_is_that_of_its_method_and_column():
+    for method, cells in tables_and_the_rest("docs/findings.md")[0]["label-noise"].items():
+        for cell, noise in zip(cells, NOISES, strict=True):
+            for number, metric in zip(cell.split(", "), CHECKPOINTS, strict=True):
+                assert_quotes([number], noisy(method, metric, *noise))
+
+
+CIFAR_CELLS = [
+    *({"noise_type": kind, "train_size": 10000} for kind in ("none", "symmetric", "file:worse_label")),
+    *({"train_size": size} for size in (500, 2500)),
+    *({"metric": "robust_accuracy", "attack": "worst_case", "eps": eps / 255} for eps in (0.5, 1)),
+]
+#: What each of a page's other intervals is said to be, in the order of the page.
+SOURCES = {
+    "README.md": [
+        attacked("large-margin", 0.3, "pgd"),
+        *(attacked(method, 0.1) for method in ("box-margin", "adversarial", "dropout-decay")),
+    ],
+    "docs/findings.md": [
+        attacked("large-margin", 0.1, "pgd"),
+        attacked("adversarial", 8, "pgd", "l1"),
+        *(noisy("n-fgsm", metric, 0.8) for metric in CHECKPOINTS),
+        *(noisy("cross-entropy", "wrong_label_auc", *NOISES[at]) for at in (0, 3, 2, 1)),
+        *(
+            row("cifar10-claims", method, **{"metric": "last_accuracy"} | cell)
+            for cell in CIFAR_CELLS
+            for method in ("cross-entropy", "l-softmax", "large-margin")
+        ),
+        row("label-noise", "large-margin", train_size=60000),
+        row("mnist-robustness", "l2-svm"),
+        *(noisy("large-margin", metric, rate) for rate in (0.8, 0.4) for metric in CHECKPOINTS),
+        *(row("mnist-68", method, train_size=68) for method in ("large-margin", "large-margin-exact")),
+        *(attacked("large-margin", 0.3, attack) for attack in ("pgd", "worst_case", "transfer")),
+        *(attacked(method, 0.3, "transfer") for method in ("cross-entropy", "dropout-decay")),
+        row("mnist-robustness", "l-softmax"),
+        *(row("mnist-robustness", method, "angular_margin") for method in ("l-softmax", "cross-entropy")),
+        row("mnist-robustness", "l-softmax", "verification_accuracy"),
+    ],
+}
+
+
+@pytest.mark.parametrize("page", SOURCES)
+def test_every_other_interval_is_that_of_what_the_text_names(page):
+    for numbers, source in zip(
+        re.findall(INTERVAL, tables_and_the_rest(page)[1]), SOURCES[page], strict=True
+    ):
+        assert_quotes(numbers, source)
 
 
 def test_the_published_files_are_small_and_name_no_local_path():
@@ -49,7 +137,7 @@ def without_drawing(page):
     return re.sub(r"data:image/png;base64,[^\"]*", "", text).splitlines()
 
 
-@pytest.mark.parametrize("study", sorted(path.parent.name for path in PUBLISHED.glob("*/run.json")))
+@pytest.mark.parametrize("study", STUDIES)
 def test_a_published_page_is_what_the_code_makes(study, tmp_path):
     folder = PUBLISHED / study
     run = read_run(folder)

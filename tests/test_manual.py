@@ -164,7 +164,7 @@ def test_the_promised_names_are_those_that_are_exported():
     section = (ROOT / "docs/formats.md").read_text().split("## Python names")[1].split("\n## ")[0]
     for module, listed in re.findall(r"^\| `(robustbench_lm[\w.]*)` \|(.*)\|$", section, re.MULTILINE):
         found, names = __import__(module, fromlist=["*"]), re.findall(r"`(\w+)`", listed)
-        assert all(getattr(found, name) for name in names)
+        assert names and all(getattr(found, name) for name in names)
         if module in ("robustbench_lm", "robustbench_lm.losses"):
             assert sorted(names) == sorted(found.__all__)
     assert "`robustbench_lm`" in section

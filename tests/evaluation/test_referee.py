@@ -49,6 +49,7 @@ def test_every_broken_example_has_an_adversarial_example_that_holds_on_its_own(n
     assert torch.equal(result.robust[1], result.correct)  # eps 0 is clean accuracy
     for position, eps in enumerate(result.eps):
         assert torch.equal(~result.robust[position], wrong & (distance <= eps))
+    assert {"fgsm", "pgd"} <= set(result.by_attack)
     for alone in result.by_attack.values():
         assert not (result.robust & ~alone).any()
 

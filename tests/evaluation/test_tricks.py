@@ -9,6 +9,7 @@ from torch import nn
 from robustbench_lm import evaluate, measure_margins
 
 THREATS = [("linf", 0.1), ("l2", 0.5)]
+SATURATED = {"masked-gradients", "zero-gradients"}
 
 
 def signs(result):
@@ -35,21 +36,21 @@ def test_an_honest_model_draws_no_warning(honest):
 @pytest.mark.parametrize(
     ("after", "expected"),
     [
-        (lambda z: z * 1000, {"masked-gradients", "zero-gradients"}),
-        (lambda z: z * 0.001, set()),
+        (lambda z: z * 1000, SATURATED),
+        (lambda z: z * 0.001, {"masked-gradients"}),  # PGD then climbs towards all other classes alike
         (lambda z: z + 1000, set()),
         (lambda z: z - 100, set()),
         (lambda z: z.softmax(1), {"probability-output"}),
         (lambda z: F.log_softmax(z, 1), {"probability-output"}),
-        (lambda z: (z * 1000).softmax(1), {"probability-output", "masked-gradients"}),
-        (lambda z: (z * 100).softmax(1).log(), {"probability-output"}),
+        (lambda z: (z * 1000).softmax(1), {"probability-output", *SATURATED}),
+        (lambda z: (z * 100).softmax(1).log(), {"probability-output", *SATURATED}),
         (handwritten_softmax, {"probability-output"}),
     ],
 )
 def test_changing_the_outputs_changes_nothing(net, sample, around, honest, norm, eps, after, expected):
     result = evaluate(around(net, after=after), *sample, norm=norm, eps=eps)
     assert result.robust_accuracy == pytest.approx(honest[norm].robust_accuracy, abs=0.01)
-    assert expected <= signs(result)
+    assert signs(result) == expected
 
 
 @pytest.mark.parametrize(("norm", "eps"), THREATS)
@@ -65,7 +66,7 @@ def test_changing_the_outputs_changes_nothing(net, sample, around, honest, norm,
 def test_rounding_the_inputs_gains_little_and_is_flagged(net, sample, around, honest, norm, eps, before):
     result = evaluate(around(net, before=before), *sample, norm=norm, eps=eps)
     assert result.robust_accuracy == pytest.approx(honest[norm].robust_accuracy, abs=0.03)
-    assert {"zero-gradients", "masked-gradients"} <= signs(result)
+    assert signs(result) == SATURATED
 
 
 def test_rounding_the_inputs_hardly_moves_the_margins(net, sample, around):

@@ -45,13 +45,16 @@ def test_room_for_a_large_drop_fails(count, broken, code):
 
 
 def test_no_check_exits_0_with_room_for_a_large_drop():
-    random = np.random.default_rng(0)
+    random, codes = np.random.default_rng(0), set()
     for count in random.integers(5, 300, 40):
         old = margins(count, seed=count)
         new = old * random.lognormal(-random.uniform(0, 0.3), random.uniform(0, 0.5), count)
         result = check(evaluation(old), evaluation(new))
         room = any(not found.high < found.metric.large_drop for found in result.findings)
-        assert result.exit_code == 1 or result.exit_code == (4 if room else 0)
+        fell = any(found.verdict == "regression" for found in result.findings)
+        assert result.exit_code == (1 if fell else 4 if room else 0)
+        codes.add(result.exit_code)
+    assert codes == {0, 1, 4}
 
 
 def test_a_tolerance_above_the_large_drop_is_the_users_choice():
@@ -89,7 +92,7 @@ def fraud(missed=0, broken=0, rare=10):
 def test_a_rare_class_that_fell_does_not_pass(change, metric):
     result = check(fraud(), fraud(**change))
     found = finding(result, metric)
-    assert result.exit_code in (1, 4) and result.fails(found)
+    assert result.exit_code == 1 and result.fails(found)
     assert (found.baseline, found.value) == pytest.approx((1, 0.7))
     assert finding(result, "robust_accuracy").verdict == "passed"
 

@@ -106,7 +106,9 @@ def test_pickled_code_never_runs(tmp_path, zipped):
 
     content = {"state_dict": prefixed(""), "extra": Toucher()}
     torch.save(content, tmp_path / "w.pt", _use_new_zipfile_serialization=zipped)
-    with pytest.raises(InputError):
+    with pytest.raises(
+        InputError, match="pickled objects" if zipped else "not a safetensors file or a state dict"
+    ):
         read_weights(tmp_path / "w.pt")
     assert not (tmp_path / "ran").exists()
 

@@ -54,7 +54,8 @@ def test_every_picture_loads_and_every_reference_has_a_target(page):
     assert min(widths) > 0
     ids = page.evaluate("[...document.querySelectorAll('[id]')].map(element => element.id)")
     assert len(ids) == len(set(ids))
-    assert set(re.findall(r'(?:href="|url\()#([^")]*)', page.content())) <= set(ids)
+    references = set(re.findall(r'(?:href="|url\()#([^")]*)', page.content()))
+    assert references and references <= set(ids)
     assert page.evaluate("[...document.links].map(link => link.protocol)") == ["data:"]
 
 

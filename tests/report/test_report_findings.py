@@ -186,7 +186,7 @@ def test_one_seed_gives_no_verdict_and_intervals_over_examples_only():
     single = make_run(["plain", "wide"], seeds=[0], extras=False)
     lines, key = board(single)
     assert "One seed gives no verdict" in said(single)["lead"]
-    assert not any(entry.verdict for line in lines.values() for entry in line.entries)
+    assert {bool(entry.verdict) for line in lines.values() for entry in line.entries} == {False}
     assert key.startswith("Ranges are 95% intervals over test examples.")
 
 
@@ -194,7 +194,7 @@ def test_several_data_sets_share_each_card_and_a_warning_names_its_own():
     run = make_run(datasets=["digits", "other"], extras=False, threats={"linf": [0.1]})
     run = edited(run, warnings=[found for found in run.manifest.warnings if found["dataset"] == "other"])
     (card,) = opening(RunView(run)).answers[0].cards
-    assert card.columns == ("digits", "other") and all(len(bars) == 2 for _, bars in card.rows)
+    assert card.columns == ("digits", "other") and {len(bars) for _, bars in card.rows} == {2}
     assert "under L∞ attack (ε = 0.1) for digits and other" in said(run)["lead"]
     assert "Warning †: masking (mlp on other), 3 of 3 seeds" in terminal.render(run)
 
@@ -220,7 +220,7 @@ def test_failed_seeds_are_shown_and_block_a_win():
     )
     (lines, key), text = board(lossy), said(lossy)
     assert lines["wide"].remark == "1 of 4 seeds failed" and "‡" in key
-    assert all(entry.text.endswith("‡") and not entry.verdict for entry in lines["wide"].entries)
+    assert {(entry.text[-1], bool(entry.verdict)) for entry in lines["wide"].entries} == {("‡", False)}
     assert {entry.text for entry in lines["masking"].entries} == {"failed"}
     assert text["lead"].endswith("A failed seed puts its value in doubt.")
     assert text["Failed trials"].startswith("5 of 12 trials failed")

@@ -69,7 +69,8 @@ def test_a_folder_of_format_1_is_kept_when_its_study_runs_again(bench):
 @pytest.mark.parametrize("released", [False, True])
 def test_edits_outlive_the_next_report(run_bench, released):
     shutil.copytree(FORMATS / "1-0d75add/table-run", "run")
-    assert released or run_bench("report", "run").exit_code == 0
+    if not released:
+        assert run_bench("report", "run").exit_code == 0
     for kept in Path("run").glob("kept-*"):
         kept.unlink()
     names = ["leaderboard.tex", "summary.md"] + ([] if released else ["report.html"])
@@ -113,17 +114,21 @@ def test_yesterdays_eval_does_not_pass_after_an_early_failure(bench, out, words)
     assert bench(*words).exit_code == 2 and bench("check", "base", folder, "--strict").exit_code == 3
 
 
-@pytest.mark.parametrize("typo", ["trian: {}", "train: [", "regimes: {label_nois: 0.2}"])
+@pytest.mark.parametrize(
+    ("typo", "cause"),
+    [("trian: {}", "'trian'"), ("train: [", "broken YAML"), ("regimes: {label_nois: 0.2}", "'label_nois'")],
+)
 @pytest.mark.parametrize("from_python", [False, True])
-def test_yesterdays_study_does_not_pass_after_a_typo(bench, typo, from_python):
+def test_yesterdays_study_does_not_pass_after_a_typo(bench, typo, cause, from_python):
     Path("exp1/study.yaml").write_text(STUDY.format(name="name: mine"))
     assert [bench(f"{folder}/study.yaml").exit_code for folder in ("exp1", "exp2")] == [0, 0]
     assert bench("baseline", "reports/mine", "base").exit_code == 0
     Path("exp1/study.yaml").write_text(STUDY.format(name="name: mine") + typo)
     if from_python:
-        with pytest.raises(InputError):
+        with pytest.raises(InputError, match=cause):
             run("exp1/study.yaml", workers=1)
     else:
-        assert bench("exp1/study.yaml").exit_code == 2
+        refused = bench("exp1/study.yaml")
+        assert (refused.exit_code, cause in refused.output) == (2, True)
     assert bench("check", "base", "reports/mine", "--strict").exit_code == 3
     assert not read_run("reports/study").unfinished

@@ -111,9 +111,11 @@ def test_trackers_get_each_history_live_or_from_the_store_and_enter_no_key(confi
     expected = [[row.method, row.step, row.method == "cross-entropy"] for row in run.history.itertuples()]
     assert list(map(json.loads, (tmp_path / "log").read_text().splitlines())) == expected
     assert "the tracker broken failed on hinge/seed0" in caplog.text and not run.manifest.failures
-    for method, rows in study(config).history.groupby("method"):
+    history = study(config).history
+    for method in config["methods"]:
+        rows = history[history.method == method]
         events = EventAccumulator(str(run.folder / "tensorboard" / method / "seed0")).Reload().Scalars("loss")
-        assert [event.step for event in events] == rows.step.tolist()
+        assert events and [event.step for event in events] == rows.step.tolist()
         assert [event.value for event in events] == pytest.approx(rows.loss.tolist())
 
 
@@ -148,7 +150,7 @@ def test_the_curves_take_under_a_twentieth_of_the_trainings_passes(config, loss,
         training.steps * 64 * (training.loss.settings.get("steps", 1) + 1),
     )
     assert len(curves.steps) * 1.5 * curves.examples * PASSES <= 0.05 * passes
-    assert curves.steps[-1] == training.steps and (len(curves.steps) == 20 or epochs == 40)
+    assert curves.steps[-1] == training.steps and (len(curves.steps) == 20) == (epochs > 40)
 
 
 def test_margins_that_were_averaged_through_a_long_training_are_not_served(config, study, tmp_path):

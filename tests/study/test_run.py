@@ -43,7 +43,9 @@ def test_a_run_writes_a_consistent_folder_and_repeats_from_the_store(run_bench, 
     assert set(results.query("metric == 'train_steps'").value) == {40}
     robust = results.query("metric == 'robust_accuracy'")
     assert set(robust.attack) == {"fgsm", "pgd", "cw", "transfer", "worst_case"}
-    for (method, seed, norm, eps), rows in robust.groupby(["method", "seed", "norm", "eps"]):
+    groups = robust.groupby(["method", "seed", "norm", "eps"])
+    assert len(groups) == 2 * 2 * 3
+    for (method, seed, norm, eps), rows in groups:
         own = examples[(examples.method == method) & (examples.seed == seed) & (examples.norm == norm)]
         assert (
             rows.value.min()
@@ -67,7 +69,7 @@ def test_a_run_writes_a_consistent_folder_and_repeats_from_the_store(run_bench, 
     )
     assert run_bench("run", "study.yaml").exit_code == 0
     assert written() == before
-    assert {path: path.stat().st_ino for path in records} == records
+    assert records and {path: path.stat().st_ino for path in records} == records
     assert remaining(json.loads((folder / "run.json").read_text())["config"]) == {
         "training": 0,
         "evaluation": 0,
