@@ -103,6 +103,7 @@ def test_a_study_and_its_checkpoint_keep_the_categories(train, assess, loans):
     attack = {"suite": "fast", "threats": {"l1": 2.1}, "margins": "l1", "transfer": True}
     trained, checkpoint = train(dataset, evaluate=attack)
     table, arrays = trained.manifest.datasets["loans"].table, trained.samples[0].arrays
+    assert (arrays["l1/clean"] != arrays["l1/witness"]).any()
     for clean, changed in zip(arrays["l1/clean"], arrays["l1/witness"], strict=True):
         assert {name for name, *_ in table.changes(clean, changed)} <= {"age", "region"}
         assert table.columns[1].span * changed[0] == pytest.approx(

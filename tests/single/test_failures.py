@@ -43,20 +43,22 @@ def evaluate(run_bench, net, without_report):
 
 
 @pytest.mark.parametrize(
-    ("options", "code", "message"),
+    ("options", "code", "exit_code", "message"),
     [
-        ([], {"forward": "return x.flatten(1) * torch.nan"}, "NaN"),
-        ([], {"top": "sys.exit()"}, "sys.exit() was called (m.py, line 3)"),
-        ([], {"forward": "sys.exit(0)"}, "sys.exit(0) was called (m.py, line 6)"),
-        ([], {"forward": "len(x) > 100 and {}['late']"}, "KeyError: 'late' (m.py, line 6)"),
-        (["--weights=absent.pt"], {}, "does not exist"),
-        ([f"--seed={2**64}"], {}, "--seed: 18446744073709551616 is beyond the limit"),
+        ([], {"forward": "return x.flatten(1) * torch.nan"}, 3, "NaN"),
+        ([], {"top": "sys.exit()"}, 2, "sys.exit() was called (m.py, line 3)"),
+        ([], {"forward": "sys.exit(0)"}, 2, "sys.exit(0) was called (m.py, line 6)"),
+        ([], {"forward": "len(x) > 100 and {}['late']"}, 3, "KeyError: 'late' (m.py, line 6)"),
+        (["--weights=absent.pt"], {}, 2, "does not exist"),
+        ([f"--seed={2**64}"], {}, 2, "--seed: 18446744073709551616 is beyond the limit"),
     ],
 )
-def test_yesterdays_results_do_not_pass_after_a_failure(run_bench, evaluate, options, code, message):
+def test_yesterdays_results_do_not_pass_after_a_failure(
+    run_bench, evaluate, options, code, exit_code, message
+):
     before = read_run("candidate").results
     result = evaluate(*options, **code)
-    assert result.exit_code in (2, 3) and message in result.output and "Traceback" not in result.output
+    assert result.exit_code == exit_code and message in result.output and "Traceback" not in result.output
     if "m.py" in message:
         assert 'm.py", line' in Path("candidate/run-bench-unfinished.txt").read_text()
     for command in (["check", "base", "candidate"], ["baseline", "candidate", "other"]):

@@ -64,7 +64,8 @@ def test_onnx(measure, net, sample, truth, kind):
     else:
         export(net, sample[0][:1], "model.onnx", **{"dynamo": True} if kind == "one example" else {})
     found, signs = measure("model.onnx")
-    assert found == pytest.approx(truth, abs=0.01) and signs <= {"probability-output"}
+    assert found == pytest.approx(truth, abs=0.01)
+    assert signs == ({"probability-output"} if kind == "channels last" else set())
 
 
 def test_a_float_baseline_gates_its_builds(measure, net, sample, truth):
