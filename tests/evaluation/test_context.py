@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from robustbench_lm import evaluate
+from robustbench_lm.data import Split
 from robustbench_lm.engines import Job
 from robustbench_lm.evaluation.context import work_device
+from robustbench_lm.evaluation.outputs import described
 from robustbench_lm.store import Store
 
 
@@ -105,9 +107,10 @@ def test_cudnn_is_off_for_recurrent_layers_and_for_certificates(recurrent, certi
     seen = []
     model, x, y = watched_model(lambda _: seen.append(torch.backends.cudnn.enabled))
     model[0].unused = nn.GRU(2, 2) if recurrent else None
+    described(model, None, Split(x, y), None)
+    probing = len(seen)  # `evaluate` starts with as many calls, which only describe the model
     evaluate(model, x, y, eps=0.02, suite="fgsm", certify=certify)
-    # The first call only counts the outputs.
-    assert set(seen[1:]) == {not (recurrent or certify)} and torch.backends.cudnn.enabled
+    assert set(seen[2 * probing :]) == {not (recurrent or certify)} and torch.backends.cudnn.enabled
 
 
 def test_the_referee_stays_off_a_device_without_float64():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from robustbench_lm.models import Classifier
 from robustbench_lm.models.parts import Stem
-from robustbench_lm.models.resnets import BasicBlock, WideBlock
+from robustbench_lm.models.resnets import BasicBlock, PreActivationBlock
 
 SHAPE = (2, 6, 6)
 
@@ -84,7 +84,7 @@ NETS: dict[str, Callable[[], nn.Module]] = {
         *(nn.Conv2d(2, 3, 1), nn.ReLU(), nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False)),
         *(nn.AdaptiveAvgPool2d((3, 2)), nn.Dropout()),
     ),
-    "residual": lambda: headed(BasicBlock(2, 3, 2), WideBlock(3, 3, 1), nn.AdaptiveAvgPool2d(1)).to(
+    "residual": lambda: headed(BasicBlock(2, 3, 2), PreActivationBlock(3, 3, 1), nn.AdaptiveAvgPool2d(1)).to(
         memory_format=torch.channels_last
     ),
     "branches": lambda: headed(

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from report_fixtures import make_run
 
-from robustbench_lm.gate.checking import new_warnings
+from robustbench_lm.gate import check
 from robustbench_lm.report import terminal
 from robustbench_lm.report.caveats import caveats
 from robustbench_lm.report.plots.budget import estimate_note
@@ -25,8 +25,8 @@ def test_a_missing_proof_is_explained_and_casts_no_doubt(sign):
     assert said["Certificates"] == "plain and wide: It has a GELU."
     assert said["Audit"].startswith("No warning found")
     assert run.comparisons.equals(plain.comparisons) and "better" in set(run.comparisons["verdict"])
-    doubts, remarks = new_warnings(plain.manifest, run.manifest)
-    assert remarks and not doubts
+    result = check(plain, run)
+    assert result.exit_code == 0 and any(f"new {sign} warning" in note for note in result.notes)
 
 
 def test_the_terminal_shows_certified_accuracy():

@@ -72,7 +72,6 @@ def test_rows_and_paths_stay_out_of_what_is_shared(run_bench, home):
     assert holding("patient-", "comment.md") == holding("Jane", home / "new") == []
 
 
-@pytest.mark.xfail(strict=True)
 def test_a_study_of_files_holds_no_absolute_path(with_report, train, colours, home, tmp_path):
     run, _ = train({"path": str(colours(count=10).rename(home / "pictures"))}, model="mlp")
     assert holding("Jane", "trained") == holding(tmp_path, "trained") == []

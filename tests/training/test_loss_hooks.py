@@ -2,7 +2,6 @@
 
 import copy
 
-import numpy as np
 import published_methods
 import pytest
 import torch
@@ -92,8 +91,8 @@ def test_resuming_changes_nothing_and_neither_does_validating(loss, tmp_path):
 
 def test_state_that_cannot_be_restored_is_noticed():
     def with_generator():
-        random = np.random.default_rng(0)
-        return lambda model, x, y: cross_entropy()(model, x, y) * random.uniform()
+        weights = (1 / step for step in range(1, 1000))
+        return lambda model, x, y: cross_entropy()(model, x, y) * next(weights)
 
     states = []
     run(trainer(with_generator), saver=EveryStep(states.append))
