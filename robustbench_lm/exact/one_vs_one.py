@@ -18,6 +18,8 @@ from robustbench_lm.exact.question import Answer, Question
 
 #: The relative width of a bracket that counts as closed, given the tolerances of HiGHS.
 _PRECISION = 2e-5
+#: In L2 a program is solved again, with tangents at its solution, at most so often.
+_MOST_ROUNDS = 8
 
 
 class OneVsOneSolver(LinearSolver):
@@ -175,24 +177,21 @@ class _Program:
             -np.inf,
             1 - (self.margins + beyond) / most,
         )
-        bound, spread = 0.0, 0.25
-        while True:
+        bound = 0.0
+        for spread in 0.25 / 3 ** np.arange(_MOST_ROUNDS):
             found = minimise(
                 self.objective, [*self.rows, passing], self.whole, (self.low, self.high), deadline, 1e-7
             )
-            bound = max(bound, found.bound / 1e3)
+            bound = max(bound, found.bound / 1e3 * (1 - _PRECISION / 2))
             if found.x is None:
                 return float(bound ** (1 / power) * self.radius)
             x = np.where(self.whole, found.x.round(), found.x)
             change, taken = self.move @ x * self.unit, np.flatnonzero(self.taken @ x)
             length = np.linalg.norm([0, *change / self.radius, *self.distance[taken]], self.norm.p)
-            if self.norm.p != 2 or length**2 <= found.x @ self.objective / 1e3 * (
-                1 + _PRECISION / 2
-            ) + 1e-7 * len(change):
+            if self.norm.p != 2 or length**2 <= found.x @ self.objective / 1e3 * (1 + 3 * _PRECISION):
                 break
             for factor in (1 - spread, 1, 1 + spread):
                 self._tangents(factor * change / self.radius)
-            spread /= 3
         if length * self.radius < contest.closest.upper[contest.at]:
             targets = solver.targets(np.array([contest.row]), change[None])
             targets[0, solver.intervals.column[taken]] = contest.closest.moves.target[contest.at, taken]
