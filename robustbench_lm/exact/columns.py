@@ -2,7 +2,6 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,24 +55,28 @@ class Columns:
         self.shape, self.x, size = x.shape[1:], x.flatten(1).cpu().numpy(), x[0].numel()
         valid = threat.constraints or Constraints(threat.bounds[:1] * size, threat.bounds[1:] * size)
         low, high = (end.numpy() for end in valid.reach(torch.from_numpy(self.x), LINF, np.inf))
-        self.each = [c for c in self._all_columns(valid) if (low < high)[:, c.positions].any()]
-        first = [column.positions[0] for column in self.each]
-        self.at, self.low, self.high = (part[:, first].astype(np.float64) for part in (self.x, low, high))
+        free = low < high
+        self.each = [column for column in self._all_columns(valid) if free[:, column.positions].any()]
+        self._first = np.array([column.positions[0] for column in self.each], int)
+        self.at, self.low, self.high = (
+            part[:, self._first].astype(np.float64) for part in (self.x, low, high)
+        )
         self.is_number = np.array([column.is_number for column in self.each], bool)
         self.span, self.steps = (
             np.array([getattr(c, name) for c in self.each]) for name in ("span", "steps")
         )
-        self.own = self.numbers(self.x)
-        self.least, self.most = (self.numbers(self._with_numbers(end)) for end in (self.low, self.high))
-        self.movable = self.low < self.high
-        for number in np.flatnonzero(~self.is_number):
+        self.own, self.movable = self.numbers(self.x), self.low < self.high
+        categories = np.flatnonzero(~self.is_number)
+        for number in categories:
             group = self.each[number].positions
-            self.movable[:, number] = (low < high)[:, group].all(1)
-            self.own[:, number] = self.x[:, group].argmax(1)
-            self.least[:, number], self.most[:, number] = 0, len(group) - 1
+            self.movable[:, number], self.own[:, number] = free[:, group].all(1), self.x[:, group].argmax(1)
+        rows, ends = np.arange(len(self.x)), np.where(self.is_number, [self.low, self.high], self.own)
+        self.least, self.most = (self.numbers(self.points(rows, end)) for end in ends)
+        self.least[:, categories] = 0
+        self.most[:, categories] = [len(self.each[number].positions) - 1 for number in categories]
         self.features = follow(model.steps, self._inputs())
-        for at, categories in model.form.categories.items():
-            self.features[at] = stepped(self.features[at], categories)
+        for at, levels in model.form.categories.items():
+            self.features[at] = stepped(self.features[at], levels)
         #: For each column, the features that depend on it, each with its term.
         self.terms: dict[int, list[tuple[int, Term]]] = defaultdict(list)
         for at, feature in enumerate(self.features):
@@ -118,15 +121,10 @@ class Columns:
             found.append(feature)
         return found
 
-    def _with_numbers(self, coordinates: np.ndarray) -> np.ndarray:
-        points = self.x.copy()
-        points[:, [c.positions[0] for c in self.each if c.is_number]] = coordinates[:, self.is_number]
-        return points
-
     def numbers(self, points: np.ndarray) -> np.ndarray:
         """The values [M, C] of the numbers at those points."""
         if not self.table:
-            return points[:, [column.positions[0] for column in self.each]].astype(np.float64)
+            return points[:, self._first].astype(np.float64)
         rows, values = self.table.encoding.decode(points), np.zeros((len(points), len(self.each)))
         for number in np.flatnonzero(self.is_number):
             values[:, number] = numbers_of(rows[self.each[number].name])
@@ -141,7 +139,7 @@ class Columns:
         """What the estimator gets for the `points` [M, F]."""
         return self._through_pipeline(self.predictor.inputs(torch.from_numpy(points).view(-1, *self.shape)))
 
-    def probe(self, numbers: Sequence[int], values: np.ndarray) -> Any:
+    def probe(self, numbers: list[int], values: np.ndarray) -> Any:
         """What the estimator gets for one row, with those columns of numbers set to the `values` [M, len(numbers)].
 
         The values need not be those of any point, whose coordinates are only float32.
@@ -149,7 +147,7 @@ class Columns:
         columns = [self.each[number] for number in numbers]
         if not self.table:
             points = self.x[:1].repeat(len(values), 0)
-            points[:, [column.positions[0] for column in columns]] = values
+            points[:, self._first[numbers]] = values
             return self.transformed(points)
         rows = dict(
             self.table.encoding.decode(self.x[:1]).take(np.zeros(len(values), int)).reset_index(drop=True)
@@ -168,13 +166,12 @@ class Columns:
 
     def points(self, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The points [M, F] that give those rows the `targets` [M, C]: coordinates of numbers, places of categories."""
-        points = self.x[rows]
-        for number, column in enumerate(self.each):
-            new = targets[:, [number]]
-            new = new if column.is_number else new == np.arange(len(column.positions))
-            points[:, column.positions] = np.where(
-                self.movable[rows, number, None], new, points[:, column.positions]
-            )
+        points, movable, numbers = self.x[rows], self.movable[rows], self._first[self.is_number]
+        points[:, numbers] = np.where(movable, targets, self.at[rows])[:, self.is_number]
+        for number in np.flatnonzero(~self.is_number):
+            group = self.each[number].positions
+            chosen = targets[:, [number]] == np.arange(len(group))
+            points[:, group] = np.where(movable[:, [number]], chosen, points[:, group])
         return points
 
     def unmoved(self, rows: np.ndarray | int) -> np.ndarray:

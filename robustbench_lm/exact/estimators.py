@@ -65,6 +65,8 @@ def read_model(estimator: Any, threshold: float | None) -> Model:
         else:
             raise UnreadableError(f"{name} is neither linear nor a sum of trees")
     form = _READERS[name](estimator)
+    if threshold is not None and name == "OneVsOneClassifier":
+        raise UnreadableError("its threshold is on a count of votes")
     if threshold is None or not (hasattr(estimator, "predict_proba") or name == "Booster"):
         return Model(tuple(steps), form, threshold or 0.0)
     if form.lead is None or not 0 < threshold < 1:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from robustbench_lm.exact.columns import Columns
 from robustbench_lm.exact.forms import Linear, UnreadableError
@@ -30,8 +31,8 @@ class LinearSolver:
         shapes = [{term.shape for _, term in columns.terms[number]} for number in range(len(columns.each))]
         numbers = np.flatnonzero(columns.is_number).tolist()
         self.affine = [number for number in numbers if max(shapes[number], default=0) <= Shape.AFFINE]
-        listed = [number for number in range(len(shapes)) if number not in self.affine]
-        if any(shapes[number] != {Shape.STEPS} for number in listed if number in numbers):
+        listed = sorted(set(range(len(shapes))).difference(self.affine))
+        if any(shapes[number] != {Shape.STEPS} for number in listed if columns.is_number[number]):
             raise UnreadableError("its pipeline transforms a number by a function that is not linear")
         self.steps, self.intervals = columns.steps[self.affine], Intervals(columns, listed, {})
         self.step = np.divide(1, self.steps, out=np.zeros(len(self.steps)), where=self.steps > 0)
@@ -43,7 +44,7 @@ class LinearSolver:
         self.scores = columns.clean @ form.weights.T + form.bias
         self.rounding = self._rounding(columns.clean, np.arange(len(columns.x)), 0)
         parts = (
-            per_unit,
+            per_unit.data,
             columns.clean,
             *self.intervals.values.values(),
             np.append(form.weights, form.bias) / _EXACT_WEIGHT,
@@ -55,14 +56,20 @@ class LinearSolver:
         self._check()
         self.scores[:, 1] -= columns.model.lead
 
-    def _feature_slopes(self) -> np.ndarray:
+    def _feature_slopes(self) -> sparse.csr_array:
         """The change [A, Z] in the features for a unit of each affine column's own, from one end of it to the other."""
-        if not self.affine:
-            return np.zeros((0, len(self.columns.features)))
-        least, most = np.array([self.columns.extent(number) for number in self.affine]).T
-        ends = np.where(np.eye(len(least) + 1, len(least), -1) > 0, most, least)
-        features = self.form.values(self.columns.probe(self.affine, ends))
-        return np.asarray((features[1:] - features[0]) / (most - least)[:, None])
+        columns, count = self.columns, len(self.affine)
+        if not count:
+            return sparse.csr_array((0, len(columns.features)))
+        least, most = np.array([columns.extent(number) for number in self.affine]).T
+        # One row shows all the columns, unless features mix them.
+        row = np.arange(count) if max(map(len, columns.features)) > 1 else np.zeros(count, int)
+        ends = np.where(np.arange(-1, row.max() + 1)[:, None] == row, most, least)
+        features = self.form.values(columns.probe(self.affine, ends))
+        pairs = {(place, at) for place, number in enumerate(self.affine) for at, _ in columns.terms[number]}
+        place, at = np.array(sorted(pairs), int).reshape(-1, 2).T
+        slopes = (features[1 + row[place], at] - features[0, at]) / (most - least)[place]
+        return sparse.csr_array((slopes, (place, at)), (count, len(columns.features)))
 
     def _rounding(self, features: np.ndarray, rows: np.ndarray, moved: np.ndarray | float) -> np.ndarray:
         """How far the scores [M, K] may be from the model's, at those rows after a move of the affine columns."""

@@ -104,8 +104,8 @@ def assert_exact(model, x, y, norm):
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(MODELS)))
 def test_each_kind_of_model(seed, name):
-    for turn, norm in enumerate(BUDGETS):
-        assert_exact(*fitted(MODELS[name](), 2 + (seed + turn) % 3, seed), norm)
+    for turn, classes in enumerate([2, 3 + seed % 2]):
+        assert_exact(*fitted(MODELS[name](), classes, seed), list(BUDGETS)[(seed + turn) % 3])
 
 
 @pytest.mark.parametrize("name", ["logistic", "forest", "boosting", "xgboost"])

@@ -18,8 +18,9 @@ xgboost, lightgbm = pytest.importorskip("xgboost"), pytest.importorskip("lightgb
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 LANDS = ["USA", "Uganda", "Österreich", "aa", "AA"]
 #: Trees test a dose only at its values and halfway between them, so a point just beside each stands for all.
+#: XGBoost may also set the missing values apart at just over twice the largest.
 DOSES = np.arange(0, 2.3, 0.25)
-BESIDE = np.clip(np.add.outer(DOSES, [-2e-6, 0, 2e-6]).ravel(), 0, None)
+BESIDE = [*np.clip(np.add.outer(DOSES, [-2e-06, 0, 2e-06]).ravel(), 0, None).tolist(), 4.000011]
 
 
 def table(seed, classes):
