@@ -176,7 +176,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     type=float,
     metavar="SECONDS",
     help="Decide what the bounds leave open with a MILP solver, for at most this long per example and eps. "
-    "For small ReLU nets in linf; implies --certify.",
+    "For small ReLU nets in linf; implies --certify. Trees and linear models are always solved, by default for 10 s.",
 )
 @click.option(
     "--mean", callback=_numbers, metavar="LIST", help="Subtracted from each channel before the model."

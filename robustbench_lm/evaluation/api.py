@@ -41,7 +41,7 @@ class Evaluation:
     #: Examples that went forwards and backwards through the model.
     forward_passes: int
     backward_passes: int
-    #: bool [len(eps), N]: proved robust. None without `certify`, and for a model that the bounds do not cover.
+    #: bool [len(eps), N]: proved robust. None where nothing was proved, as for a network without `certify`.
     certified: Tensor | None = field(default=None, repr=False)
     #: For a data frame: what each column was taken for, and how far eps lets it move.
     notes: tuple[str, ...] = field(default=(), repr=False)
@@ -70,7 +70,7 @@ class Margins:
     upper: Tensor = field(repr=False)
     #: The first-order estimate, which is neither bound.
     estimate: Tensor = field(repr=False)
-    #: The largest radius proved safe. It is 0 without `certify`, and NaN for a model that the bounds do not cover.
+    #: The largest radius proved safe. Where nothing was proved it is 0, or NaN if `certify` asked for a proof.
     lower: Tensor = field(repr=False)
     adversarial: Any = field(repr=False)
     warnings: list[AuditWarning]
@@ -103,7 +103,8 @@ def evaluate(
     """Attack `model` on the inputs `x` [N, ...], which lie within `bounds`, with labels `y` [N].
 
     `x` may instead be a torch Dataset of (input, label) pairs, with `y` left out. `certify` also proves what it
-    can. `exact_seconds` implies it, and gives a solver that long for each example and linf eps left open.
+    can. `exact_seconds` implies it, and gives a solver that long for each example and eps left open. Linear
+    models and trees are always solved exactly, and this only changes their time limit.
 
     `model` may also be a function of NumPy arrays, or an estimator in the style of scikit-learn. `surrogate` is a
     similar network that lends gradients to a model without any.
@@ -157,6 +158,7 @@ def measure_margins(
     bounds: Box | None = None,
     batch_size: int | None = None,
     certify: bool = False,
+    exact_seconds: float | None = None,
     fixed: Columns = (),
     integer: Columns = (),
     continuous: Columns = (),
@@ -172,7 +174,9 @@ def measure_margins(
         model, x, y, bounds, columns, train_data, threshold, surrogate, batch_size
     )
     data, box, constraints = given.data, given.bounds, given.constraints
-    protocol = Protocol(load_suite(suite), {}, (known,), box, batch_size, certify, constraints=constraints)
+    protocol = Protocol(
+        load_suite(suite), {}, (known,), box, batch_size, certify, exact_seconds, constraints=constraints
+    )
     found, device = measure_model(model, data, protocol, seed=seed, description=description), data.x.device
     upper = found.distance[known].float().to(device)
     return Margins(
