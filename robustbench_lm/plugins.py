@@ -17,7 +17,7 @@ from typing import Any
 from robustbench_lm.dependencies import Dependencies, current_digest, package_digest
 from robustbench_lm.errors import InputError, is_user_code, user_code
 from robustbench_lm.reads import Reads
-from robustbench_lm.registry import Spec, component, loading_together
+from robustbench_lm.registry import Spec, loading_together
 from robustbench_lm.replay import Replay, Summary, summary
 from robustbench_lm.seeds import seeded
 
@@ -89,7 +89,7 @@ def with_dependencies(spec: Spec, try_out: Callable[[Any], Iterable[Any]]) -> Sp
     `try_out` is given the built component, uses it briefly while its reads are watched, and yields what it computes:
     that is the spec's `replay`. A built-in, and a plug-in that depends on its own file alone, keep their versions.
     """
-    found = component(spec.kind, spec.name)
+    found = spec.component
     if found.built_in:
         return spec
 

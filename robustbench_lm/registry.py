@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_type_hint
 from pydantic import ConfigDict, create_model
 
 from robustbench_lm.config import Settings, validate
-from robustbench_lm.config.settings import ADDED
 from robustbench_lm.dependencies import file_digest
 from robustbench_lm.errors import InputError, unknown, user_code
 from robustbench_lm.threat import NORMS, NormName
@@ -38,13 +37,6 @@ Kind = Literal[
 F = TypeVar("F", bound=Callable[..., Any])
 
 ENTRY_POINTS = "robustbench_lm.plugins"
-#: The names of release 0.1.0. A later built-in yields its name to a plug-in, which may have had it first.
-_FIRST_NAMES = {
-    "attack": "fgsm pgd cw ddn deepfool race boundary-walk patch-search",
-    "loss": "cross-entropy hinge l2-svm l-softmax large-margin cross-lipschitz adversarial trades mma",
-    "metric": "balanced_accuracy wrong_label_auc",
-    "model": "linear mlp cnn-small large-margin-mnist l-softmax-mnist l-softmax-cifar resnet18 wide-resnet",
-}
 _DIRECTIONS = {"higher": 1, "lower": -1, None: 0}
 
 
@@ -74,11 +66,14 @@ class Spec:
     files: dict[str, str] = field(default_factory=dict, compare=False)
     replay: "Replay | None" = field(default=None, compare=False)
 
+    @property
+    def component(self) -> "Component":
+        """What it was resolved from. Only a plug-in's version is more than a number."""
+        return component(self.kind, self.name, built_in=self.version.isdecimal())
+
     def build(self) -> Any:
         check_unchanged(self.files)
-        found = component(self.kind, self.name)
-        names = {found.key_name(name): name for name in found.schema.model_fields}
-        return found.factory(**{names[key]: _unshared(value) for key, value in self.settings.items()})
+        return self.component.factory(**_unshared(self.settings))
 
 
 @dataclass(frozen=True)
@@ -112,21 +107,12 @@ class Component:
 
     def resolve(self, settings: Mapping[str, Any]) -> Spec:
         """Check `settings` and add the defaults, so that spelling a default out changes no key."""
-        known = self.schema.model_fields
-        values = {
-            self.key_name(name): value
-            for name, value in validate(self.schema, settings)
-            if not (ADDED in known[name].metadata and value == known[name].default)
-        }
-        return Spec(self.kind, self.name, values, self.version)
-
-    def key_name(self, setting: str) -> str:
-        """The name that a setting has in store keys: its released one, if it was renamed."""
-        found = self.schema.model_fields.get(setting)
-        return (found and found.serialization_alias) or setting
+        return Spec(self.kind, self.name, validate(self.schema, settings).keyed(), self.version)
 
 
 _components: dict[Kind, dict[str, Component]] = {kind: {} for kind in get_args(Kind)}
+#: The built-ins whose names plug-ins have taken.
+_displaced: dict[tuple[Kind, str], Component] = {}
 #: While plug-in files are loaded: the components of earlier runs, which they may replace.
 _loading: list[list[Component]] = []
 _families: dict[tuple[Kind, str], Callable[[str], Component]] = {}
@@ -180,18 +166,22 @@ def _registering(kind: Kind, name: str, version: int, **fields: Any) -> Callable
     def add(factory: F) -> F:
         taken = _components[kind].get(name)
         if taken and taken.built_in != _is_ours(factory):
-            if kind not in _FIRST_NAMES or name in _FIRST_NAMES[kind].split():
-                raise InputError(f"the {kind} name {name!r} belongs to a built-in; choose another")
             _log.warning("Warning: your %s %r is used in place of the built-in one of that name.", kind, name)
-            if _is_ours(factory):
-                return factory
         elif taken and not taken.built_in:
             _check_redefinition(taken, factory)
         stamp = str(version) if _is_ours(factory) else f"{version}-{_source_digest(factory)}"
-        _components[kind][name] = Component(kind, name, factory, stamp, **fields)
+        _add(Component(kind, name, factory, stamp, **fields))
         return factory
 
     return add
+
+
+def _add(new: Component) -> None:
+    """Enter a component under its name. A plug-in wins over a built-in, whichever came first."""
+    known = _components[new.kind]
+    if (old := known.get(new.name)) and old.built_in != new.built_in:
+        _displaced[new.kind, new.name], new = (old, new) if old.built_in else (new, old)
+    known[new.name] = new
 
 
 def _check_redefinition(taken: Component, factory: Callable[..., Any]) -> None:
@@ -291,7 +281,10 @@ def components(kind: Kind) -> dict[str, Component]:
     return dict(_components[kind])
 
 
-def component(kind: Kind, name: str) -> Component:
+def component(kind: Kind, name: str, *, built_in: bool = False) -> Component:
+    """The component of that name. With `built_in`, as shipped suites ask for theirs, no plug-in takes its place."""
+    if built_in and (kind, name) in _displaced:
+        return _displaced[kind, name]
     prefix, colon, rest = name.partition(":")
     if colon and (kind, prefix) in _families:
         return _families[kind, prefix](rest)
@@ -312,7 +305,7 @@ def adopt(sent: Component) -> None:
     """Register in a worker a component that only the parent process has registered."""
     known = _components[sent.kind]
     if sent.name not in known or known[sent.name].built_in:
-        known[sent.name] = sent
+        _add(sent)
     if known[sent.name].version != sent.version:
         raise InputError(f"the plug-in {sent.kind} {sent.name!r} was edited during the run; run again")
 

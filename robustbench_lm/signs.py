@@ -4,8 +4,6 @@
 UNPROVED = frozenset({"not-certified", "no-exact-step", "undecided"})
 #: These say that the threat allows more than it may be meant to.
 ADVICE = frozenset({"undeclared-columns"})
-#: Release 0.1.0 could not raise these.
-SINCE_FIRST_RELEASE = frozenset({"black-box", "unreliable-gradients", "unstable-predictions", "weak-suite"})
 #: These say that FGSM, PGD or CW is weak on the model. The worst case does not rest on those attacks.
 TEXTBOOK_ONLY = frozenset({"masked-gradients", "zero-gradients", "one-step-beats-many", "probability-output"})
 

@@ -71,19 +71,15 @@ def test_an_entry_point_is_loaded(tmp_path, write_named_blocks):
     assert "power=2.0" in command(tmp_path, "list", "losses", PYTHONPATH=str(tmp_path))
 
 
-def test_a_built_in_name_cannot_be_taken():
-    with pytest.raises(InputError, match="belongs to a built-in"):
-        register.loss("hinge")(lambda: None)
-
-
 @pytest.mark.parametrize(
-    ("kind", "name"), [("loss", "box-margin"), ("model", "cnn-fast"), ("attack", "annealed-race")]
+    ("kind", "name"), [("loss", "hinge"), ("loss", "mart"), ("dataset", "digits"), ("attack", "race")]
 )
-def test_a_plug_in_keeps_a_name_that_a_later_built_in_took(kind, name, caplog, monkeypatch):
-    assert component(kind, name).built_in
+def test_a_plug_in_may_take_the_name_of_a_built_in(kind, name, caplog, monkeypatch):
+    ours = component(kind, name).resolve({})
     monkeypatch.setitem(_components, kind, dict(_components[kind]))
     getattr(register, kind)(name)(lambda: None)
-    assert not component(kind, name).built_in
+    assert not component(kind, name).resolve({}).component.built_in
+    assert ours.component.built_in and ours == component(kind, name, built_in=True).resolve({})
     assert f"your {kind} {name!r} is used" in caplog.text
 
 

@@ -4,15 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from robustbench_lm.errors import MAX_WHOLE, InputError, unknown
 from robustbench_lm.threat import parse_number
@@ -36,13 +28,9 @@ def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
 
 
-def formerly(name: str) -> Any:
-    """Annotate a renamed setting. The released `name` still works, and stays the one in store keys."""
-    return Field(serialization_alias=name)
-
-
-#: Annotates a setting that a released component has gained. It stays out of store keys while it has its default.
-ADDED = "added since the release"
+#: Annotates a setting, or a field of a dataclass, that stays out of keys while it has its default. So adding one
+#: changes no key, and its default must never change.
+KEYED_IF_SET = "keyed if set"
 
 
 class Settings(BaseModel):
@@ -56,14 +44,10 @@ class Settings(BaseModel):
         given = cls.expand({} if given is None else given)
         if not isinstance(given, Mapping):
             return given
-        renamed = {field.serialization_alias or name: name for name, field in cls.model_fields.items()}
         values: dict[str, Any] = {}
         for key, value in given.items():
-            key = renamed.get(key, key)
             if key not in cls.model_fields:
                 raise unknown("key", key, cls.model_fields)
-            if key in values:
-                raise InputError(f"{key} is given twice, once as {cls.model_fields[key].serialization_alias}")
             types = _leaf_types(cls.model_fields[key].annotation)
             numeric = types & {int, float} and not types & {str, bool}
             values[key] = _read_numbers(value, key) if numeric else value
@@ -73,6 +57,15 @@ class Settings(BaseModel):
     def expand(cls, given: Any) -> Any:
         """Turn a shorthand into the full mapping. Subclasses that have one override this."""
         return given
+
+    def keyed(self) -> dict[str, Any]:
+        """The settings that go into a key."""
+        known = type(self).model_fields
+        return {
+            name: value
+            for name, value in self
+            if not (KEYED_IF_SET in known[name].metadata and value == known[name].default)
+        }
 
 
 def _leaf_types(annotation: Any) -> set[type]:

@@ -15,10 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from robustbench_lm.config.settings import Settings, Several
-
-#: These stay out of keys and recipes while they are off, which therefore stay those of the first release.
-_ADDED = ("deterministic", "nesterov", "milestones", "ema")
+from robustbench_lm.config.settings import KEYED_IF_SET, Settings, Several
 
 
 def _named(given: Any) -> Any:
@@ -75,16 +72,16 @@ class TrainSettings(Settings):
     optimizer: Named = "adam"
     lr: PositiveFloat = 0.002
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    nesterov: bool = False
+    nesterov: Annotated[bool, KEYED_IF_SET] = False
     weight_decay: NonNegativeFloat = 0.0
     schedule: Named = "one-cycle"
-    milestones: Several[PositiveFloat] = ()
-    ema: Annotated[float, Field(ge=0, lt=1)] | None = None
+    milestones: Annotated[Several[PositiveFloat], KEYED_IF_SET] = ()
+    ema: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, KEYED_IF_SET] = None
     grad_clip: PositiveFloat | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     augment: Augmentation = Augmentation()
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    deterministic: bool = False
+    deterministic: Annotated[bool, KEYED_IF_SET] = False
 
     @classmethod
     def expand(cls, given: Any) -> Any:
@@ -107,8 +104,9 @@ class TrainSettings(Settings):
         return self
 
     @model_serializer(mode="wrap")
-    def _as_released(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if key not in _ADDED or value}
+    def _as_keyed(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        keyed = self.keyed()
+        return {key: value for key, value in dump(self).items() if key in keyed}
 
     def without_length(self) -> Self:
         """The same recipe for any number of steps. Milestones become shares of the training."""

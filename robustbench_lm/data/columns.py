@@ -54,12 +54,13 @@ def infer_schema(
     _check_declared(frame, kinds, groups, examples.place)
 
     earlier = {name: [c for schema in like if (c := schema.find(name))] for name in frame}
-    # Format 1 called every undeclared number continuous, so that says nothing.
     inherited = {
         name: column
         for schema in like
         for name in frame
-        if name not in kinds and (column := schema.find(name)) and (schema.format > 1 or not column.is_number)
+        if name not in kinds
+        and (column := schema.find(name))
+        and not (schema.from_features and column.is_number)
     }
     for first in dict.fromkeys(column.group for column in inherited.values() if column.group):
         group = [name for name, column in inherited.items() if column.group == first]
@@ -98,8 +99,8 @@ def as_trained(examples: Examples, schema: Schema) -> pd.DataFrame:
     frame, names = examples.rows, [column.name for column, _ in schema.placed()]
     if len(names) == frame.shape[1] and list(map(str, range(len(names)))) in (names, list(frame)):
         return frame.set_axis(names, axis=1)
-    for column in schema.columns if schema.format == 1 else ():
-        # Format 1 does not tell a column of text from one-hot columns that are named COLUMN=CATEGORY.
+    for column in schema.columns if schema.from_features else ():
+        # Features do not tell a column of text from one-hot columns that are named COLUMN=CATEGORY.
         group = [f"{column.name}={category}" for category in column.categories]
         if group and set(group) <= set(frame) and is_one_hot(ones := numbers_of(frame[group])).all():
             frame = frame.assign(**{column.name: np.array(column.categories)[ones.argmax(1)]})

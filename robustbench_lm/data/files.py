@@ -9,7 +9,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from robustbench_lm.config.settings import ADDED, Several
+from robustbench_lm.config.settings import KEYED_IF_SET, Several
 from robustbench_lm.data.columns import as_trained, infer_schema, is_numeric
 from robustbench_lm.data.content import SeenExamples
 from robustbench_lm.data.dataset import Dataset, Split, as_split
@@ -99,7 +99,7 @@ def files(
     fixed: Several[str | int] = (),
     integer: Several[str | int] = (),
     categorical: Several[Several[str | int]] = (),
-    continuous: Annotated[Several[str | int], ADDED] = (),
+    continuous: Annotated[Several[str | int], KEYED_IF_SET] = (),
 ) -> Dataset:
     """An .npz archive, a table or a folder of images by class. Write it as {path: FILE_OR_FOLDER}."""
     size = (image_size, image_size) if isinstance(image_size, int) else image_size

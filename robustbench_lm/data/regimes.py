@@ -1,7 +1,7 @@
 """Small training sets, corrupted labels and validation splits. None depends on the method."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,16 +25,6 @@ class Regime:
     noise_type: str = "none"
     label_noise: float = 0.0
     spec: Spec | None = None
-
-    def key_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """The regimes of release 0.1.0 keep their keys, which held their settings and no spec."""
-        if self.spec and (
-            self.spec.name not in ("symmetric", "asymmetric", "file") or self.spec.version != "1"
-        ):
-            return fields
-        settings = self.spec.settings if self.spec else {}
-        released = {"class_map": settings.get("class_map", ()), "labels": settings.get("labels")}
-        return {name: value for name, value in fields.items() if name != "spec"} | released
 
 
 @dataclass(frozen=True)

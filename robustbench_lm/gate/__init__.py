@@ -5,6 +5,4 @@ from robustbench_lm.gate.checking import check
 from robustbench_lm.gate.metrics import Metric
 from robustbench_lm.gate.result import CheckResult, Finding
 
-Figure = Metric  # its released name
-
-__all__ = ["CheckResult", "Figure", "Finding", "Metric", "check", "write_baseline"]
+__all__ = ["CheckResult", "Finding", "Metric", "check", "write_baseline"]

@@ -16,6 +16,7 @@ from robustbench_lm.gate.decision import Pair, decide
 from robustbench_lm.gate.metrics import Limits, Metric, promised
 from robustbench_lm.gate.result import Finding, shortened
 from robustbench_lm.gate.soundness import Side
+from robustbench_lm.migration.pairs import comparable
 from robustbench_lm.report.escaping import one_line
 from robustbench_lm.results.comparability import differences
 from robustbench_lm.results.destination import check_destination
@@ -142,7 +143,7 @@ def _changes(old: Side, new: Side) -> Iterator[str]:
                 f", {metric.format_change((second - first) / (first if metric.is_margin else 1), sign='+')}"
             )
         yield one_line(f"{metric} of {describe(group)}: {values}" if group else f"{metric}: {values}")
-    a, b = old.run.manifest, new.run.manifest
+    a, b = (run.manifest for run in comparable(old.run, new.run))
     found = differences(a, b, ("old baseline", "new baseline"), one_data_set=b.kind == "eval")
     yield from map(one_line, (*found.data, *found.attacks, *found.stronger))
 

@@ -13,11 +13,12 @@ from robustbench_lm.gate.decision import Drop, Pair, decide, fallen_classes
 from robustbench_lm.gate.metrics import BALANCED_CLEAN, CLEAN, Limits, Metric, promised
 from robustbench_lm.gate.result import CheckResult, Finding
 from robustbench_lm.gate.soundness import Side
+from robustbench_lm.migration.pairs import comparable
 from robustbench_lm.report.wording import counted
 from robustbench_lm.results.comparability import Differences, are_one_model, differences, look_alike
 from robustbench_lm.results.folder import Run, read_run
 from robustbench_lm.results.trials import Group, TrialResults, describe
-from robustbench_lm.signs import SINCE_FIRST_RELEASE, TEXTBOOK_ONLY, UNPROVED, doubts_worst_case
+from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED, doubts_worst_case
 
 
 def check(
@@ -47,10 +48,7 @@ def check(
     that has not passed.
     """
     limits = Limits.parse(tolerance, tolerances or {}, floors or {})
-    old, new = (side if isinstance(side, Run) else read_run(side) for side in (baseline, run))
-    if any(data.table and data.table.format == 1 for data in old.manifest.datasets.values()):
-        content = new.examples["format_1_content"].fillna(new.examples["content"])
-        new = replace(new, examples=new.examples.assign(content=content))
+    old, new = comparable(*(side if isinstance(side, Run) else read_run(side) for side in (baseline, run)))
     sides = _Sides(Side(old, "baseline"), Side(new, "run"))
     found = sides.differences
     if problems := [*found.data, *sides.old.faults(), *sides.new.faults()]:
@@ -219,17 +217,16 @@ class _Sides:
 
         A code that we do not know counts as a doubt.
         """
-        first_old, first_new = (side.protocol.evaluator_version == 1 for side in self.manifests)
-        # The first evaluator had no other sign for a worst case that masked gradients had fooled.
-        harmless = UNPROVED | ({"probability-output"} if first_new else TEXTBOOK_ONLY)
+        before, now = (side.gaps for side in self.manifests)
+        harmless = UNPROVED | ({"probability-output"} if now.trusts_gradients else TEXTBOOK_ONLY)
         doubts, remarks = list[str](), list[str]()
         for pair in pairs:
             old, new = (_warnings(side, pair.group) for side in (self.old, self.new))
             masked = any(sign in ("masked-gradients", "zero-gradients") for sign, _ in new.keys() - old)
             for (sign, norm), (who, message) in new.items():
                 if (sign, norm) not in old:
-                    # The first evaluator lacked the later signs. They count where it would have raised one of its own.
-                    unknown = first_old and sign in SINCE_FIRST_RELEASE and not masked
+                    # A code that the baseline's audit lacked counts where that would have raised one of its own.
+                    unknown = sign in before.warnings_not_sought and not masked
                     stops = not (sign in harmless or unknown or (pair.same_model and self.evaluated_anew))
                     (doubts if stops else remarks).append(
                         f"In the run, {who} has a new {sign} warning: {message}"

@@ -59,10 +59,6 @@ class Finding:
     needs_evidence: bool = False
 
     @property
-    def figure(self) -> Metric:
-        return self.metric
-
-    @property
     def name(self) -> str:
         return f"{self.metric} of {self.subject}" if self.subject else str(self.metric)
 

@@ -38,7 +38,7 @@ class Side:
         return datasets[group[0]] if group else next(iter(datasets.values()))
 
     def class_sizes(self, group: Group) -> np.ndarray:
-        """How many test examples each class has, by label. Format 1 tells that of the attacked ones only."""
+        """How many test examples each class has, by label. Where that is not recorded, the attacked ones count."""
         if sizes := self.data(group).class_sizes:
             return np.array(sizes)
         examples = (trial.examples_for(CLEAN.measure) for trial in self.groups[group].values())

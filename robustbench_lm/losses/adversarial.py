@@ -14,7 +14,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from robustbench_lm.attacks.geometry import logit_margin, step_to_plane
-from robustbench_lm.config.settings import ADDED
+from robustbench_lm.config.settings import KEYED_IF_SET
 from robustbench_lm.errors import InputError
 from robustbench_lm.losses.basic import Loss, Share, ramp
 from robustbench_lm.losses.calls import InputCheck, local, logits_at, taking_gradients
@@ -22,8 +22,8 @@ from robustbench_lm.models import at_least_float32, mode
 from robustbench_lm.registry import register
 from robustbench_lm.threat import Bounds, Norm, NormName, Threat, check_bounds
 
-InputBounds = Annotated[tuple[float, float], ADDED]
-StepSize = Annotated[PositiveFloat | None, ADDED]
+InputBounds = Annotated[tuple[float, float], KEYED_IF_SET]
+StepSize = Annotated[PositiveFloat | None, KEYED_IF_SET]
 Budgets = dict[NormName, NonNegativeFloat]
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from robustbench_lm.config.settings import ADDED
+from robustbench_lm.config.settings import KEYED_IF_SET
 from robustbench_lm.losses.basic import Loss
 from robustbench_lm.losses.calls import logits_at, taking_gradients, twice_differentiable
 from robustbench_lm.losses.gradients import BatchNormRule, per_example_gradients
@@ -20,7 +20,7 @@ def cross_lipschitz(
     *,
     weight: NonNegativeFloat = 0.06,
     projections: PositiveInt | None = None,
-    batch_norm: Annotated[BatchNormRule, ADDED] = "per-example",
+    batch_norm: Annotated[BatchNormRule, KEYED_IF_SET] = "per-example",
 ) -> Loss:
     """Cross-entropy plus `weight` times the mean over class pairs of |grad f_l - grad f_m|^2 at the input.
 

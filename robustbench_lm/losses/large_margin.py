@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from robustbench_lm.attacks.geometry import top_wrong_classes
-from robustbench_lm.config.settings import ADDED, Several
+from robustbench_lm.config.settings import KEYED_IF_SET, Several
 from robustbench_lm.errors import InputError
 from robustbench_lm.losses.basic import Loss
 from robustbench_lm.losses.calls import taking_gradients, twice_differentiable
@@ -85,7 +85,7 @@ def large_margin(
     scale_by_size: bool = False,
     ce_weight: NonNegativeFloat = 1.0,
     epsilon: NonNegativeFloat = 1e-6,
-    batch_norm: Annotated[BatchNormRule, ADDED] = "per-example",
+    batch_norm: Annotated[BatchNormRule, KEYED_IF_SET] = "per-example",
 ) -> Loss:
     """How far the distance to the boundary falls short of `gamma`, averaged over `layers`.
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from robustbench_lm.data.content import SeenExamples
 from robustbench_lm.errors import InputError, located, user_code
+from robustbench_lm.migration.documents import origin_as_today
 from robustbench_lm.models.classifier import InputSpec, Origin, Shape, build_classifier
 from robustbench_lm.models.loss_hooks import LabelCounts, LossHooks
 from robustbench_lm.models.timm_adapter import PREFIX
@@ -102,12 +103,11 @@ def open_checkpoint(path: Path) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def input_spec_from(metadata: Mapping[str, Any]) -> InputSpec:
-    origin = metadata.get("origin")
-    if origin:
-        schema = origin.get("schema") or origin.get("scale")  # as format 1 calls it
-        label = origin.get("label") or (schema or {}).get("label")
-        seen = SeenExamples(**origin["seen"] or {}) if "seen" in origin else None
-        origin = Origin(origin["train"], schema and Schema.model_validate(schema), label, seen)
+    origin = None
+    if saved := metadata.get("origin") and origin_as_today(metadata["origin"]):
+        schema = saved["schema"] and Schema.model_validate(saved["schema"])
+        seen = None if saved["seen"] is None else SeenExamples(**saved["seen"])
+        origin = Origin(saved["train"], schema, saved["label"], seen)
     return InputSpec(
         tuple((name,) for name in metadata["classes"]), tuple(metadata["input_shape"]), origin=origin
     )

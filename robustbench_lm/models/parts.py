@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustbench_lm.config.settings import ADDED
+from robustbench_lm.config.settings import KEYED_IF_SET
 
 ActivationName = Literal["relu", "gelu", "silu"]
-#: The setting `activation`, as the released models have gained it.
-Activation = Annotated[ActivationName, ADDED]
+Activation = Annotated[ActivationName, KEYED_IF_SET]
 ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from robustbench_lm.results.migration import with_attacks
 from robustbench_lm.results.schema import AttackMetadata, DatasetMetadata, Manifest, ProtocolMetadata
 from robustbench_lm.threat import NORMS, format_eps
 from robustbench_lm.threat.columns import compare_schemas
@@ -49,8 +48,7 @@ def differences(
         a = a.model_copy(update={"datasets": dict(zip(b.datasets, a.datasets.values(), strict=False))})
     found, old, new = Differences(), a.protocol, b.protocol
     if old.suite_fingerprint != new.suite_fingerprint:
-        a, b = with_attacks(a, b), with_attacks(b, a)
-        _compare_attacks(a.protocol, b.protocol, sides, found)
+        _compare_attacks(old, new, sides, found)
     for norm in sorted(old.threats.keys() | new.threats.keys()):
         first, second = (sorted(set(side.threats.get(norm, ()))) for side in (old, new))
         if first != second:
@@ -61,29 +59,27 @@ def differences(
         where.append(
             f"The norms of the margins differ: {_listed(old.margins)} against {_listed(new.margins)}."
         )
-    least_eps = min((eps for grid in old.threats.values() for eps in grid if eps), default=None)
-    # Format 1 widened the bounds to hold a scaled table's rows. Today they are no limit for one.
-    if old.bounds != new.bounds and not all(data.table and data.table.scaled for data in b.datasets.values()):
+    if old.bounds != new.bounds:
         found.attacks.append(f"The input bounds differ: {list(old.bounds)} against {list(new.bounds)}.")
     for name in (name for name in a.datasets if name in b.datasets):
         if not by_content:
             _compare_examples(name, a.datasets[name], b.datasets[name], a.kind, found)
-        _compare_treatment(name, a.datasets[name], b.datasets[name], least_eps, found)
+        _compare_treatment(name, a.datasets[name], b.datasets[name], found)
     return found
 
 
 def are_one_model(a: Manifest, b: Manifest, method: str, *, upgraded: bool) -> bool:
     """Whether both runs measured the very same models for `method`, so that any drop is the evaluation's.
 
-    That takes equal fingerprints. Those of a format 1 `eval` missed code that a model file holds, so they excuse only
-    what newer attacks find. A study without any is known by its recipe, if none of that is the user's code.
+    That takes equal fingerprints. Partial ones excuse only what newer attacks find. A study without any
+    is known by its recipe, if none of that is the user's code.
     """
     if a.kind == "run" and a.models:
         return a.models.get(method, "") == b.models.get(method)
     if a.kind == "run":
         same_data = all(data.train == b.datasets[name].train for name, data in a.datasets.items())
         return same_data and not b.config.get("plugins") and look_alike(a, b)
-    if min(a.format, b.format) == 1:
+    if a.gaps.partial_fingerprints or b.gaps.partial_fingerprints:
         return upgraded and look_alike(a, b)
     first, second = (next(iter(side.models.values()), None) for side in (a, b))
     return bool(first) and first == second
@@ -124,11 +120,9 @@ def _compare_examples(
         )
 
 
-def _compare_treatment(
-    name: str, a: DatasetMetadata, b: DatasetMetadata, least_eps: float | None, found: Differences
-) -> None:
+def _compare_treatment(name: str, a: DatasetMetadata, b: DatasetMetadata, found: Differences) -> None:
     if a.table and b.table:
-        columns = compare_schemas(a.table, b.table, least_eps)
+        columns = compare_schemas(a.table, b.table)
         found.attacks.extend(columns.different)
         found.stronger.extend(columns.stronger)
         found.misread.extend(columns.doubts)

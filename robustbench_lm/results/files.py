@@ -96,7 +96,7 @@ def is_signed(path: Path) -> bool:
 
 
 def _is_unedited(path: Path, index: dict[str, Any]) -> bool:
-    """A baseline has no index, nor has format 1, which wrote its page last. Its documents are taken to be edited."""
+    """Without an index, as in a baseline, the documents and all that is newer than the page count as edited."""
     if path.name == UNFINISHED or index:
         return path.name == UNFINISHED or file_digest(path) == index.get(path.name)
     page = path.with_name("report.html")

@@ -13,6 +13,7 @@ import pandas as pd
 
 import robustbench_lm
 from robustbench_lm.errors import InputError, describe, unknown
+from robustbench_lm.migration.documents import manifest_as_today
 from robustbench_lm.results.files import (
     MANIFEST,
     SAMPLES,
@@ -167,12 +168,12 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         content = json.loads(path.read_bytes())
         check_format(content["format"], FORMAT, f"the run folder {folder}")
-        return Manifest.model_validate(content).without_paths()
+        return Manifest.model_validate(manifest_as_today(content)).without_paths()
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or was not written by run-bench: {describe(error)}") from None
 
 

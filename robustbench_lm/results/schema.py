@@ -1,10 +1,11 @@
 """The columns of a run's tables, and the fields of its run.json."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat
 
 import pandas as pd
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.store import content_key
@@ -26,7 +27,7 @@ _WHERE = ["noise_type", "layer"]
 _VERDICT = ["baseline", "difference", "low", "high", "p", "verdict", "seeds", "note"]
 _MEMORISATION = ["right_label_accuracy", "wrong_label_accuracy", "wrong_label_corrected"]
 _ROBUST_CURVES = ["robust_accuracy", "train_robust_accuracy"]
-#: Written only where they hold something, and absent from the folders of release 0.1.0.
+#: Written only where they hold something.
 OPTIONAL_COLUMNS = (
     "name",
     "content",
@@ -144,7 +145,7 @@ class AttackMetadata(BaseModel):
 
 
 class ProtocolMetadata(BaseModel):
-    """How the models were attacked. Release 0.1.0 wrote only the fields up to `bounds`."""
+    """How the models were attacked. `attacks` is None where only their fingerprint is known."""
 
     suite: list[str]
     suite_fingerprint: str
@@ -170,6 +171,18 @@ class Subject(BaseModel):
     kind: Literal["study", "eval", "merged", "baseline"]
     name: str = ""
     key: str | None = None
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """What a run's records cannot tell."""
+
+    #: Equal fingerprints in `models` are no proof of equal models.
+    partial_fingerprints: bool = False
+    #: The warning codes that its audit did not look for.
+    warnings_not_sought: tuple[str, ...] = ()
+    #: Gradients that fool the textbook attacks may have fooled its worst case too.
+    trusts_gradients: bool = False
 
 
 class Manifest(BaseModel):
@@ -203,6 +216,7 @@ class Manifest(BaseModel):
     #: By name, the first line of the docstring of each loss that a plug-in registered.
     descriptions: dict[str, str] = {}
     subject: Subject | None = None
+    gaps: Gaps = Field(Gaps(), exclude=True)
 
     def without_paths(self) -> "Manifest":
         """The manifest with no absolute path in any text."""
@@ -218,7 +232,7 @@ def _without_paths(value: Any) -> Any:
 
 
 def first_columns(name: str) -> list[str]:
-    """The columns with which that table's file starts, whichever release wrote it."""
+    """The columns with which that table's file starts, whatever else it has."""
     return [column for column in COLUMNS[name] if column not in OPTIONAL_COLUMNS]
 
 

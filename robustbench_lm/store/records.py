@@ -10,13 +10,14 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import date
 from enum import Enum
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from robustbench_lm.config.settings import KEYED_IF_SET
 from robustbench_lm.dependencies import Dependencies
 from robustbench_lm.errors import InputError, WriteError
 
@@ -24,8 +25,6 @@ FORMAT = 2
 #: The names of files that are being written, or whose writer was killed.
 PARTIAL = f".{'[0-9a-f]' * 32}.partial"
 _HEADER = "robustbench_lm"
-#: The metadata of a dataclass field that stays out of keys while it has its default, as it did not always exist.
-KEYED_IF_SET = {"keyed": "if set"}
 
 
 @dataclass(frozen=True)
@@ -40,17 +39,22 @@ class Record:
         return {name.removeprefix(prefix): a for name, a in self.arrays.items() if name.startswith(prefix)}
 
 
-def _plain(value: Any) -> Any:
-    """Convert a value for a key. A dataclass field with `compare=False`, such as a path, stays out.
+def keyed_fields(value: Any) -> dict[str, Any]:
+    """The fields of a dataclass that go into a key. One with `compare=False`, such as a path, stays out."""
+    parts = ((part, getattr(value, part.name)) for part in fields(value) if part.compare)
+    return {
+        part.name: held
+        for part, held in parts
+        if not (KEYED_IF_SET in get_args(part.type) and held == part.default)
+    }
 
-    A dataclass whose keys must stay those of an earlier release says what goes in, with a method `key_fields`.
-    """
+
+def _plain(value: Any) -> Any:
+    """Convert a value for a key."""
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if is_dataclass(value) and not isinstance(value, type):
-        parts = ((part, getattr(value, part.name)) for part in fields(value) if part.compare)
-        keyed = {part.name: held for part, held in parts if not (part.metadata and held == part.default)}
-        return value.key_fields(keyed) if hasattr(value, "key_fields") else keyed
+        return keyed_fields(value)
     if isinstance(value, np.ndarray):
         return [value.dtype.str, value.shape, hashlib.sha256(np.ascontiguousarray(value).data).hexdigest()]
     if isinstance(value, set | frozenset):

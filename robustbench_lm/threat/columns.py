@@ -1,14 +1,15 @@
 """A table's schema: what each column is, and the range that is its unit of eps."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from robustbench_lm.threat.model import format_eps
 from robustbench_lm.threat.norms import get_norm
@@ -17,7 +18,6 @@ from robustbench_lm.threat.norms import get_norm
 Kind = Literal["continuous", "whole", "category", "one-hot", "passed"]
 Category = bool | int | float | str
 _MOST_LISTED = 40
-_RENEW = "Renew the baseline: evaluate its model again, and give that run to `run-bench baseline`."
 
 
 def column_key(name: object) -> str:
@@ -54,6 +54,10 @@ class Column(BaseModel):
         return self.kind in ("continuous", "whole")
 
     @property
+    def is_free_number(self) -> bool:
+        return self.is_number and not self.held
+
+    @property
     def width(self) -> int:
         """How many features stand for it."""
         if self.unused or self.kind == "passed":
@@ -74,6 +78,18 @@ class Column(BaseModel):
         return self.model_copy(update=changes)
 
 
+@dataclass(frozen=True)
+class SchemaDifferences:
+    """How the threats on two tables differ, as sentences."""
+
+    #: Why robust accuracy and margins cannot be compared.
+    different: list[str] = field(default_factory=list)
+    #: The ways in which the second run's attacks may do more than the first's.
+    stronger: list[str] = field(default_factory=list)
+    #: Why the first run's model may not have been given the table's own rows.
+    doubts: list[str] = field(default_factory=list)
+
+
 class Schema(BaseModel):
     """A table's columns, in order. Their features, one after the other, are what attacks work on."""
 
@@ -82,16 +98,18 @@ class Schema(BaseModel):
     columns: tuple[Column, ...]
     #: Whether eps is a share of each column's range, and not in the table's own units.
     scaled: bool = True
-    #: It is 1 if it was read from a file of that format, whose attacks stayed inside the table's range.
-    format: int = 2
-
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate(cls, given: Any) -> Any:
-        return _from_format_1(given) if isinstance(given, Mapping) and "span" in given else given
+    #: It was rebuilt from the ranges of the features. So a number that it calls continuous may not be, a column of
+    #: categories may be several one-hot ones, and the rows' digests are those of their features.
+    from_features: bool = False
+    #: What is known against the figures that were measured under it. Any comparison reports that.
+    faults: SchemaDifferences = Field(default_factory=SchemaDifferences, exclude=True)
 
     def with_columns(self, columns: Iterable[Column]) -> "Schema":
-        return Schema(columns=tuple(columns), scaled=self.scaled, format=self.format)
+        return Schema(columns=tuple(columns), scaled=self.scaled, from_features=self.from_features)
+
+    def shared_with(self, other: "Schema") -> list[tuple[Column, Column]]:
+        """The columns that both models take, as each schema has them."""
+        return [(a, b) for a in self.columns if (b := other.find(a.name)) and not (a.unused or b.unused)]
 
     def find(self, name: object) -> Column | None:
         """The column of that name, or else one whose name differs only in case or spacing."""
@@ -132,9 +150,9 @@ class Schema(BaseModel):
         )
 
     def public(self) -> "Schema":
-        """The schema without any value of a row. Format 1's digests depend on its values, so that stays whole."""
+        """The schema without any value of a row. Digests of features depend on those, so they keep them."""
         private = {"low": None, "categories": (), "limits": None, "fill": ()}
-        return self if self.format == 1 else self.with_columns(c.but(**private) for c in self.columns)
+        return self if self.from_features else self.with_columns(c.but(**private) for c in self.columns)
 
     def summary(self) -> str:
         """Say which columns are constrained, and how."""
@@ -209,70 +227,12 @@ def _apart(values: list[float], column: Column) -> tuple[str, str]:
     return first, second
 
 
-def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert what format 1 holds: lists over the features, which are named COLUMN=CATEGORY for text."""
-    names = list(old["columns"] or map(str, range(len(old["low"]))))
-    first = {at: names[group[0]] for group in old.get("categorical", ()) for at in group}
-
-    def owner(at: int) -> str:
-        one_hot = at in first if "categorical" in old else (old["low"][at], old["span"][at]) == (0, 1)
-        return names[at].partition("=")[0] if one_hot else names[at]
-
-    columns = []
-    for name, run in groupby(range(len(names)), owner):
-        at, *rest = features = list(run)
-        column = Column(name=name, fixed=at in old.get("fixed", ()))
-        if rest:
-            categories = tuple(names[feature].partition("=")[2] for feature in features)
-            columns.append(column.but(kind="category", categories=categories))
-        elif at in first:
-            columns.append(column.but(name=names[at], kind="one-hot", group=first[at]))
-        else:
-            low, kind = old["low"][at], "whole" if at in old.get("integer", ()) else "continuous"
-            columns.append(
-                column.but(name=names[at], kind=kind, low=low, span=old["span"][at], never_negative=low >= 0)
-            )
-    scaled = "fixed" not in old or any(old["low"]) or set(old["span"]) != {1}
-    return {"columns": columns, "scaled": scaled, "format": 1}
-
-
-@dataclass(frozen=True)
-class SchemaDifferences:
-    """How the threats on two tables differ, as sentences."""
-
-    #: Why robust accuracy and margins cannot be compared.
-    different: list[str] = field(default_factory=list)
-    #: The ways in which the second run's attacks may do more than the first's.
-    stronger: list[str] = field(default_factory=list)
-    #: Why the first run's model may not have been given the table's own rows.
-    doubts: list[str] = field(default_factory=list)
-
-
-def compare_schemas(old: Schema, new: Schema, least_eps: float | None = None) -> SchemaDifferences:
+def compare_schemas(old: Schema, new: Schema) -> SchemaDifferences:
     """Compare a baseline's schema with a run's, in the columns that both models take."""
-    pairs = [(a, b) for a in old.columns if (b := new.find(a.name)) and not (a.unused or b.unused)]
-    found, migrated = SchemaDifferences(), old.format < new.format
-    if migrated:
-        found.doubts.extend(_misread(pairs))
-        # Steps far finer than eps leave a whole number as free as a continuous one.
-        fine = [
-            b
-            for a, b in pairs
-            if (a.role, b.role) == ("continuous", "whole") and b.span * (least_eps or 0) >= 100
-        ]
-        pairs = [(a, b.but(kind="continuous") if b in fine else b) for a, b in pairs]
-    loose = [b.name for a, b in pairs if migrated and a.role == "continuous" != b.role and not b.fixed]
-    if loose:
-        found.different.append(
-            "The baseline's robust figures were wrong: its attacks put values that cannot exist in the whole-numbered, "
-            f"categorical or constant columns {listed(loose)}. {_RENEW} If they can take any value, name them with "
-            "--continuous, and give --like BASELINE."
-        )
-    if roles := [
-        f"{b.name} ({a.role} against {b.role})" for a, b in pairs if a.role != b.role and b.name not in loose
-    ]:
+    pairs, found = old.shared_with(new), deepcopy(old.faults)
+    if roles := [f"{b.name} ({a.role} against {b.role})" for a, b in pairs if a.role != b.role]:
         found.different.append(f"The constraints on the columns differ: {listed(roles)}.")
-    numbers = [(a, b) for a, b in pairs if a.is_number and b.is_number and not (a.held or b.held)]
+    numbers = [(a, b) for a, b in pairs if a.is_free_number and b.is_free_number]
     ranges = [b.name for a, b in numbers if not math.isclose(a.span, b.span, rel_tol=1e-6)]
     ranges += [
         b.name
@@ -284,37 +244,4 @@ def compare_schemas(old: Schema, new: Schema, least_eps: float | None = None) ->
             f"The ranges of the columns {listed(ranges)} differ, and with them the unit of eps. "
             "Give `eval` the baseline's with --like BASELINE."
         )
-    if migrated and new.scaled and numbers:
-        found.stronger.append(
-            "The baseline's attacks could not leave the range of the table's rows, so its figures may be too high."
-        )
     return found
-
-
-def _misread(pairs: list[tuple[Column, Column]]) -> Iterator[str]:
-    """Format 1 scaled each value to float32 and back, and sorted categories whatever their case."""
-
-    def rounded(a: Column, b: Column) -> bool:
-        if not (a.kind == "continuous" and a.span < 1000 and (b.kind in ("whole", "category") or not b.span)):
-            return False
-        low, values = a.low or 0, (a.low or 0) + np.arange(math.floor(min(a.span, b.span)) + 1)
-        back = (((values - low) / a.span).astype(np.float32) - np.float32(-low / a.span)) / np.float32(
-            1 / a.span
-        )
-        return bool((back != values.astype(np.float32)).any())
-
-    if names := [b.name for a, b in pairs if rounded(a, b)]:
-        yield (
-            f"The baseline's model was given values such as 6.9999995 for 7 in {listed(names)}, so its figures may "
-            f"be wrong. {_RENEW}"
-        )
-    texts = [
-        (b.name, a.categories)
-        for a, b in pairs
-        if not all(str(c).lstrip("-").isdigit() for c in a.categories)
-    ]
-    if names := [name for name, categories in texts if list(categories) != sorted(categories, key=str)]:
-        yield (
-            f"The baseline's model was given the categories of {listed(names)} in another order than pandas and "
-            f"scikit-learn give them, so its figures may be wrong. {_RENEW}"
-        )

@@ -1,4 +1,4 @@
-"""A user's program, written against release ac9bac7, keeps working. It uses public names only."""
+"""A user's program, written from the manual of 0d75add, keeps working. It uses public names only."""
 
 import inspect
 import json
@@ -14,12 +14,15 @@ import torch
 from ruamel.yaml import YAML
 
 import robustbench_lm as rb
-from robustbench_lm import losses
-from robustbench_lm.gate import Figure, Finding, write_baseline
+from robustbench_lm import losses, registry
+from robustbench_lm.evaluation import metrics  # noqa: F401  (it registers the built-in ones)
+from robustbench_lm.gate import Finding, Metric, write_baseline
 from robustbench_lm.threat import Threat
 
 PROGRAM = Path(__file__).with_name("program")
 NAMES = YAML(typ="safe").load(PROGRAM / "names.yaml")
+#: These need their hooks called.
+HOOKED = ("elr", "co-teaching", "cosface", "arcface")
 
 
 @pytest.mark.parametrize("module", NAMES["python"])
@@ -57,6 +60,8 @@ def few_validations():
     """Each one is an attack, and twenty in a training would take most of this file's time."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("robustbench_lm.training.loop.INTERVALS", 2)
+        for kind in ("loss", "metric"):  # so that other tests get the built-ins back
+            patch.setitem(registry._components, kind, registry.components(kind))
         yield
 
 
@@ -99,10 +104,11 @@ def test_the_run_folder_has_its_released_files_columns_and_metrics(run):
     assert {"train_seconds", "realised_noise", "memorised_noise", "selected_accuracy"} <= set(
         run.results.metric
     )
-    assert {"fgsm", "pgd", "cw", "corner", "transfer", "worst_case"} <= set(run.results.attack)
-    assert set(run.results.noise_type) == {"none", "symmetric", "asymmetric", "file:crowd"}
-    assert set(run.results.method) == {"cross-entropy", "own weight=0.02", "angular"}
-    assert rb.write_report(run, folder).name == "report.html"
+    assert {"fgsm", "pgd", "own", "transfer", "worst_case"} <= set(run.results.attack)
+    assert set(run.results.noise_type) == {"none", "symmetric", "asymmetric", "file:crowd", "leftmost"}
+    assert set(run.results.method) == {"cross-entropy", "centres", "own weight=0.02", "angular"}
+    assert set(run.results.query("metric == 'calibration_error'").value) == {7}
+    assert rb.write_report(run, folder, methods=["angular"], names={}, deviation=False).name == "report.html"
 
 
 def test_the_gate_from_python(run, tmp_path):
@@ -115,7 +121,7 @@ def test_the_gate_from_python(run, tmp_path):
     failed = rb.check(tmp_path / "baseline", run.folder, floors={"median_margin": 5})
     assert isinstance(failed, rb.CheckResult) and (failed.exit_code, bool(failed)) == (1, False)
     worst = failed.worst_first()[0]
-    assert isinstance(worst, Finding) and worst.figure == Figure("median_margin", "l2")
+    assert isinstance(worst, Finding) and worst.metric == Metric("median_margin", "l2")
     assert (worst.verdict, worst.drop, worst.value, worst.newly_broken) == (
         "regression",
         0,
@@ -126,6 +132,7 @@ def test_the_gate_from_python(run, tmp_path):
 
 def test_a_checkpoint_is_attacked_from_python(run):
     model = rb.load_checkpoint(next((run.folder / "checkpoints").glob("*own*.safetensors")))
+    assert model.net[2].bias.equal(run.model("own weight=0.02", seed=0, label_noise=0).net[2].bias)
     assert not model.net[2].bias.equal(torch.zeros(3))
     x, y = torch.tensor([(0.3, 0.3), (0.7, 0.3), (0.5, 0.7)]), torch.arange(3)
     shared = {"suite": "standard", "seed": 1, "bounds": (0, 1), "batch_size": 2, "certify": False}
@@ -145,7 +152,9 @@ def test_a_checkpoint_is_attacked_from_python(run):
     assert issubclass(rb.InputError, rb.BenchError) and issubclass(rb.EvaluationError, rb.BenchError)
 
 
-@pytest.mark.parametrize("name", [name.replace("-", "_") for name in NAMES["components"]["losses"]])
+@pytest.mark.parametrize(
+    "name", [name.replace("-", "_") for name in NAMES["components"]["losses"] if name not in HOOKED]
+)
 def test_a_loss_in_the_users_own_loop(name):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))

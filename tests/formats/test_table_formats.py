@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from robustbench_lm import check, read_run
+from robustbench_lm.migration.tables import comparable_schema, schema_as_today
 from robustbench_lm.threat.columns import Column, Schema, compare_schemas
 
 STORED = Path(__file__).parent / "1-0d75add"
@@ -58,15 +59,19 @@ def test_a_checkpoint_is_tested_on_the_rows_that_it_was_not_trained_on(evaluated
     assert set(assess(checkpoint, "loans.csv").examples["name"]) == {*run.examples["name"], "customer-new"}
 
 
+def compared(stored, new):
+    return compare_schemas(comparable_schema(Schema(**schema_as_today(stored)), new, 0), new)
+
+
 def test_rows_that_format_1_did_not_give_back_are_in_doubt():
     names = ["month", "land=Uganda", "land=USA"]
     old = {"columns": names, "low": [1, 0, 0], "span": [11, 1, 1], "fixed": [0], "categorical": [[1, 2]]}
     month = Column(name="month", kind="whole", span=11, fixed=True)
     new = Schema(columns=(month, Column(name="land", kind="category")))
-    found = compare_schemas(Schema.model_validate(old), new)
+    found = compared(old, new)
     assert not found.different and ["month" in found.doubts[0], "land" in found.doubts[1]] == [True, True]
     declared = old | {"integer": [0], "columns": ["month", "land=Chad", "land=Peru"]}
-    assert not compare_schemas(Schema.model_validate(declared), new).doubts
+    assert not compared(declared, new).doubts
 
 
 def test_a_training_on_a_table_is_reused_and_its_study_still_gates(run_bench, without_report, monkeypatch):

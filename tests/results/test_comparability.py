@@ -14,6 +14,7 @@ from robustbench_lm import check, registry
 from robustbench_lm.attacks import suite as suites
 from robustbench_lm.config import files
 from robustbench_lm.evaluation import Protocol
+from robustbench_lm.migration.keys import entry_as_stored
 from robustbench_lm.results.schema import ProtocolMetadata
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -71,6 +72,7 @@ def as_first_release(folder):
     manifest = json.loads(Path(folder, "run.json").read_text())
     for entry in manifest["protocol"]["attacks"]:
         entry["spec"]["settings"].pop("jitter", None)
+        entry |= entry_as_stored(entry)
     first = ProtocolMetadata(**manifest["protocol"] | {"evaluator_version": 1})
     manifest["protocol"]["suite_fingerprint"] = first.fingerprint(None)
     manifest["protocol"] = dict(list(manifest["protocol"].items())[:5])
@@ -89,14 +91,14 @@ def test_a_first_release_baseline_outlives_a_stronger_default_walk(evaluate, mon
 
 
 def test_spellings_of_one_protocol_are_the_same(evaluate):
-    Path("a.yaml").write_text("attacks: {race: {role: cascade, rivals: 3}}")
+    Path("a.yaml").write_text("attacks: {race: {role: cascade, target_classes: 3}}")
     Path("b.yaml").write_text("attacks: {race: {role: cascade, target_classes: 3, reach: 2}}")
     evaluate("old", "--suite", "a.yaml")
     for options in (["./a.yaml"], ["b.yaml"], ["a.yaml", "--batch-size", 256]):
         result = check("old", evaluate("new", "--suite", *options), strict=True)
         assert (result.verdict, result.notes) == ("passed", ())
     assert "256 against 64" in str(check("old", evaluate("new", "--suite", "a.yaml", "--batch-size", 64)))
-    Path("a.yaml").write_text("attacks: {race: {role: cascade, rivals: 2}}")
+    Path("a.yaml").write_text("attacks: {race: {role: cascade, target_classes: 2}}")
     result = check("old", evaluate("new", "--suite", "a.yaml"))
     assert (result.exit_code, "their versions: race" in str(result)) == (3, True)
 
@@ -186,7 +188,7 @@ OPTIONS = {
 def test_the_baselines_of_the_first_release_still_gate(run_bench, without_report, release, name, later):
     options = OPTIONS[name]
     for file in ("plugins.py", "suite.yaml"):
-        shutil.copy(FORMATS / "program" / file, file)
+        shutil.copy(FORMATS / "1-baselines" / file, file)
     (model,) = FORMATS.glob("1/run/checkpoints/*cross-entropy*")
     command = ["eval", model, "--data=digits", "--eps=0.05", "--examples=100", "--margins", "--out=new"]
     release(**later)

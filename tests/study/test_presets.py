@@ -33,9 +33,6 @@ def test_every_preset_plans(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        "mnist",
-        "fashion-mnist",
-        "cifar10-subset",
         "cifar10-claims",
         "label-noise",
         "mnist-robustness",

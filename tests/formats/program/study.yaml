@@ -1,9 +1,10 @@
 name: released
-description: Every config key of release ac9bac7 that needs no images.
+description: The config keys in the manual of 0d75add, less those that need images.
 plugins: [plugins.py]
-dataset: {name: released-data, spread: 0.07}
-model: {name: released-model, width: 6}
-seeds: [0, 1]
+dataset: {name: blobs, spread: 0.07}
+model: {name: tanh-net, width: 6}
+class_names: [left, right, top]
+seeds: [0]
 train:
   epochs: 1
   steps: 30
@@ -18,14 +19,17 @@ train:
   dropout: 0.05
   augment: {shift: 0, flip: false}
   precision: float32
+  deterministic: true
 methods:
   cross-entropy: {loss: cross-entropy}
-  own: {loss: released-loss, train: {lr: 0.04}, sweep: {weight: [0.02]}, regimes: false}
+  centres: {loss: awp, model: linear, regimes: false}
+  own: {loss: mart, train: {lr: 0.04}, sweep: {weight: [0.02]}, regimes: false}
   angular: {loss: l-softmax, tune: {m: [1, 2]}, regimes: false}
 regimes:
   label_noise: [0.2]
   asymmetric_noise: {rates: [0.2], map: {0: 1}}
   label_file: {path: labels.csv, columns: [crowd]}
+  leftmost: [{rate: 0.1}]
   train_size: [150]
   noise_train_size: 150
   cross: false
@@ -39,6 +43,7 @@ evaluate:
   cells: clean
   transfer: true
   measures: [features, verification, layer-margins]
+  metrics: [calibration_error, balanced_accuracy]
   gaussian_noise: [0.1]
   pairs:
   batch_size: 16
