@@ -11,7 +11,6 @@ from torch import Tensor
 from robustbench_lm.attacks.geometry import logit_margin, room_downhill, top_wrong_classes
 from robustbench_lm.attacks.schedule import Schedule
 from robustbench_lm.attacks.target import Attack, Target
-from robustbench_lm.config.settings import formerly
 from robustbench_lm.registry import register
 from robustbench_lm.threat import Threat
 
@@ -160,10 +159,10 @@ def keep_best(best: Tensor, kept: Tensor, rows: Tensor, score: Tensor, points: T
 @register.attack("race")
 def race(
     *,
-    target_classes: Annotated[PositiveInt, formerly("rivals")] = 9,
-    rounds: Annotated[tuple[Round, ...], Field(min_length=1), formerly("heats")] = _ROUNDS,
+    target_classes: PositiveInt = 9,
+    rounds: Annotated[tuple[Round, ...], Field(min_length=1)] = _ROUNDS,
     reach: NonNegativeFloat = 2.0,
-    round_budget: Annotated[PositiveInt, formerly("heat_budget")] = 30,
+    round_budget: PositiveInt = 30,
 ) -> Attack:
     """Targeted PGD on each of the `target_classes` likeliest wrong classes, in rounds of growing length.
 

@@ -100,7 +100,7 @@ def make_entry(name: str, given: Any = None) -> SuiteEntry:
         raise InputError(f"share: an attack with the role {settings.role} runs on every example")
     norms = tuple(norm for norm in found.traits.norms if norm in settings.norms)
     spec = found.resolve(settings.settings)
-    traits, given = found.traits, tuple(found.key_name(key) for key in settings.settings)
+    traits, given = found.traits, tuple(settings.settings)
     return SuiteEntry(
         name,
         spec,

@@ -11,7 +11,7 @@ from torch import Tensor
 from robustbench_lm.attacks.geometry import logit_margin, step_to_plane, top_wrong_classes
 from robustbench_lm.attacks.race import SMALLEST_CHUNK, chunk_scale
 from robustbench_lm.attacks.target import Attack, Target, input_gradient
-from robustbench_lm.config.settings import ADDED, formerly
+from robustbench_lm.config.settings import KEYED_IF_SET
 from robustbench_lm.registry import register
 from robustbench_lm.threat import TINY, Threat, per_example
 
@@ -142,11 +142,11 @@ class _Walk:
 @register.attack("boundary-walk", minimum_norm=True)
 def boundary_walk(
     *,
-    target_classes: Annotated[PositiveInt, formerly("rivals")] = 10,
-    rounds: Annotated[tuple[tuple[PositiveInt, PositiveInt], ...], formerly("heats")] = ((1, 4), (4, 1)),
+    target_classes: PositiveInt = 10,
+    rounds: tuple[tuple[PositiveInt, PositiveInt], ...] = ((1, 4), (4, 1)),
     steps: PositiveInt = 24,
     smoothing: NonNegativeFloat = 0.4,
-    jitter: Annotated[NonNegativeFloat, ADDED] = 0.0,
+    jitter: Annotated[NonNegativeFloat, KEYED_IF_SET] = 0.0,
 ) -> Attack:
     """Find the closest misclassified point, by following the boundaries with `target_classes` classes.
 

@@ -50,12 +50,9 @@ def _components(kind: Any, plugins: tuple[Path, ...]) -> Iterator[tuple[str, str
     load_plugins(plugins)
     for name, found in sorted(registry.components(kind).items()):
         settings = [
-            "/".join(dict.fromkeys([key, found.key_name(key)]))
-            + (
-                ""
-                if field.is_required()
-                else f"={json.dumps(field.default, default=str, separators=(',', ':'))}"
-            )
+            key
+            if field.is_required()
+            else f"{key}={json.dumps(field.default, default=str, separators=(',', ':'))}"
             for key, field in found.schema.model_fields.items()
         ]
         yield (

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from robustbench_lm.attacks import Suite
 from robustbench_lm.config import default_batch_size
+from robustbench_lm.config.settings import KEYED_IF_SET
 from robustbench_lm.errors import InputError
-from robustbench_lm.store import KEYED_IF_SET
 from robustbench_lm.threat import NORMS, Bounds, Constraints, Threat, check_eps
 
 #: Raise this when a change to the referee, the cascade, the bounds or the audit can change a result.
@@ -25,10 +26,10 @@ class Protocol:
     certify: bool = False
     exact_seconds: float | None = None
     version: int = VERSION
-    constraints: Constraints | None = field(default=None, metadata=KEYED_IF_SET)
+    constraints: Annotated[Constraints | None, KEYED_IF_SET] = None
 
     def __post_init__(self) -> None:
-        if "l1" not in self.norms:  # so keys and fingerprints are those of the releases that had no such norm
+        if "l1" not in self.norms:  # so that its attacks stay out of the keys and fingerprints
             object.__setattr__(self, "suite", self.suite.without("l1"))
         for norm, grid in self.threats.items():
             self.suite.require(norm)

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from robustbench_lm.errors import NotComparableError
+from robustbench_lm.migration.pairs import comparable
 from robustbench_lm.report import wording
 from robustbench_lm.report.provenance import MERGED, origins
 from robustbench_lm.results import schema
@@ -45,7 +46,7 @@ def _training_examples(runs: Sequence[Run]) -> Iterator[tuple[Row, pd.DataFrame]
 
 
 def _obstacles(first: Run, second: Run) -> list[str]:
-    a, b = first.manifest, second.manifest
+    a, b = (run.manifest for run in comparable(first, second))
     if a.kind != b.kind:
         return ["One was written by `run-bench run`, and the other by `run-bench eval`."]
     found = differences(a, b, ("first", "second"))

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from robustbench_lm.config import TrainSettings, ValidationSettings
+from robustbench_lm.config.settings import KEYED_IF_SET
 from robustbench_lm.data import Dataset, Regime, load_dataset
 from robustbench_lm.errors import BenchError
 from robustbench_lm.evaluation import Protocol
+from robustbench_lm.migration.keys import training_as_stored
 from robustbench_lm.registry import Spec
-from robustbench_lm.store import as_keyed, content_key
-from robustbench_lm.store.records import KEYED_IF_SET
+from robustbench_lm.store import as_keyed, content_key, keyed_fields
 from robustbench_lm.threat import Threat
 
 # Raise one of these when a change to the training loop, or to a measure, can change a result.
@@ -92,15 +93,15 @@ class Training:
     selection: Selection | None
     seed: int
     version: int = TRAINING_VERSION
-    #: The plug-ins that `settings` names. It is in the key only if there are any.
-    recipe: tuple[Spec, ...] = ()
+    #: The plug-ins that `settings` names.
+    recipe: Annotated[tuple[Spec, ...], KEYED_IF_SET] = ()
 
     @cached_property
     def key(self) -> str:
         parts = {
-            name: getattr(self, name) for name in self.__dataclass_fields__ if name != "recipe" or self.recipe
+            name: p if isinstance(p, int) else _keyed(_Same(p)) for name, p in keyed_fields(self).items()
         }
-        return content_key({name: p if isinstance(p, int) else _keyed(_Same(p)) for name, p in parts.items()})
+        return content_key(training_as_stored(parts))
 
     @property
     def checkpoint(self) -> str:
@@ -128,7 +129,7 @@ class Measurement:
     pairs: PairsSource | None
     version: int = MEASUREMENT_VERSION
     #: The registered metrics, each with its name in the tables.
-    metrics: tuple[tuple[str, Spec], ...] = field(default=(), metadata=KEYED_IF_SET)
+    metrics: Annotated[tuple[tuple[str, Spec], ...], KEYED_IF_SET] = ()
 
     @cached_property
     def key(self) -> str:
