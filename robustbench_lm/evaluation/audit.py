@@ -92,30 +92,24 @@ def black_box(warnings: list[AuditWarning], *, on_table: bool) -> list[AuditWarn
     return [AuditWarning("black-box", message), *(found for found in warnings if found.sign not in implied)]
 
 
-def is_tight(lower: Tensor, upper: Tensor) -> Tensor:
-    """Whether the bounds [N] on each margin differ by no more than rounding."""
-    return lower >= upper * (1 - 1e-4) - 1e-5
-
-
-def audit_solver(norm: str, eps: float | None, lower: Tensor, upper: Tensor) -> Iterator[AuditWarning]:
+def audit_solver(
+    norm: str, eps: float | None, lower: Tensor, upper: Tensor, counts: Counter[str]
+) -> Iterator[AuditWarning]:
     """Give the bracket where a solver has left examples open: at a budget, or with `eps` None in their margins."""
+    stopped = counts["stopped"]
     if eps is None:
-        left, what = ~is_tight(lower, upper), f"For the {norm} margins"
+        left, what = stopped, f"For the {norm} margins"
         bracket = f"The median lies between {quantile(lower, 0.5):.4g} and {quantile(upper, 0.5):.4g}."
     else:
-        left, what = (lower <= eps) & (upper > eps), f"At {norm} {format_eps(eps)}"
-        shares = (f"{(radii > eps).double().mean():.1%}" for radii in (lower, upper))
-        bracket = "The robust accuracy lies between {} and {}.".format(*shares)
-    if count := int(left.sum()):
-        late = int((left & ~is_tight(lower, upper)).sum())
-        cause = (
-            "A longer time limit may decide them: --exact SECONDS (exact_seconds=)."
-            if late
-            else "They lie within rounding of it."
-        )
-        message = f"{what}, the solver left {count} of {len(left)} examples open. {bracket} {cause}"
+        left, what = int(((lower <= eps) & (upper > eps)).sum()), f"At {norm} {format_eps(eps)}"
+        least, most = ((radii > eps).double().mean() for radii in (lower, upper))
+        bracket = f"The robust accuracy lies between {least:.1%} and {most:.1%}."
+    if left:
+        longer = "A longer time limit may decide them: --exact SECONDS (exact_seconds=)."
+        cause = longer if stopped else "They lie within the model's rounding of that eps."
+        message = f"{what}, the solver left {left} of {len(lower)} examples open. {bracket} {cause}"
         yield AuditWarning(
-            "solver-stopped" if late > UNDECIDED * len(left) else "undecided", message, norm, eps
+            "solver-stopped" if stopped > UNDECIDED * len(lower) else "undecided", message, norm, eps
         )
 
 

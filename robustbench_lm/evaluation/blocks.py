@@ -270,7 +270,7 @@ class Attacker:
     def _measure(self, cascade: Cascade, keep: int | None) -> PerExample:
         referee, certifier, norms = cascade.referee, self.certifier, self.protocol.margins
         lower = certifier.before_attacks(referee, self.on_solved) if certifier else {}
-        cascade.run(lower, solved=self.solves)
+        cascade.run(lower, certifier.known if certifier else {})
         if certifier:
             lower = certifier.after_attacks(referee, lower)
         for norm, radii in lower.items():

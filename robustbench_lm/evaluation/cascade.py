@@ -13,7 +13,7 @@ from robustbench_lm.attacks.race import SMALLEST_CHUNK
 from robustbench_lm.attacks.suite import Role, make_entry
 from robustbench_lm.attacks.views import gradient_agreement
 from robustbench_lm.errors import BenchError, EvaluationError, describe
-from robustbench_lm.evaluation.audit import Evidence, check_gradients, distrusts_gradients, is_tight
+from robustbench_lm.evaluation.audit import Evidence, check_gradients, distrusts_gradients
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.referee import Referee
 from robustbench_lm.evaluation.transfer import Transfer
@@ -68,15 +68,14 @@ class Cascade:
             lambda: torch.zeros_like(y, dtype=torch.bool)
         )
 
-    def run(self, safe: dict[str, Tensor], *, solved: bool) -> None:
+    def run(self, safe: dict[str, Tensor], known: dict[str, Tensor]) -> None:
         """Run every attack. `safe` holds proved radii [N], and no effort is spent on budgets within them.
 
-        If those were `solved`, none is spent on examples whose margins are known either, nor on the audit.
+        After a solver, none is spent on the examples [N] whose margins are `known` either, nor on the audit.
         """
         protocol, suite = self.protocol, self.protocol.suite
         correct = self.referee.correct.nonzero()[:, 0]
-        if solved:
-            self._known = {norm: is_tight(safe[norm], self.referee.distance[norm]) for norm in safe}
+        solved, self._known = bool(known), known or self._known
         for rows in (
             correct[:_GRADIENT_SAMPLE].split(self.model.batch_size) if len(correct) and not solved else ()
         ):
@@ -108,6 +107,11 @@ class Cascade:
         self.evidence[None, None].update(unstable=self.referee.confirm())
         for threat in (threat for norm in protocol.threats for threat in self._threats(norm)):
             self._count_untransferred(threat)
+        for norm in known:
+            self.evidence[norm, None]["stopped"] = int((~known[norm]).sum())
+            for eps in set(protocol.threats.get(norm, ())):
+                left = ~known[norm] & (safe[norm] <= eps) & (self.referee.distance[norm] > eps)
+                self.evidence[norm, eps]["stopped"] = int(left.sum())
         for (_, norm), distance in self.alone.items():
             distance.clamp_(min=self.referee.distance[norm])
 

@@ -23,6 +23,8 @@ class Certifier(typing.Protocol):
     #: Whether it decides a whole block at once, in about the time of one example.
     in_closed_form: bool
     findings: list[AuditWarning]
+    #: By norm, the examples [N] of the latest block whose margins it found, up to rounding. Empty unless `complete`.
+    known: dict[str, Tensor]
 
     def before_attacks(self, referee: Referee, advance: Callable[[float], None]) -> dict[str, Tensor]:
         """The first radii. It may give the referee points, and tell `advance` of each share of its work."""

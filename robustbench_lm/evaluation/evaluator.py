@@ -157,7 +157,7 @@ def _audit(found: PerExample, attacker: Attacker) -> Iterator[AuditWarning]:
                 *sorted(set(protocol.threats.get(norm, ()))),
                 *([None] if norm in protocol.margins else []),
             ]:
-                warnings += audit_solver(norm, eps, lower, found.distance[norm])
+                warnings += audit_solver(norm, eps, lower, found.distance[norm], evidence[norm, eps])
         yield from warnings
         return
     for norm in protocol.norms:

@@ -26,6 +26,8 @@ from robustbench_lm.threat import LINF, get_norm
 
 #: The solver's time for one example at one eps, or for its margin, unless the protocol gives another.
 SECONDS = 10.0
+#: The relative width of a bracket that the solvers' tolerances may leave.
+_PRECISION = 1e-4
 
 
 class ExactCertifier:
@@ -33,6 +35,7 @@ class ExactCertifier:
 
     def __init__(self, model: Target, predictor: Predictor, protocol: Protocol) -> None:
         self.model, self.predictor, self.protocol = model, predictor, protocol
+        self.known: dict[str, Tensor] = {}
         self.complete, self.in_closed_form, self.findings = True, False, list[AuditWarning]()
         try:
             if predictor.decide is None and predictor.threshold is None:
@@ -47,6 +50,7 @@ class ExactCertifier:
         if isinstance(error, BenchError) or is_out_of_memory(error):
             raise error
         reason = error if isinstance(error, UnreadableError) else f"it could not be read ({describe(error)})"
+        self.known.clear()
         self.complete, self.findings = False, [AuditWarning(NOT_CERTIFIED, f"Not certified: {reason}.")]
 
     def before_attacks(self, referee: Referee, advance: Callable[[float], None]) -> dict[str, Tensor]:
@@ -85,6 +89,7 @@ class ExactCertifier:
             torch.zeros_like(referee.distance[norm]),
         )
         budgets = protocol.threats.get(norm, ())
+        self.known[norm] = ~referee.correct
         if not len(rows):
             return lower
         question = Question(
@@ -106,6 +111,8 @@ class ExactCertifier:
         step = get_norm(norm).length(((size.nextafter(2 * size) - size) * (points != x)).double())
         proved = lower.new_tensor(answer.lower) * (1 - LEEWAY / 2)
         lower[rows], proved = (proved - step).clamp_min(0), proved.minimum(referee.distance[norm][rows])
+        reached = proved + lower.new_tensor(answer.rounding) + step
+        self.known[norm][rows] = reached >= referee.distance[norm][rows] * (1 - _PRECISION) - 1e-7
         for eps in budgets:
             lower[rows] = lower[rows].maximum((proved > eps) * proved.clamp_max(eps * (1 + 1e-12) + 1e-300))
             # A point that allows for rounding may just miss a budget that is enough without.

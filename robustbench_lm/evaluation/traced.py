@@ -34,7 +34,7 @@ class TracedCertifier:
         self.model, self.protocol = model, protocol
         self.prover: Prover | None = None
         self.exact_seconds: float | None = None
-        self.scale = 0.0
+        self.scale, self.known = 0.0, dict[str, Tensor]()
         self.findings: list[AuditWarning] = []
         with seeded(0, "certification", device=x.device):
             try:

@@ -26,7 +26,7 @@ def find_cuts(
             if term.shape <= Shape.RISING and at in thresholds:
                 tests.append(np.column_stack(np.broadcast_arrays(number, at, thresholds[at])))
     if len(joined := np.vstack(tests)):
-        search = _Crossings(columns, *joined[:, :2].T.astype(int), joined[:, 2])
+        search = _Crossings(columns, joined[:, 0].astype(int), joined[:, 1].astype(int), joined[:, 2])
         cuts |= {number: np.append(cuts[number], found) for number, found in search.run().items()}
     return cuts
 

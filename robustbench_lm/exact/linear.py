@@ -64,7 +64,7 @@ class LinearSolver:
         least, most = np.array([columns.extent(number) for number in self.affine]).T
         # One row shows all the columns, unless features mix them.
         row = np.arange(count) if max(map(len, columns.features)) > 1 else np.zeros(count, int)
-        ends = np.where(np.arange(-1, row.max() + 1)[:, None] == row, most, least)
+        ends = np.where(np.equal.outer(np.arange(-1, row.max() + 1), row), most, least)
         features = self.form.values(columns.probe(self.affine, ends))
         pairs = {(place, at) for place, number in enumerate(self.affine) for at, _ in columns.terms[number]}
         place, at = np.array(sorted(pairs), int).reshape(-1, 2).T
@@ -150,7 +150,7 @@ class LinearSolver:
         closest = Closest(self, question)
         bounds = [closest.cross(signs) for signs in self.boundaries(question.rows, question.y[question.rows])]
         question.advance(len(question.rows))
-        return Answer(np.min(bounds, 0), closest.points)
+        return Answer(np.min(bounds, 0), closest.points, closest.rounding)
 
 
 class Closest:
@@ -159,6 +159,7 @@ class Closest:
     def __init__(self, solver: LinearSolver, question: Question) -> None:
         self.solver, self.question, self.rows = solver, question, question.rows
         self.points, self.upper = solver.columns.x[self.rows], np.full(len(self.rows), np.inf)
+        self.rounding = np.zeros(len(self.rows))
         self.moves = solver.intervals.moves(self.rows, question.norm)
         self.deadline = time.monotonic() + question.seconds * len(self.rows)
 
@@ -193,6 +194,9 @@ class Closest:
 
         # The proof allows for rounding in one direction, and a point must be wrong despite rounding in the other.
         (bound, ties), (past_ties, _) = attempt(-rounding), attempt(2 * rounding)
+        self.rounding = self.rounding.clip(
+            np.subtract(past_ties, bound, out=self.rounding * 0, where=past_ties < np.inf)
+        )
         if solver.is_exact:
             ties = ties[rounding[ties] < _EXACT_WEIGHT / 4]
             bound[ties] = past_ties[ties]

@@ -63,7 +63,7 @@ class OneVsOneSolver(LinearSolver):
                 contest.narrow(deadline) for contest in sorted(contests, key=lambda contest: contest.lower)
             )
             question.advance(1)
-        return Answer(lower, closest.points)
+        return Answer(lower, closest.points, closest.rounding)
 
 
 class _Contest:

@@ -43,6 +43,8 @@ class Answer:
 
     lower: np.ndarray
     points: np.ndarray
+    #: How far [R] the model's rounding alone keeps `lower` below those points.
+    rounding: np.ndarray | float = 0.0
 
 
 class Solver(Protocol):

@@ -86,6 +86,12 @@ def test_a_linear_models_margin_is_its_score_over_the_dual_norm(norm, dual):
     assert [*margins.lower, *margins.upper] == pytest.approx([*truth, *truth], abs=2e-6)
 
 
+def test_the_rounding_of_a_wide_model_in_float32_is_no_doubt():
+    x = np.random.default_rng(0).random((40, 3000), np.float32)
+    margins = measure_margins(LogisticRegression().fit(x, Y[:40]), x, Y[:40])
+    assert not margins.warnings and margins.lower.tolist() == pytest.approx(margins.upper.tolist(), rel=5e-3)
+
+
 @pytest.mark.parametrize("library", ["sklearn", "xgboost", "lightgbm"])
 def test_a_budget_that_ends_at_a_threshold(library):
     """A stump splits somewhere from 0.25 to 0.75. Each library has its own side for a value on its threshold."""

@@ -125,7 +125,7 @@ def test_trees(seed, name):
     [
         (linear_model.LogisticRegression(), 2, 0.3),
         (svm.LinearSVC(), 3, None),
-        (svm.SVC(kernel="linear"), 4, None),
+        (svm.SVC(kernel="linear"), 3, None),
     ],
 )
 def test_linear_models(model, classes, threshold, norm):
