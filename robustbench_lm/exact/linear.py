@@ -64,7 +64,7 @@ class LinearSolver:
         least, most = np.array([columns.extent(number) for number in self.affine]).T
         # One row shows all the columns, unless features mix them.
         row = np.arange(count) if max(map(len, columns.features)) > 1 else np.zeros(count, int)
-        ends = np.where(np.equal.outer(np.arange(-1, row.max() + 1), row), most, least)
+        ends = np.asarray(np.where(np.arange(-1, row.max() + 1)[:, None] == row, most, least))
         features = self.form.values(columns.probe(self.affine, ends))
         pairs = {(place, at) for place, number in enumerate(self.affine) for at, _ in columns.terms[number]}
         place, at = np.array(sorted(pairs), int).reshape(-1, 2).T
