@@ -36,22 +36,27 @@ def _mark_failed(args: list[str], error: BaseException) -> Path | None:
     from robustbench_lm.results.destination import mark_failed, meant_folders
     from robustbench_lm.results.files import model_name
 
-    words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("-") else [arg])]
+    name, *words = (word for arg in args for word in (arg.split("=", 1) if arg.startswith("-") else [arg]))
+    if name not in ("run", "eval") or get_close_matches("--dry-run", words, cutoff=0.8):
+        return None
+    valued = {flag for p in main.commands[name].params if not getattr(p, "is_flag", True) for flag in p.opts}
+    sources = [
+        word for before, word in pairwise(["", *words]) if before not in valued and not word.startswith("-")
+    ]
 
     def after(option: str) -> list[str]:
+        meant = {
+            w for w in words if w not in valued and get_close_matches(w[: len(option)], [option], cutoff=0.79)
+        }
         return [
-            b for a, b in pairwise(words) if a.startswith("-") and get_close_matches(a, [option], cutoff=0.79)
+            word for before, word in pairwise(words) if before.startswith("-") and before in {option, *meant}
         ]
 
-    if (words[0] in main.commands and words[0] not in ("run", "eval")) or get_close_matches(
-        "--dry-run", words, cutoff=0.8
-    ):
-        return None
-    out, values = next(reversed(after("--out")), None), [word for word in words if not word.startswith("-")]
-    if "eval" in words or get_close_matches(words[0], ["eval"], cutoff=0.75):
-        names = [Path(file).stem for file in after("--weights")] or list(map(model_name, values))
-        return mark_failed(meant_folders("eval", out, names), error)
-    return mark_failed(meant_folders("run", out, values), error)
+    out = next(reversed(after("--out")), None)
+    if name == "run":
+        return mark_failed(meant_folders("run", out, sources), error)
+    names = [Path(file).stem for file in after("--weights")] or list(map(model_name, sources))
+    return mark_failed(meant_folders("eval", out, names), error)
 
 
 def _report(args: list[str], error: BaseException) -> None:
@@ -76,10 +81,8 @@ class _Commands(click.Group):
         if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
             meant = get_close_matches(args[0], self.commands, n=1, cutoff=0.75)
             if meant and not Path(args[0]).exists():
-                _report(
-                    args,
-                    click.UsageError(f"no command or preset {args[0]!r}. Did you mean {meant[0]!r}?", ctx),
-                )
+                error = click.UsageError(f"no command or preset {args[0]!r}. Did you mean {meant[0]!r}?", ctx)
+                _report([*meant, *args[1:]], error)
                 ctx.exit(InputError.exit_code)
             args = ["run", *args]
         ctx.meta["args"] = list(args)

@@ -96,6 +96,7 @@ def test_an_edited_table_outlives_the_next_run(bench):
     [
         (["--out=new"], ["eval", "exp1/net.safetensors", "--exampels", 5, *EVAL, "--out", "new"]),
         (["--out=new"], ["eval", "exp1/net.safetensors", *EVAL, "--ot", "new"]),
+        (["--out=new"], ["eval", "exp1/net.safetensors", *EVAL, "--output", "new"]),
         (["--out=new"], ["evl", "exp1/net.safetensors", *EVAL, "--out=new"]),
         (["--out=new"], ["eval", *EVAL, "--out=new"]),
         ([], ["eval", "--exampels", 5, "exp1/net.safetensors", *EVAL]),
