@@ -54,6 +54,24 @@ def mean_interval(values: ArrayLike, *, resolution: float = 0.0, alpha: float = 
     return Estimate(mean, mean - half, mean + half, p, deviation)
 
 
+def welch(first: ArrayLike, second: ArrayLike, *, resolution: float = 0.0) -> Estimate:
+    """Welch's t-test of the mean of `first` less that of `second`, which are independent.
+
+    A side with one value is taken as fixed, which leaves the one-sample test of the other.
+    """
+    sides = [np.asarray(values, dtype=float) for values in (first, second)]
+    a, b = (mean_interval(values, resolution=resolution) for values in sides)
+    mean, varying = a.mean - b.mean, [(len(v), e) for v, e in zip(sides, (a, b), strict=True) if len(v) > 1]
+    if not (varying and math.isfinite(mean)):
+        return Estimate(mean)
+    variances = [(count, found.deviation**2 / count) for count, found in varying]
+    if (error := math.sqrt(sum(variance for _, variance in variances))) == 0:
+        return Estimate(mean, mean, mean, float(mean == 0), 0.0)
+    degrees = error**4 / sum(variance**2 / (count - 1) for count, variance in variances)
+    half = float(special.stdtrit(degrees, 1 - ALPHA / 2)) * error
+    return Estimate(mean, mean - half, mean + half, float(2 * special.stdtr(degrees, -abs(mean) / error)))
+
+
 def share_interval(hits: float, total: int, *, alpha: float = ALPHA) -> Estimate:
     """The exact (Clopper-Pearson) interval for a share. `hits` may be a mean over seeds."""
     if total == 0:
@@ -179,8 +197,9 @@ def mean_median_difference(a: np.ndarray, b: np.ndarray, *, resamples: int = 400
     random, count = np.random.default_rng(0), a.shape[1]
     middle = (count - 1) // 2
     draws = np.vstack([np.arange(count), random.integers(count, size=(resamples, count))])
-    both = np.stack([a, b])
-    medians = np.array([np.partition(both[..., rows], middle)[..., middle].mean(1) for rows in draws])
+    medians = np.array(
+        [[np.partition(v[:, rows], middle)[:, middle].mean() for v in (a, b)] for rows in draws]
+    )
     if not np.isfinite(medians).all():
         return Estimate(math.nan)
     mean, *others = (medians[:, 0] - medians[:, 1]).tolist()

@@ -12,9 +12,9 @@ from PIL import Image
 from ruamel.yaml import YAML
 from torch import nn
 
-from robustbench_lm.single.options import EvalOptions
-from robustbench_lm.single.run import run_eval
+from robustbench_lm.loading.options import EvalOptions
 from robustbench_lm.study import publish
+from robustbench_lm.study.one_model import run_eval
 
 
 @pytest.fixture(scope="session")

@@ -215,8 +215,8 @@ def eval_command(out: Path | None, store: Path | None, device: str, dry_run: boo
     function of arrays or an estimator. Python, TorchScript, .pt2 and .joblib files are code: use only those
     you trust.
     """
-    from robustbench_lm.single.options import EvalOptions
-    from robustbench_lm.single.run import estimate_eval, run_eval
+    from robustbench_lm.loading.options import EvalOptions
+    from robustbench_lm.study.one_model import estimate_eval, run_eval
     from robustbench_lm.study.progress import clock
 
     if dry_run:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -63,7 +64,10 @@ def _as_files(given: Any) -> Any:
 
 
 class Method(Settings):
-    """A loss with its settings: one row of the comparison. `regimes: false` keeps it to the main cell."""
+    """One row of the comparison: a loss with its settings, or a `Loading`.
+
+    `regimes: false` keeps it to the main cell.
+    """
 
     loss: str | None = None
     settings: dict[str, Any] = {}
@@ -75,6 +79,50 @@ class Method(Settings):
     @classmethod
     def expand(cls, given: Any) -> Any:
         return {"loss": given} if isinstance(given, str) else gather_settings(given, set(cls.model_fields))
+
+
+_SEED = re.compile(r"\{seed(:0\dd)?\}")
+
+
+def _joined(names: Any) -> Any:
+    """Write a list of classes, or their output numbers, as --classes takes them."""
+    if isinstance(names, Mapping):
+        names = [f"{name}={number}" for name, number in names.items()]
+    return ",".join(map(str, names)) if isinstance(names, list | tuple) else names
+
+
+PerChannel = Annotated[
+    tuple[float, ...], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])
+]
+
+
+class Loading(Settings):
+    """A method whose models were trained elsewhere. Its keys are options of `eval`, in which `{seed}` is filled in."""
+
+    model: str
+    weights: str | None = None
+    weights_key: str | None = None
+    mean: PerChannel = ()
+    std: PerChannel = ()
+    classes: Annotated[str | None, BeforeValidator(_joined)] = None
+    threshold: float | None = None
+    surrogate: str | None = None
+    surrogate_weights: str | None = None
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        return {key: str(value) if isinstance(value, PurePath) else value for key, value in given.items()}
+
+    def seeds(self, of_study: Sequence[int]) -> Sequence[int]:
+        """The seeds for which it has a model. A single model counts once, under the study's first."""
+        varies = _SEED.search(f"{self.model} {self.weights} {self.weights_key}")
+        return of_study if varies else of_study[:1]
+
+    def at(self, seed: int) -> Self:
+        texts = {key: value for key, value in self if isinstance(value, str)}
+        return self.model_copy(
+            update={key: _SEED.sub(lambda found: found[0].format(seed=seed), t) for key, t in texts.items()}
+        )
 
 
 class AsymmetricNoise(Settings):

@@ -14,6 +14,7 @@ from robustbench_lm.threat import format_eps
 
 _MOST_BARS = 9
 _BEATS_ALL = "it beats every other method"
+_OF_WEIGHTS = "which is about these weights and not the method"
 
 
 def answers(view: RunView) -> list[Answer]:
@@ -143,7 +144,9 @@ def _standing(view: RunView, question: Question) -> str | None:
         return _untested(view, compared[others[0]])
     unbeaten = [other for other, found in compared.items() if not (found and found.wins)]
     if not unbeaten:
-        return _BEATS_ALL + " ranked here" * (len(readings) < len(view.run_methods))
+        standing = _BEATS_ALL + " ranked here" * (len(readings) < len(view.run_methods))
+        of_weights = any(found and found.of_weights for found in compared.values())
+        return f"{standing}, {_OF_WEIGHTS}" if of_weights else standing
     if view.baseline in (leader, *unbeaten):
         gains = {method: view.comparison(cell, method, measure) for method in others}
         winners = listed((method for method, found in gains.items() if found and found.wins), most=2)
@@ -157,6 +160,8 @@ def _untested(view: RunView, found: Comparison | None) -> str:
         return "a verdict between models takes run-bench check"
     if not found:
         return "this metric gets no verdict"
+    if found.of_weights:
+        return "one checkpoint allows no test of this"
     if found.seeds < 2:
         return "one seed gives no verdict" if found.seeds else "they have no seed in common"
     return "an infinite value allows no verdict"
@@ -244,7 +249,7 @@ def _against(view: RunView, question: Question, leader: str, other: str) -> str:
             else "Not measurable against"
         )
         return f"{ahead} {other}; {_untested(view, found)}."
-    uneven = found.seeds < max(readings[method].seeds for method in (leader, other))
+    uneven = found.paired and found.seeds < max(readings[method].seeds for method in (leader, other))
     whom = f" against {other}" * (other != view.baseline) + f" on {found.seeds} shared seeds" * uneven
     names = {c: AT_CHECKPOINTS[measure.metric][c] for c in _at_checkpoints(view, question)}
     both = {c: view.comparison(cell, leader, measure._replace(metric=m), other) for c, m in names.items()}
@@ -262,7 +267,9 @@ def _verdict(found: Comparison) -> str:
         return found.verdict + " once corrected for the number of methods" * (
             not found.low <= 0 <= found.high
         )
-    return found.verdict if found.firm else f"{found.verdict} on these test examples only"
+    if not found.firm:
+        return f"{found.verdict} on these test examples only"
+    return f"{found.verdict}, {_OF_WEIGHTS}" if found.of_weights else found.verdict
 
 
 def _difference(measure: Measure, found: Comparison) -> str:

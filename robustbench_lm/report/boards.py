@@ -233,7 +233,8 @@ def _spread(view: RunView, columns: Sequence[ColumnSource]) -> str:
 def _remark(view: RunView, cells: Sequence[Cell], method: str) -> str:
     trials, failed, seeds = view.trials(cells[0], method), view.failed(cells[0], method), ""
     if len(cells) == 1 and not view.is_eval:
-        fewer = f"only {wording.counted(trials, 'seed')}" * (trials < len(view.manifest.seeds))
+        fewer = f"only {wording.counted(trials, 'seed')}" * (trials < view.planned(method))
+        fewer = "one checkpoint" if trials == 1 and view.original[method] in view.manifest.loaded else fewer
         seeds = f"{failed} of {wording.counted(trials, 'seed')} failed" if failed else fewer
     return ", ".join(filter(None, (view.architectures.get(method), seeds)))
 
@@ -284,10 +285,9 @@ def _difference(view: RunView, cell: Cell, method: str, measure: Measure) -> Tab
         return TableCell("not paired")
     details = [wording.interval(metric, found.low, found.high, signed=True) if found.sampled else ""]
     if _tested(found):
-        details += [
-            f"seeds: {wording.interval(metric, *found.over_seeds, signed=True)}",
-            wording.p_value(found.p),
-        ]
+        over_seeds = wording.interval(metric, *found.over_seeds, signed=True)
+        details += [over_seeds and f"seeds: {over_seeds}", wording.p_value(found.p)]
+        details += ["these weights only"] if found.of_weights else []
     flags = dict.fromkeys("".join(marks(view, cell, name, measure) for name in (method, view.baseline)))
     return TableCell(
         wording.number(metric, found.difference, signed=True) + "".join(flags),

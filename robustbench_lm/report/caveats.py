@@ -21,6 +21,7 @@ def caveats(view: RunView) -> list[Statement]:
         "Checkpoints": _checkpoints(view),
         "Failed trials": _failures(view),
         "Unequal terms": _remarks(view),
+        "Loaded models": _loaded(view),
         "Left out": _left_out(view),
         "How sure": certainty(view),
     }
@@ -43,11 +44,12 @@ def certainty(view: RunView) -> str:
             f"Ranges are 95% intervals for the choice of {examples}. They say nothing about training again."
         )
         advice = " One seed gives no verdict: run three or more to compare methods."
-        return text + advice * (not view.is_eval and len(view.all_methods) > 1)
+        return text + advice * (not view.is_eval and len(_trained(view)) > 1)
     text = f"Ranges are 95% intervals for the luck of both the {_range(seeds)} seeds and the {examples}."
     if len(view.all_methods) > 1:
+        paired = "" if view.manifest.loaded else " paired by seed"
         text += (
-            " p is from a t-test paired by seed, Holm-corrected across methods but not across metrics. "
+            f" p is from a t-test{paired}, Holm-corrected across methods but not across metrics. "
             "To beat a method takes p < 0.05 and an interval without zero. Inconclusive does not mean equal."
         )
     return text
@@ -142,6 +144,25 @@ def _remarks(view: RunView) -> str:
     return " ".join(
         f"{'Each of ' * (len(names) > 1)}{listed(names)} {text}." for text, names in methods.items()
     )
+
+
+def _trained(view: RunView) -> list[str]:
+    return [name for method, name in view.shown.items() if method not in view.manifest.loaded]
+
+
+def _loaded(view: RunView) -> str:
+    loaded = [name for name in view.all_methods if name not in _trained(view)]
+    if not (loaded and view.all_methods[1:]):
+        return ""
+    sentences = [f"Trained elsewhere, so the data and the training may differ too: {listed(loaded)}."]
+    if any(view.planned(name) > 1 for name in loaded):
+        sentences.append("Such seeds are not paired, so their test is Welch's.")
+    if single := [name for name in loaded if view.planned(name) == 1]:
+        sentences.append(
+            f"A verdict on one checkpoint ({listed(single)}) is about these weights and not the method. It is "
+            "tested over the test examples against another one, and otherwise over the other method's seeds."
+        )
+    return " ".join(sentences)
 
 
 def _left_out(view: RunView) -> str:

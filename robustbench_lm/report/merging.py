@@ -165,6 +165,11 @@ def _manifest(runs: Sequence[Run], command: str) -> Manifest:
                 },
                 "protocol": manifests[0].protocol.model_copy(update={"attacks": _attacks(manifests)}),
                 "models": {},
+                "loaded": {
+                    method: sorted({seed for other in manifests for seed in other.loaded.get(method, ())})
+                    for found in manifests
+                    for method in found.loaded
+                },
                 "format": min(found.format for found in manifests),
                 "subject": Subject(kind="merged", key=content_key(sorted(str(run.folder) for run in runs))),
                 "remarks": {

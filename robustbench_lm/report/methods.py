@@ -55,6 +55,7 @@ def descriptions(view: RunView) -> list[Listing]:
     for method, recipe in recipes.items():
         loss = recipe.get("loss", "")
         text = view.manifest.descriptions.get(loss) or LOSSES.get(loss) or f"The loss {loss}."
+        text = text if loss else "Trained elsewhere, and loaded."
         text += "".join(f" It {remark}." for remark in view.manifest.remarks.get(view.original[method], ()))
         alike = [
             settings[other] for other in recipes if other != method and recipes[other].get("loss") == loss
@@ -63,7 +64,7 @@ def descriptions(view: RunView) -> list[Listing]:
         own = {
             k: v
             for k, v in settings[method].items()
-            if k in threat or not alike or any(o.get(k) != v for o in alike)
+            if k in threat or not (loss and alike) or any(o.get(k) != v for o in alike)
         }
         rows.append((method, text, _spelt(own)))
     key = "Tuned settings are those chosen with clean labels and all data." * (len(view.scopes) == 1)
@@ -119,6 +120,8 @@ def _recipes(view: RunView) -> dict[str, Mapping[str, Any]]:
 
 def _settings(view: RunView, method: str, recipe: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a method was trained with in the main cell, other than those that all methods share."""
+    if "loss" not in recipe:
+        return dict(recipe)
     own = {k: v for k, v in recipe.items() if k not in ("loss", "train", "tune", "regimes", "model")}
     own |= {f"train.{key}": value for key, value in recipe.get("train", {}).items()}
     if isinstance(model := recipe.get("model"), dict):

@@ -16,7 +16,7 @@ from robustbench_lm.results import schema
 from robustbench_lm.results.compare import Sample, compare
 from robustbench_lm.results.folder import Run, Samples
 from robustbench_lm.results.schema import Row
-from robustbench_lm.results.summary import against_baseline, between_pairs, value_range
+from robustbench_lm.results.summary import OF_WEIGHTS, against_baseline, between_pairs, value_range
 from robustbench_lm.results.trials import WORST_CASE, Measure, Seeds, Trials
 from robustbench_lm.threat import NORMS
 
@@ -88,6 +88,12 @@ class Comparison:
     sampled: bool
     #: Under label noise, the same comparison at the last and at the selected checkpoint.
     checkpoints: Mapping[str, "Comparison"] = field(default_factory=dict)
+    paired: bool = True
+
+    @property
+    def of_weights(self) -> bool:
+        """As `Difference.of_weights`."""
+        return not self.paired and self.seeds == 1
 
     @property
     def firm(self) -> bool:
@@ -150,10 +156,10 @@ class RunView:
         self.original = {name: method for method, name in self.shown.items()}
         self.all_methods = list(self.original)
         self.baseline = self.shown.get(self.run_methods[0], self.all_methods[0])
-        #: The methods that train a model of their own, each with its name.
+        #: The methods that train or load a model of their own, each with its name.
         own = self.located(schema.rows(run.results[run.results["architecture"].notna()]))
         self.architectures: dict[str, str] = {method: row["architecture"] for _, method, row in own}
-        self._trials = Trials.of(run.results, run.manifest.warnings, run.examples)
+        self._trials = Trials.of(run.results, run.manifest.warnings, run.examples, run.manifest.loaded)
         self._finished: dict[tuple[Cell, str], Seeds] = {}
         self._failed: dict[tuple[Cell, str], set[int]] = {}
         self._readings: dict[Cell, dict[Measure, dict[str, Reading]]] = defaultdict(dict)
@@ -202,6 +208,10 @@ class RunView:
 
     def failed(self, cell: Cell, method: str) -> int:
         return len(self._failed.get((cell, method), ()))
+
+    def planned(self, method: str) -> int:
+        """How many seeds the method should have."""
+        return len(self.manifest.loaded.get(self.original[method], self.manifest.seeds))
 
     def lost(self, cell: Cell) -> list[str]:
         """The methods of which every seed failed."""
@@ -259,7 +269,8 @@ class RunView:
             row = row | {
                 "verdict": {"better": "worse", "worse": "better"}.get(row["verdict"], row["verdict"])
             }
-        found = compare(self._finished[cell, method], self._finished[cell, other], measure)
+        paired = self._trials.are_paired(self.original[method], self.original[other])
+        found = compare(self._finished[cell, method], self._finished[cell, other], measure, paired=paired)
         names = schema.AT_CHECKPOINTS.get(measure.metric, {}) if cell.noisy else {}
         at = {c: self.comparison(cell, method, measure._replace(metric=m), other) for c, m in names.items()}
         return Comparison(
@@ -269,10 +280,11 @@ class RunView:
             (found.over_seeds.low, found.over_seeds.high),
             _number(row["p"]),
             row["verdict"],
-            row["note"],
+            None if row["note"] == OF_WEIGHTS else row["note"],
             row["seeds"],
             sampled=found.over_both is not found.over_seeds,
             checkpoints={checkpoint: there for checkpoint, there in at.items() if there},
+            paired=paired,
         )
 
     @cached_property

@@ -64,10 +64,31 @@ class Sample:
 
 @dataclass(frozen=True)
 class Difference:
-    """`first` less `second`, which have the same seeds in the same order."""
+    """`first` less `second`. If `paired`, they have the same seeds in the same order."""
 
     first: Sample
     second: Sample
+    paired: bool = True
+
+    @property
+    def seeds(self) -> int:
+        """How many the side with fewer has."""
+        return min(len(self.first.trials), len(self.second.trials))
+
+    @property
+    def of_weights(self) -> bool:
+        """Whether a side is a single checkpoint, so that a test is about those weights and not about a method."""
+        return not self.paired and self.seeds == 1
+
+    @property
+    def by_examples(self) -> bool:
+        """Whether both sides are, so that only the test examples can decide."""
+        return self.of_weights and len(self.first.trials) == len(self.second.trials)
+
+    @property
+    def tested(self) -> stats.Estimate:
+        """The test that gives the verdict."""
+        return (self.by_examples and self.over_examples) or self.over_seeds
 
     @cached_property
     def each_seed(self) -> np.ndarray:
@@ -76,7 +97,9 @@ class Difference:
 
     @cached_property
     def over_seeds(self) -> stats.Estimate:
-        """The paired t-test."""
+        """The paired t-test, or Welch's."""
+        if not self.paired:
+            return stats.welch(self.first.values, self.second.values, resolution=self.first.resolution)
         return stats.mean_interval(self.each_seed, resolution=self.first.resolution)
 
     @cached_property
@@ -98,24 +121,34 @@ class Difference:
 
     @cached_property
     def over_both(self) -> stats.Estimate:
-        """The interval over seeds, widened by the choice of test examples. One seed gives none."""
+        """The interval over seeds, widened by the choice of test examples. One paired seed gives none."""
+        if self.by_examples:
+            return self.tested
         if math.isnan(self.over_seeds.low) or not self.over_examples:
             return self.over_seeds
         return stats.combined(self.over_seeds, self.over_examples)
 
     def _paired(self) -> stats.Estimate | None:
         a, b, measure = self.first.outcomes, self.second.outcomes, self.first.measure
-        if a is None or b is None or a.shape != b.shape:
+        if a is None or b is None or a.shape[1] != b.shape[1]:
             return None
         if measure.metric == "median_margin":
-            return stats.median_difference(a[0], b[0]) if len(a) == 1 else stats.mean_median_difference(a, b)
+            return (
+                stats.median_difference(a[0], b[0])
+                if len(a) == len(b) == 1
+                else stats.mean_median_difference(a, b)
+            )
         weights = next(iter(self.first.trials.values())).weights(measure)
-        return stats.share_difference((a - b).mean(0), weights, self.first.resolution)
+        return stats.share_difference(
+            (a - b).mean(0) if self.paired else a.mean(0) - b.mean(0), weights, self.first.resolution
+        )
 
 
-def compare(first: Seeds, second: Seeds, measure: Measure, *, step: float | None = None) -> Difference:
-    """`first` less `second` in one measure, on the seeds in which both have it."""
-    seeds = [s for s, trial in first.items() if s in second and measure in trial.rows.keys() & second[s].rows]
-    return Difference(
-        *(Sample({seed: side[seed] for seed in seeds}, measure, step) for side in (first, second))
-    )
+def compare(
+    first: Seeds, second: Seeds, measure: Measure, *, step: float | None = None, paired: bool = True
+) -> Difference:
+    """`first` less `second` in one measure, on the seeds in which both have it. Unless `paired`, on all that do."""
+    a, b = ({seed: t for seed, t in side.items() if measure in t.rows} for side in (first, second))
+    if paired:
+        a, b = {seed: a[seed] for seed in a if seed in b}, {seed: b[seed] for seed in a if seed in b}
+    return Difference(Sample(a, measure, step), Sample(b, measure, step), paired)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import pandas as pd
 
 from robustbench_lm import stats
-from robustbench_lm.results.compare import Sample, compare
+from robustbench_lm.results.compare import Difference, Sample, compare
 from robustbench_lm.results.schema import (
     AT_CHECKPOINTS,
     COLUMNS,
@@ -22,6 +22,8 @@ from robustbench_lm.results.schema import (
 from robustbench_lm.results.trials import Group, Measure, Trials
 
 _CLEAN = Measure("clean_accuracy")
+#: The one note that does not withhold a verdict.
+OF_WEIGHTS = "one checkpoint: the verdict is about these weights, not the method"
 
 
 def value_range(metric: str) -> tuple[float, float]:
@@ -52,7 +54,7 @@ def summarise(trials: Trials) -> pd.DataFrame:
 def against_baseline(
     trials: Trials, baseline: str, directions: Mapping[str, int] | None = None
 ) -> pd.DataFrame:
-    """Each method against the baseline, paired by seed. `directions` adds to the metrics that get a verdict.
+    """Each method against the baseline. `directions` adds to the metrics that get a verdict.
 
     `p` is corrected by Holm's method across the methods that share a metric. `low` and `high` are the
     plain 95% interval, so an interval can exclude zero while the verdict is inconclusive.
@@ -86,15 +88,16 @@ def _verdicts(
     for group, seeds in trials.finished.items():
         for measure in (found for found in trials.measures(group) or [_CLEAN] if found.metric in directions):
             for other in ((*group[:-1], baseline) for baseline in baselines(group)):
-                difference = compare(seeds, trials.finished.get(other, {}), measure)
+                paired = trials.are_paired(group[-1], other[-1])
+                difference = compare(seeds, trials.finished.get(other, {}), measure, paired=paired)
                 families[group[:-1], measure].append((group, other, difference))
     comparisons = []
     for (_, measure), family in families.items():
-        corrected = stats.holm([difference.over_seeds.p for _, _, difference in family])
+        corrected = stats.holm([difference.tested.p for _, _, difference in family])
         for (group, other, difference), p in zip(family, corrected, strict=True):
-            found, count = difference.over_seeds, len(difference.each_seed)
+            found, count = difference.tested, difference.seeds
             verdict = stats.verdict(directions[measure.metric] * found.mean, p)
-            note = _untestable(measure, count, p) or _blocked(trials, measure, verdict, group, other)
+            note = _untestable(measure, difference, p) or _blocked(trials, measure, verdict, group, other)
             row = {
                 "baseline": other[-1],
                 "difference": found.mean,
@@ -103,6 +106,7 @@ def _verdicts(
                 "p": p,
             }
             row |= {"verdict": "inconclusive" if note else verdict, "seeds": count, "note": note}
+            row |= {"note": OF_WEIGHTS} if difference.of_weights and not note else {}
             comparisons.append(_names(group, measure) | row)
     return pd.DataFrame(_at_both_checkpoints(comparisons), columns=COLUMNS["comparisons"])
 
@@ -120,9 +124,11 @@ def _at_both_checkpoints(comparisons: list[Row]) -> list[Row]:
     return comparisons
 
 
-def _untestable(measure: Measure, seeds: int, p: float) -> str | None:
-    if seeds < 2:
-        return "fewer than two paired seeds"
+def _untestable(measure: Measure, difference: Difference, p: float) -> str | None:
+    if difference.seeds < 2 and not difference.of_weights:
+        return "fewer than two paired seeds" if difference.paired else "one side has no result"
+    if math.isnan(p) and difference.by_examples and math.isfinite(difference.tested.mean):
+        return "one checkpoint each, and no test over examples"
     if math.isnan(p):
         return "a margin is infinite" if measure.metric in DIRECTION else "a value is not finite"
     return None

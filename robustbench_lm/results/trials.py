@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -156,12 +156,18 @@ class Trials:
 
     finished: dict[Group, Seeds]
     failed: dict[Group, set[Any]]
+    #: The methods whose models were trained elsewhere.
+    loaded: Collection[str] = ()
 
     @classmethod
     def of(
-        cls, results: pd.DataFrame, warnings: Iterable[Row] = (), examples: pd.DataFrame | None = None
+        cls,
+        results: pd.DataFrame,
+        warnings: Iterable[Row] = (),
+        examples: pd.DataFrame | None = None,
+        loaded: Collection[str] = (),
     ) -> "Trials":
-        found = cls({}, defaultdict(set))
+        found = cls({}, defaultdict(set), loaded)
         for row in schema.rows(results):
             seeds = found.finished.setdefault(group := schema.key(row, schema.GROUP), {})
             if row["status"] == "ok":
@@ -175,6 +181,10 @@ class Trials:
         if examples is not None:
             found._add_examples(examples.sort_values("index", kind="stable", ignore_index=True))
         return found
+
+    def are_paired(self, *methods: str) -> bool:
+        """Whether a seed gave these methods the same initial weights and batches, as it does if a study trains them."""
+        return not any(method in self.loaded for method in methods)
 
     def having(self, group: Group, measure: Measure) -> Seeds:
         """The group's trials that have the measure."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from robustbench_lm.config import Config, TrainSettings
-from robustbench_lm.data import Dataset, Regime
+from robustbench_lm.data import Dataset, Regime, Split
 from robustbench_lm.data.pairs_file import read_pairs
 from robustbench_lm.errors import InputError, located
 from robustbench_lm.evaluation import Protocol
@@ -60,7 +60,7 @@ class Cells:
     def __init__(
         self, config: Config, folder: Path, spec: Spec, dataset: Dataset, protocol: Protocol
     ) -> None:
-        train, test, wanted = dataset.train, dataset.test, config.evaluate
+        train, test = dataset.train, dataset.test
         self.config, self.protocol, self.full = config, protocol, len(train)
         self.notes: list[str] = []
         self.keyer = Keyer(train, len(dataset.classes))
@@ -90,29 +90,29 @@ class Cells:
                         dataset, replace(regime, train_size=self.most_for_tuning), split, config.seeds
                     )
         self.data = Data(train.fingerprint, len(dataset.classes), train.input_shape, spec, test.fingerprint)
-        examples, pairs = len(test.sample(wanted.examples)), _pairs(config, folder, train.input_shape)
-        self.unattacked = Measurement(
-            test.fingerprint, examples, None, None, wanted.measures, wanted.gaussian_noise, pairs
-        )
+        self.unattacked = unattacked_measurement(config, folder, test)
+
+    def labels(self, position: int = 0) -> dict[str, Any]:
+        """The columns that name one of the regimes, by default the main one."""
+        regime, size = self.regimes[position], self.sizes[position]
+        return {"noise_type": regime.noise_type, "label_noise": regime.label_noise, "train_size": size}
 
     def groups(
         self,
         labels: dict[str, Any],
         model: Spec,
         methods: Mapping[str, ExpandedMethod],
-        metrics: Mapping[str, Spec],
+        metrics: tuple[tuple[str, Spec], ...],
     ) -> Iterator[Group]:
         keyer, main = self.keyer, self.regimes[0]
         keyed = {}
         for name, method in methods.items():
             with located(f"methods.{name}"):
                 keyed[name] = [self._keyed(candidate, model) for candidate in method.candidates]
-        with located("evaluate.metrics"):
-            measured = tuple((name, keyer.metric(spec, model)) for name, spec in metrics.items())
-        unattacked = replace(self.unattacked, metrics=measured)
+        unattacked = replace(self.unattacked, metrics=metrics)
         attacked = self._attacked(unattacked, keyer.model(model), self.protocol)
-        for regime, size, selection in zip(self.regimes, self.sizes, self.selections, strict=True):
-            cell = {"noise_type": regime.noise_type, "label_noise": regime.label_noise, "train_size": size}
+        for position, (regime, selection) in enumerate(zip(self.regimes, self.selections, strict=True)):
+            cell = self.labels(position)
             measurement = attacked if regime is main or self.config.evaluate.cells == "all" else unattacked
             smaller = replace(regime, train_size=self.most_for_tuning)
             for name, method in methods.items():
@@ -154,6 +154,13 @@ class Cells:
         # The length is in `steps`, so a setting that did not decide it must not change the key.
         settings = settings.without_length()
         return Training(self.data, model, loss, settings, steps, regime, selection, seed=0, recipe=recipe)
+
+
+def unattacked_measurement(config: Config, folder: Path, test: Split) -> Measurement:
+    """What the config measures without an attack, other than its registered metrics."""
+    wanted = config.evaluate
+    examples, pairs = len(test.sample(wanted.examples)), _pairs(config, folder, test.input_shape)
+    return Measurement(test.fingerprint, examples, None, None, wanted.measures, wanted.gaussian_noise, pairs)
 
 
 def _pairs(config: Config, folder: Path, input_shape: tuple[int, ...]) -> PairsSource | None:

@@ -7,6 +7,7 @@ from robustbench_lm.data import Dataset, Split
 from robustbench_lm.data.content import format_1_digests, row_digests
 from robustbench_lm.data.examples import Examples
 from robustbench_lm.evaluation import Protocol
+from robustbench_lm.loading.fitting import EvalInputs
 from robustbench_lm.results.schema import DatasetMetadata
 from robustbench_lm.store import content_key
 from robustbench_lm.threat.columns import Schema
@@ -33,6 +34,21 @@ def dataset_metadata(
         else f"{values} in [{bounds[0]:g}, {bounds[1]:g}]",
         table=dataset.schema if dataset else None,
     )
+
+
+def describe_loaded(
+    inputs: EvalInputs, index: Tensor, protocol: Protocol
+) -> tuple[DatasetMetadata, pd.DataFrame, list[str]]:
+    """Describe the test set of a loaded model: its metadata, the `identities` at `index`, and notes on its columns."""
+    data, notes = inputs.test_data, list[str]()
+    metadata = dataset_metadata(inputs.test, index, data.dataset, protocol)
+    metadata.classes = inputs.classes
+    if schema := inputs.schema:
+        metadata.table, metadata.input_shape = schema, [schema.width]
+        metadata.eps_unit = range_unit(inputs.ranges_from) if schema.scaled else metadata.eps_unit
+        threats = protocol.threats or dict.fromkeys(protocol.margins, ())
+        notes = [f"Eps and margins are in {metadata.eps_unit}.", *schema.describe(threats)]
+    return metadata, identities(inputs.test, index, data.examples, schema), notes
 
 
 def range_unit(rows: str) -> str:

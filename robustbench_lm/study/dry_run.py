@@ -9,7 +9,7 @@ import torch
 from robustbench_lm.config import load_config
 from robustbench_lm.engines import Shard
 from robustbench_lm.store import DEFAULT_STORE, Store
-from robustbench_lm.study.jobs import distinct, is_settled, is_trained, reject_stale, trainings_of
+from robustbench_lm.study.jobs import AnyTrial, distinct, is_settled, is_trained, reject_stale, trainings_of
 from robustbench_lm.study.older_trainings import older_forms, older_record
 from robustbench_lm.study.plan import make_plan
 from robustbench_lm.study.preflight import preflight
@@ -31,7 +31,7 @@ class DryRun:
     stages: dict[str, tuple[int, int]]
     #: The jobs that remain.
     trainings: list[Training] = field(repr=False)
-    evaluations: list[Trial] = field(repr=False)
+    evaluations: list[AnyTrial] = field(repr=False)
 
 
 def dry_run(
@@ -62,7 +62,10 @@ def dry_run(
     cached = {
         "tuning": [t.key not in missing for t in tuning],
         "training": [t.key not in missing for t in trainings],
-        "evaluation": [t.training.key not in missing and is_settled(t, records) for t in evaluations],
+        "evaluation": [
+            is_settled(t, records) and not (isinstance(t, Trial) and t.training.key in missing)
+            for t in evaluations
+        ],
     }
     stages = {stage: (sum(found), len(found)) for stage, found in cached.items() if found}
     remaining = [trial for trial, done in zip(evaluations, cached["evaluation"], strict=True) if not done]
@@ -80,4 +83,4 @@ def needed_keys(config: ConfigSource, overrides: Sequence[str] = ()) -> set[str]
     ]
     trainings = (*plan.tuning_trainings(), *trainings_of(trials))
     keys = {form.key for t in trainings for found in (t, *equivalents(t)) for form in older_forms(found)}
-    return keys | {trial.key for trial in trials}
+    return keys | {trial.key for trial in trials} | {trial.key for trial in plan.loaded_trials}

@@ -17,8 +17,10 @@ from robustbench_lm.evaluation.measures import predict
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import content_key
 from robustbench_lm.study.curves import CURVE_SAMPLE
+from robustbench_lm.study.jobs import AnyTrial
+from robustbench_lm.study.loaded import LoadedTrial, seconds_to_attack
 from robustbench_lm.study.selection import ATTACKED_SAMPLE
-from robustbench_lm.study.specs import Training, Trial
+from robustbench_lm.study.specs import Training
 from robustbench_lm.study.train import make_trainer
 from robustbench_lm.training.loop import INTERVALS
 
@@ -32,7 +34,7 @@ _SAMPLE = 512
 
 
 def estimate_study(
-    trainings: Sequence[Training], trials: Sequence[Trial], device: str, workers: int | None
+    trainings: Sequence[Training], trials: Sequence[AnyTrial], device: str, workers: int | None
 ) -> tuple[float, int]:
     """The seconds that these jobs would take, and on how many workers."""
     devices, threads = find_devices(device), torch.get_num_threads()
@@ -70,7 +72,10 @@ class _Timer:
             seconds += times * self._attacks(training, selection.protocol, min(held, ATTACKED_SAMPLE))
         return seconds
 
-    def evaluation(self, trial: Trial) -> float:
+    def evaluation(self, trial: AnyTrial) -> float:
+        if isinstance(trial, LoadedTrial):
+            kind = trial.labels["dataset"], trial.labels["method"]
+            return self._once(kind, lambda: seconds_to_attack(trial, trial.source.load(self.device)))
         training, wanted = trial.training, trial.measurement
         passes = len(training.data.load().test) * (2 + len(wanted.gaussian_noise)) + 5 * wanted.examples
         attacks = self._attacks(training, wanted.protocol, wanted.examples) if wanted.protocol else 0

@@ -13,11 +13,13 @@ from pydantic_core import to_jsonable_python
 
 from robustbench_lm import __version__
 from robustbench_lm.config import Choice, TrainSettings
+from robustbench_lm.config.schema import Loading
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.registry import Kind, component
 from robustbench_lm.results.schema import AttackMetadata, Manifest, ProtocolMetadata
 from robustbench_lm.store import Store, as_keyed, content_key
 from robustbench_lm.study.commits import commits
+from robustbench_lm.study.jobs import AnyTrial
 from robustbench_lm.study.methods import tuning_budget
 from robustbench_lm.study.plan import Plan, named_datasets
 from robustbench_lm.study.rescoring import lacks_best_checkpoint
@@ -34,8 +36,8 @@ def command_line(config: str | Path | Mapping[str, Any], overrides: Sequence[str
     return shlex.join(["run-bench", str(config), *(word for item in overrides for word in ("--set", item))])
 
 
-def study_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Store) -> Manifest:
-    config = plan.config
+def study_manifest(plan: Plan, command: str, every: Sequence[AnyTrial], store: Store) -> Manifest:
+    config, trials = plan.config, [trial for trial in every if isinstance(trial, Trial)]
     # The devices that did the work, which on a cluster or in a shared store are not this machine's.
     devices, weights = set(), defaultdict(list)
     for trial in trials:
@@ -45,7 +47,10 @@ def study_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Sto
         if trained.get("remodelled_with") or not component("model", trial.training.model.name).built_in:
             # These cover the code around the weights, and what it reads.
             weights[trial.labels["method"]] += [trial.training.key, trained.get(EVIDENCE)]
-    measured = (store.metadata("evaluations", trial.key) or {} for trial in trials)
+    for loaded in plan.loaded_trials:
+        devices.add((store.metadata("evaluations", loaded.key) or {}).get("device"))
+        weights[loaded.labels["method"]].append(loaded.identity or loaded.key)
+    measured = (store.metadata("evaluations", trial.key) or {} for trial in every)
     return Manifest(
         kind="run",
         name=config.name,
@@ -58,6 +63,7 @@ def study_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Sto
             config.evaluate.suite, plan.protocol, measured, transfer=config.evaluate.transfer
         ),
         models={method: content_key(found) for method, found in weights.items()},
+        loaded={name: list(method.seeds(config.seeds)) for name, method in plan.loaded_methods.items()},
         directions=plan.directions,
         remarks=_remarks(trials, store),
         commits=commits(plan.loaded.folder),
@@ -69,7 +75,7 @@ def study_manifest(plan: Plan, command: str, trials: Sequence[Trial], store: Sto
             *_older_notes(trials, store),
             *_transfer_notes(plan, store),
             *_selection_notes(plan),
-            *_memory_notes(trials, store),
+            *_memory_notes(every, store),
         ],
     )
 
@@ -83,6 +89,9 @@ def _resolved(plan: Plan) -> dict[str, Any]:
 
     methods = {}
     for name, method in plan.methods.items():
+        if isinstance(method, Loading):
+            methods[name] = method.model_dump(exclude_defaults=True)
+            continue
         train = TrainSettings(**method.settings["train"])
         own = {key: value for key, value in train if value != getattr(config.train, key)}
         grids = method.grids if len(method.grids) > 1 else method.grids[0]
@@ -111,7 +120,7 @@ def _shown(value: object) -> str:
 
 
 def _descriptions(plan: Plan) -> dict[str, str]:
-    losses = (component("loss", method.settings["loss"]) for method in plan.methods.values())
+    losses = (component("loss", method.settings["loss"]) for method in plan.trained_methods.values())
     # Not `getdoc`, which would give a class the docstring of torch's Module.
     return {
         loss.name: inspect.cleandoc(loss.factory.__doc__ or "A loss from a plug-in.").partition("\n")[0]
@@ -149,12 +158,14 @@ def _transfer_notes(plan: Plan, store: Store) -> Iterator[str]:
     sources = {g.measurement.source.key: g.labels for g in plan.groups if g.measurement.source}
     if sources:
         yield "Transferred examples come from PGD on an independently seeded cross-entropy model (clean data)."
+    if sources and plan.loaded_methods:
+        yield "Loaded models are attacked as `eval` attacks them, with no transferred examples."
     for key, labels in sources.items():
         if "failure" in (store.metadata("trainings", key) or {}):
             yield f"That model failed for {labels['model']} on {labels['dataset']}, so nothing was transferred there."
 
 
-def _memory_notes(trials: Sequence[Trial], store: Store) -> Iterator[str]:
+def _memory_notes(trials: Sequence[AnyTrial], store: Store) -> Iterator[str]:
     found = ((store.metadata("evaluations", trial.key) or {}).get("reduced_batch_size") for trial in trials)
     if sizes := [size for size in found if size]:
         yield (
@@ -199,7 +210,9 @@ def _selection_notes(plan: Plan) -> Iterator[str]:
         yield f"Tuning chose by the validation score, with {budget} trainings for each tuned method in each cell."
         if sizes := {g.probes[0].regime.train_size for g in plan.groups if g.probes is not g.trainings}:
             yield f"Cells with more examples were tuned on a subset of {', '.join(f'{n:,}' for n in sorted(sizes))}."
-        if fixed := [name for name, method in plan.methods.items() if not method.candidates[0].repeats]:
+        if fixed := [
+            name for name, method in plan.trained_methods.items() if not method.candidates[0].repeats
+        ]:
             yield f"Not tuned, for want of a grid: {', '.join(fixed)}."
 
 

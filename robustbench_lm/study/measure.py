@@ -1,10 +1,12 @@
 """Measure a model, and store the result as a record."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,16 +39,21 @@ OF_TRAINING = ("weights", "has_mean_margins")
 
 def measure_job(trial: Trial, store: Store, device: torch.device) -> None:
     trained = _stored(trial.training, store)
-    try:
-        with seeded(trial.training.seed, "measures", device=device):
-            record = _measure_trial(trial, trained, store, device)
-    except EvaluationError as error:
-        if error.__cause__:  # an attack that crashed may not crash next time
-            raise
-        record = Record({"failure": str(error)})
+    with seeded(trial.training.seed, "measures", device=device):
+        record = or_failure(partial(_measure_trial, trial, trained, store, device))
     # A training that is redone on a GPU gives other weights under the same key, and this shows it.
     metadata = {**record.metadata, **{name: trained.metadata.get(name) for name in OF_TRAINING}}
     store.put("evaluations", trial.key, Record(metadata, record.arrays))
+
+
+def or_failure(work: Callable[[], Record]) -> Record:
+    """The record of an evaluation, or of its failure if that would happen again."""
+    try:
+        return work()
+    except EvaluationError as error:
+        if error.__cause__:  # an attack that crashed may not crash next time
+            raise
+        return Record({"failure": str(error)})
 
 
 def _stored(training: Training, store: Store) -> Record:
@@ -94,17 +101,31 @@ def _measure_checkpoint(
     wanted: Measurement,
 ) -> Record:
     test, load = training.data.load().test, partial(trained_model, training, trained, checkpoint, device)
-    seed, attacked = training.seed, None
+    seed = training.seed
     with seeded(seed, "measures", device=device):
         record = measure(load(), test, wanted, device, clean_on_split=True, seed=seed, transfer=transfer)
+    ranked = trained.under(EXAMPLES) if has_ranking(training, trained.metadata) else {}
+    rows = metric_rows(load, test, wanted, record, device, seed, ranked)
+    return Record(record.metadata | {"figures": record.metadata["figures"] + rows}, record.arrays)
+
+
+def metric_rows(
+    load: Callable[[], nn.Module],
+    test: Split,
+    wanted: Measurement,
+    record: Record,
+    device: torch.device,
+    seed: int,
+    training_examples: Mapping[str, np.ndarray] = {},
+) -> list[Row]:
+    """Compute the registered metrics of the model that `load` makes, whose attacks are in `record`."""
+    attacked = None
     if wanted.protocol:
         distance = {norm: torch.from_numpy(d) for norm, d in record.under("margin_upper/").items()}
         sample = test.take(torch.from_numpy(record.arrays["examples/index"]))
         attacked = Attacked(sample, distance, wanted.protocol.threats)
-    ranked = trained.under(EXAMPLES) if has_ranking(training, trained.metadata) else {}
-    metrics = Metrics(load, device, test, ranked, attacked, seed)
-    rows = [metric_row(name, **found) for name, spec in wanted.metrics for found in metrics.compute(spec)]
-    return Record(record.metadata | {"figures": record.metadata["figures"] + rows}, record.arrays)
+    metrics = Metrics(load, device, test, training_examples, attacked, seed)
+    return [metric_row(name, **found) for name, spec in wanted.metrics for found in metrics.compute(spec)]
 
 
 def measure(
@@ -128,7 +149,11 @@ def measure(
         wanted.protocol or Protocol(Suite(())),
         test.sample(wanted.examples) if index is None else index,
     )
-    sample, whole, batch_size = test.take(index), test if clean_on_split else None, _batch_size(wanted, test)
+    sample, whole, batch_size = (
+        test.take(index),
+        test if clean_on_split else None,
+        batch_size_of(wanted, test),
+    )
     found = measure_model(
         model, sample, protocol, whole=whole, seed=seed, keep=_CANDIDATES, transfer=transfer, **controls
     )
@@ -139,10 +164,7 @@ def measure(
         metric_row("clean_accuracy", found.clean_accuracy, n=found.clean_count),
         *record.metadata["figures"],
     ]
-    for sigma in wanted.gaussian_noise:
-        rows.append(
-            metric_row("gaussian_accuracy", _accuracy(model, test, wanted, sigma), eps=sigma, n=len(test))
-        )
+    rows += noise_rows(model, test, wanted)
     with eval_mode(model):
         if wanted.pairs or {"features", "verification"} & set(wanted.measures):
             rows += with_smaller_batches(
@@ -158,12 +180,17 @@ def measure(
     return Record(record.metadata | {"figures": rows}, record.arrays)
 
 
-def _batch_size(wanted: Measurement, test: Split) -> int:
+def batch_size_of(wanted: Measurement, test: Split) -> int:
     return (wanted.protocol and wanted.protocol.batch_size) or default_batch_size(test.input_shape)
 
 
-def _accuracy(model: nn.Module, test: Split, wanted: Measurement, sigma: float = 0.0) -> float:
-    return with_smaller_batches(partial(accuracy, model, test, sigma=sigma), _batch_size(wanted, test))
+def noise_rows(model: nn.Module, test: Split, wanted: Measurement) -> list[Row]:
+    """Measure the accuracy under each deviation of Gaussian noise."""
+    rows = []
+    for sigma in wanted.gaussian_noise:
+        share = with_smaller_batches(partial(accuracy, model, test, sigma=sigma), batch_size_of(wanted, test))
+        rows.append(metric_row("gaussian_accuracy", share, eps=sigma, n=len(test)))
+    return rows
 
 
 def _transfer(source: Training, store: Store, device: torch.device) -> Transfer | None:

@@ -2,15 +2,18 @@
 
 import math
 import random
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product
+from pathlib import PurePath
 from typing import Any
 
 from robustbench_lm.config import Choice, Config, Method, TrainSettings, validate, with_value
+from robustbench_lm.config.schema import Loading
 from robustbench_lm.errors import InputError, located
 from robustbench_lm.paths import without_absolute_paths
-from robustbench_lm.registry import Spec, component
+from robustbench_lm.registry import Spec, component, components
 from robustbench_lm.study.training_threat import from_threat
 
 #: The most trainings that a plan may hold, and so the most points in any grid.
@@ -83,14 +86,37 @@ def method_count(config: Config) -> int:
     return sum(_size(method.sweep) for method in config.methods.values())
 
 
-def expand_methods(config: Config) -> dict[str, ExpandedMethod]:
+def _loading(name: str, method: Method) -> Loading | None:
+    """The method's settings if it is loaded: it has no loss, and its `model` is no registered architecture."""
+    model, named = method.settings.get("model"), components("loss").get(name)
+    if method.loss or any("loss" in grid for grid in (method.sweep, *method.tune)):
+        return None
+    if named and "model" in named.schema.model_fields:  # a setting of the loss that it is named after
+        return None
+    is_reference = isinstance(model, str | PurePath) and str(model) not in components("model")
+    if not (is_reference and re.search(r"[:./]", str(model))):
+        if "weights" in method.settings and not named:
+            raise InputError(
+                "`weights` go with a `model` as `eval` takes it, such as net.py:build or timm:NAME"
+            )
+        return None
+    if method.train or method.sweep or method.tune:
+        raise InputError("a method with no loss is loaded, so train, sweep and tune do not apply")
+    return validate(Loading, method.settings)
+
+
+def expand_methods(config: Config) -> dict[str, ExpandedMethod | Loading]:
     """Expand sweeps into methods, and grids into candidates. Every tuned method gets the same budget.
 
     A grid larger than the budget is sampled. A smaller one spends what is left on further seeds.
     """
-    budget, methods = tuning_budget(config), {}
+    budget, methods = tuning_budget(config), dict[str, ExpandedMethod | Loading]()
     for name, method in config.methods.items():
         with located(f"methods.{name}"):
+            if loading := _loading(name, method):
+                _check_name(name, methods)
+                methods[name] = loading
+                continue
             if both := sorted(set(method.sweep) & set().union(*method.tune)):
                 raise InputError(f"{both[0]} is under both sweep and tune")
             grids = _grids(config, method)
@@ -101,8 +127,7 @@ def expand_methods(config: Config) -> dict[str, ExpandedMethod]:
             repeats = [len(range(i, budget, len(points))) if choice else 0 for i in range(len(points))]
             for swept in _points(method.sweep):
                 title = " ".join([name, *(f"{key}={_show(value)}" for key, value in swept.items())])
-                if title in methods or not title.strip():
-                    raise InputError(f"each method needs a name of its own, and {title!r} is not one")
+                _check_name(title, methods)
                 candidates = [
                     replace(_resolve(config, name, method, swept | point), point=point, repeats=count)
                     for point, count in zip(points, repeats, strict=True)
@@ -112,6 +137,11 @@ def expand_methods(config: Config) -> dict[str, ExpandedMethod]:
                 settings = _spelt_out(_resolve(config, name, method, swept | common), candidates)
                 methods[title] = ExpandedMethod(candidates, grids, method.regimes, settings)
     return methods
+
+
+def _check_name(name: str, taken: Mapping[str, object]) -> None:
+    if name in taken or not name.strip():
+        raise InputError(f"each method needs a name of its own, and {name!r} is not one")
 
 
 def _spelt_out(base: Candidate, candidates: list[Candidate]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ import pandas as pd
 from robustbench_lm.attacks import load_suite
 from robustbench_lm.attacks.suite import keyed_suite
 from robustbench_lm.config import Choice, Config, LoadedConfig, TrainSettings
-from robustbench_lm.data import load_dataset
+from robustbench_lm.config.schema import Loading, Regimes
+from robustbench_lm.data import Dataset, Split, load_dataset
 from robustbench_lm.errors import InputError, located, unknown
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.evaluation.metrics import ALWAYS
@@ -18,9 +19,12 @@ from robustbench_lm.models.classifier import Origin
 from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.plugins import load_plugins
 from robustbench_lm.registry import Kind, Spec, component
-from robustbench_lm.results.schema import AT_CHECKPOINTS, RECORDED, DatasetMetadata
-from robustbench_lm.study.cells import Cells, Group
-from robustbench_lm.study.data_description import dataset_metadata, identities
+from robustbench_lm.results.schema import AT_CHECKPOINTS, RECORDED, DatasetMetadata, Row
+from robustbench_lm.study.cells import Cells, Group, unattacked_measurement
+from robustbench_lm.study.data_description import dataset_metadata, describe_loaded, identities
+from robustbench_lm.study.keying import Keyer
+from robustbench_lm.study.loaded import LoadedTrial
+from robustbench_lm.study.loaded_methods import LoadedMethods, TestSet
 from robustbench_lm.study.methods import (
     ExpandedMethod,
     check_size,
@@ -33,13 +37,16 @@ from robustbench_lm.study.tracking import trackers
 from robustbench_lm.threat import format_eps
 
 _PATH_SETTINGS = ("root", "path")
+#: The column `model` of a study that trains nothing. Plug-in metrics are then tried on an MLP.
+_NO_MODEL = "loaded"
+Metrics = tuple[tuple[str, Spec], ...]
 
 
 @dataclass(frozen=True)
 class Plan:
     loaded: LoadedConfig
     plugins: tuple[Path, ...]
-    methods: dict[str, ExpandedMethod]
+    methods: dict[str, ExpandedMethod | Loading]
     protocol: Protocol
     datasets: dict[str, DatasetMetadata]
     groups: list[Group]
@@ -53,10 +60,19 @@ class Plan:
     #: The registered metrics that get a verdict, with +1 where more is better.
     directions: dict[str, int] = field(default_factory=dict)
     trackers: tuple[Spec, ...] = ()
+    loaded_trials: list[LoadedTrial] = field(default_factory=list)
 
     @property
     def config(self) -> Config:
         return self.loaded.config
+
+    @property
+    def trained_methods(self) -> dict[str, ExpandedMethod]:
+        return {name: method for name, method in self.methods.items() if isinstance(method, ExpandedMethod)}
+
+    @property
+    def loaded_methods(self) -> dict[str, Loading]:
+        return {name: method for name, method in self.methods.items() if isinstance(method, Loading)}
 
     def tuning_trainings(self) -> list[Training]:
         return [
@@ -95,31 +111,82 @@ def make_plan(loaded: LoadedConfig) -> Plan:
         with located("track"):
             loggers = trackers(config.track)
         plan = Plan(loaded, plugins, methods, protocol, {}, [], directions=directions, trackers=loggers)
+        if isinstance(methods[baseline := next(iter(methods))], Loading) and config.regimes != Regimes():
+            raise InputError(
+                f"methods.{baseline}: the baseline is needed in every regime, so it cannot be loaded"
+            )
+        models = models if plan.trained_methods else {_NO_MODEL: component("model", "mlp").resolve({})}
         for name, spec in sources.items():
+            if not plan.trained_methods and spec.name == "files" and not spec.settings["test"]:
+                plan = _with_test_set(plan, name, spec, models[_NO_MODEL], metrics)
+                continue
             dataset = load_dataset(spec)
-            if not plan.datasets:
-                protocol = replace(protocol, suite=keyed_suite(suite, dataset.test.input_shape))
-                plan = replace(plan, protocol=protocol)
-            protocol = replace(protocol, constraints=dataset.constraints)
+            plan = _with_keyed_suite(plan, dataset.test)
+            protocol = replace(plan.protocol, constraints=dataset.constraints)
             cells = Cells(config, folder, spec, dataset, protocol)
             check_size(per_cell * len(cells.regimes) * len(sources), "trainings")
-            index = dataset.test.sample(wanted.examples)
-            plan.datasets[name] = dataset_metadata(dataset.test, index, dataset, protocol)
-            if dataset.source:
-                plan.identities[name] = identities(dataset.test, index, dataset.source, dataset.schema)
-            plan.origins[name] = Origin(
-                dataset.train.fingerprint, dataset.schema, dataset.label, dataset.seen
-            )
-            plan.train_places[name] = dataset.train_place
-            columns = dataset.schema.describe(protocol.threats) if dataset.schema and protocol.threats else ()
-            plan.notes.extend(f"{name}: {note}" for note in (*dataset.notes, *columns, *cells.notes))
+            _describe(plan, name, dataset, protocol, cells.notes)
+            loading = LoadedMethods(config, folder, plan.loaded_methods, spec, cells.data)
+            shared = TestSet(dataset.test, len(dataset.classes), dataset.schema, dataset.source)
             for title, model in models.items():
                 labels = {"dataset": name, "model": title}
-                plan.groups.extend(cells.groups(labels, model, methods, metrics))
+                measured = _measured(cells.keyer, metrics, model)
+                plan.groups.extend(cells.groups(labels, model, plan.trained_methods, measured))
+                _add_loaded(plan, loading, labels | cells.labels(), shared, protocol, measured)
         with located("class_names"):
             named_datasets(plan)
-    plan.notes.extend([*_threat_notes(methods), *_notes(config, plan.groups)])
+    plan.notes.extend([*_threat_notes(plan.trained_methods), *_notes(config, plan.groups)])
     return plan
+
+
+def _with_keyed_suite(plan: Plan, test: Split) -> Plan:
+    """Key the suite's plug-ins on the first data set."""
+    if plan.datasets:
+        return plan
+    return replace(
+        plan, protocol=replace(plan.protocol, suite=keyed_suite(plan.protocol.suite, test.input_shape))
+    )
+
+
+def _measured(keyer: Keyer, metrics: dict[str, Spec], model: Spec) -> Metrics:
+    with located("evaluate.metrics"):
+        return tuple((name, keyer.metric(spec, model)) for name, spec in metrics.items())
+
+
+def _describe(plan: Plan, name: str, dataset: Dataset, protocol: Protocol, notes: list[str]) -> None:
+    index = dataset.test.sample(plan.config.evaluate.examples)
+    plan.datasets[name] = dataset_metadata(dataset.test, index, dataset, protocol)
+    if dataset.source:
+        plan.identities[name] = identities(dataset.test, index, dataset.source, dataset.schema)
+    plan.origins[name] = Origin(dataset.train.fingerprint, dataset.schema, dataset.label, dataset.seen)
+    plan.train_places[name] = dataset.train_place
+    columns = dataset.schema.describe(protocol.threats) if dataset.schema and protocol.threats else ()
+    plan.notes.extend(f"{name}: {note}" for note in (*dataset.notes, *columns, *notes))
+
+
+def _with_test_set(plan: Plan, name: str, spec: Spec, model: Spec, metrics: dict[str, Spec]) -> Plan:
+    """Add a user's file on which nothing is trained. It is read as `eval` reads it, so none of it is held out."""
+    loading = LoadedMethods(plan.config, plan.loaded.folder, plan.loaded_methods, spec, None)
+    first = loading.first()
+    test, examples, classes = first.test, first.test_data.examples, len(first.classes)
+    plan, index = _with_keyed_suite(plan, test), test.sample(plan.config.evaluate.examples)
+    plan.datasets[name], plan.identities[name], columns = describe_loaded(first, index, plan.protocol)
+    plan.notes.extend(f"{name}: {note}" for note in (*examples.notes, *columns))
+    cell = {"dataset": name, "model": _NO_MODEL, "noise_type": "none", "label_noise": 0.0, "train_size": None}
+    measured = _measured(Keyer(test, classes), metrics, model)
+    _add_loaded(plan, loading, cell, TestSet(test, classes, first.schema, examples), plan.protocol, measured)
+    return plan
+
+
+def _add_loaded(
+    plan: Plan, loading: LoadedMethods, cell: Row, shared: TestSet, protocol: Protocol, metrics: Metrics
+) -> None:
+    if not plan.loaded_methods:
+        return
+    wanted = unattacked_measurement(plan.config, plan.loaded.folder, shared.test)
+    wanted = replace(wanted, protocol=protocol if protocol.norms else None, metrics=metrics)
+    plan.loaded_trials.extend(loading.trials(cell, shared, wanted))
+    plan.notes.extend(note for note in loading.notes if note not in plan.notes)
 
 
 def named_datasets(plan: Plan) -> dict[str, DatasetMetadata]:

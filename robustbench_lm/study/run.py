@@ -16,6 +16,7 @@ from robustbench_lm.engines.jobs import Outcome
 from robustbench_lm.engines.placement import Placement
 from robustbench_lm.errors import InputError
 from robustbench_lm.report.escaping import one_line
+from robustbench_lm.results import schema
 from robustbench_lm.results.destination import (
     attempting,
     check_destination,
@@ -27,12 +28,14 @@ from robustbench_lm.results.destination import (
 from robustbench_lm.results.folder import Run
 from robustbench_lm.results.schema import Row
 from robustbench_lm.results.tables import pack_training_examples
-from robustbench_lm.store import DEFAULT_STORE, Record, Store
+from robustbench_lm.store import DEFAULT_STORE, Record, RecordKind, Store
 from robustbench_lm.study.jobs import (
+    AnyTrial,
     evaluation_jobs,
     is_settled,
     reject_others,
     reject_stale,
+    trained,
     training_jobs,
     trainings_of,
 )
@@ -136,7 +139,7 @@ class _Invocation:
         self.save_every, self.progress = save_every, progress
         self.errors: dict[str, Outcome] = {}
 
-    def work(self, shard: Shard) -> list[Trial]:
+    def work(self, shard: Shard) -> list[AnyTrial]:
         """Do the shard's part. Returns all the study's trials."""
         plan, store = self.plan, self.store
         with closing(self.placement.engine(store, partial(_setup, plan), partial(_is_small, plan))) as engine:
@@ -149,8 +152,8 @@ class _Invocation:
             trials = trials_of(plan, store)
             own = shard.part(trials)
             reject_stale(store, trainings_of(trials), trials)
-            tracked = trackings(plan.trackers, self.folder, trials)
-            for key in tracked.keys() & {trial.training.key for trial in own}:
+            tracked = trackings(plan.trackers, self.folder, trained(trials))
+            for key in tracked.keys() & {trial.training.key for trial in trained(own)}:
                 tracked[key].replay((store.metadata("trainings", key) or {}).get("history", ()))
             training = training_jobs(trainings_of(own), store, self.save_every, tracked)
             stages = {"Training": training, "Evaluating": evaluation_jobs(own, store)}
@@ -168,47 +171,66 @@ class _Invocation:
                 self.errors |= {job.key: outcome} if outcome.error else {}
                 advance(titles[job.key], 1)
 
-    def failure(self, trial: Trial) -> str | None:
+    def failure(self, trial: AnyTrial) -> str | None:
+        keys: dict[RecordKind, str] = {"trainings": trial.training.key} if isinstance(trial, Trial) else {}
+        keys["evaluations"] = trial.key
         if not is_settled(trial, self.store):
-            outcome = self.errors.get(trial.training.key) or self.errors.get(trial.key)
-            return (outcome and outcome.error) or "its record is missing; run again"
-        trained = self.store.metadata("trainings", trial.training.key) or {}
-        return trained.get("failure") or (self.store.metadata("evaluations", trial.key) or {}).get("failure")
+            errors = (self.errors[key].error for key in keys.values() if key in self.errors)
+            return next(errors, "its record is missing; run again")
+        stored = (self.store.metadata(kind, key) or {} for kind, key in keys.items())
+        return next((found["failure"] for found in stored if "failure" in found), None)
 
-    def publish(self, trials: list[Trial]) -> Run:
+    def publish(self, trials: list[AnyTrial]) -> Run:
         plan, store = self.plan, self.store
         manifest = study_manifest(plan, self.command, trials, store).model_copy(
             update={"subject": self.subject}
         )
         tuning = [row for group in plan.groups for row in tuning_rows(group, store)]
-        models = partial(save_checkpoints, plan, trials, store, self.folder / "checkpoints")
+        models = partial(save_checkpoints, plan, trained(trials), store, self.folder / "checkpoints")
         tracebacks = list(dict.fromkeys(found.traceback for found in self.errors.values() if found.traceback))
-        examples = pack_training_examples(training_examples(plan, trials, store))
+        examples = pack_training_examples(training_examples(plan, trained(trials), store))
         collected = replace(self._collect(trials).run(manifest, tuning), packed_training_examples=examples)
         return publish(collected, self.folder, checkpoints=models, tracebacks=tracebacks)
 
-    def _collect(self, trials: list[Trial]) -> Collector:
+    def _collect(self, trials: list[AnyTrial]) -> Collector:
         plan, collector = self.plan, Collector(identities=self.plan.identities)
         for trial in trials:
             labels = trial.labels
             measured = self.store.get("evaluations", trial.key)
-            trained = self.store.metadata("trainings", trial.training.key)
-            if (reason := self.failure(trial)) or not (measured and trained):
+            trains = isinstance(trial, Trial)
+            training = (
+                self.store.metadata("trainings", trial.training.key) if isinstance(trial, Trial) else None
+            )
+            if (reason := self.failure(trial)) or not measured or (trains and not training):
                 collector.fail(
-                    labels, reason or "its record is missing; run again", (trained or {}).get("history", ())
+                    labels, reason or "its record is missing; run again", (training or {}).get("history", ())
                 )
                 continue
-            full = labels["train_size"] == plan.datasets[labels["dataset"]].train_size
-            shown = full and labels["noise_type"] == "none" and labels["seed"] == plan.config.seeds[0]
-            collector.add(labels, measured, pictures=shown)
-            collector.add(labels, Record(trained))
+            if isinstance(trial, Trial):
+                full = labels["train_size"] == plan.datasets[labels["dataset"]].train_size
+                shown = full and labels["noise_type"] == "none"
+            else:
+                shown = trial.has_pictures
+            collector.add(labels, measured, pictures=shown and labels["seed"] == plan.config.seeds[0])
+            if training:
+                collector.add(labels, Record(training))
         return collector
 
 
-def trials_of(plan: Plan, store: Store) -> list[Trial]:
+def trials_of(plan: Plan, store: Store) -> list[AnyTrial]:
     """List the study's trials, each with the best candidate that tuning has found so far."""
     chosen = ((group, choose(group, store)) for group in plan.groups)
-    return [group.trial(position, seed) for group, position in chosen for seed in plan.config.seeds]
+    trials: list[AnyTrial] = [group.trial(best, seed) for group, best in chosen for seed in plan.config.seeds]
+    trials += plan.loaded_trials
+    cells = {
+        cell: at
+        for at, cell in enumerate(dict.fromkeys(schema.key(trial.labels, schema.CELL) for trial in trials))
+    }
+    methods = {name: at for at, name in enumerate(plan.methods)}
+    return sorted(
+        trials,
+        key=lambda trial: (cells[schema.key(trial.labels, schema.CELL)], methods[trial.labels["method"]]),
+    )
 
 
 def _setup(plan: Plan) -> Setup:
@@ -218,12 +240,15 @@ def _setup(plan: Plan) -> Setup:
     ]
     specs += [t.regime.spec for g in plan.groups for t in g.trainings if t.regime.spec]
     specs += [spec for g in plan.groups for _, spec in g.measurement.metrics]
+    specs += [spec for trial in plan.loaded_trials for _, spec in trial.measurement.metrics]
     return Setup.capture(plan.plugins, specs)
 
 
 def _is_small(plan: Plan) -> bool:
     trainings = [training for group in plan.groups for training in group.trainings]
-    if any(t.settings.batch_size * math.prod(t.data.input_shape) > _SMALL_BATCH for t in trainings):
+    if plan.loaded_trials or any(
+        t.settings.batch_size * math.prod(t.data.input_shape) > _SMALL_BATCH for t in trainings
+    ):
         return False
     nets = {(id(training.data), id(training.model)): training for training in trainings}
     return all(parameter_count(training) <= _SMALL_MODEL for training in nets.values())

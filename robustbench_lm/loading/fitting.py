@@ -1,4 +1,4 @@
-"""The model and the test examples of `eval`, fitted to each other."""
+"""The model and the test examples of a loaded trial, fitted to each other."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from robustbench_lm.attacks import Target
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.data.class_map import read_class_map
-from robustbench_lm.data.dataset import Split
+from robustbench_lm.data.dataset import Dataset, Split
 from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.data.examples import Layout, is_number
 from robustbench_lm.data.stream import Stream
@@ -19,13 +19,13 @@ from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.evaluation.context import eval_mode
 from robustbench_lm.evaluation.tables import TableSetup, fit_to_table
 from robustbench_lm.evaluation.threshold import described_at
+from robustbench_lm.loading.data import EvalData, load_test_data
+from robustbench_lm.loading.options import EvalOptions
 from robustbench_lm.models.adapters import Predictor, predictor_of
 from robustbench_lm.models.probe import Description
 from robustbench_lm.models.user import UserModel, load_model, normalised
 from robustbench_lm.seeds import seeded
-from robustbench_lm.single.data import EvalData, load_test_data
-from robustbench_lm.single.options import EvalOptions
-from robustbench_lm.threat import Bounds
+from robustbench_lm.threat import check_bounds
 from robustbench_lm.threat.columns import Schema
 
 _NAMES_SHOWN = 12
@@ -48,18 +48,23 @@ class EvalInputs:
     #: Where the ranges of its columns come from.
     ranges_from: str = ""
 
+    @property
+    def schema(self) -> Schema | None:
+        return self.encoding.schema if self.encoding else None
+
 
 def load_inputs(
-    wanted: EvalOptions, bounds: Bounds | None, like: Schema | None, device: torch.device
+    wanted: EvalOptions, like: Schema | None, device: torch.device, dataset: Dataset | None = None
 ) -> EvalInputs:
     """Load the model and the test examples. An archive's arrays go to the model in the layout that it takes.
 
-    `like` is a baseline's schema, which fixes a table's ranges.
+    `like` is a baseline's or a study's schema, which fixes a table's ranges. `dataset` is a study's.
     """
+    bounds = check_bounds(wanted.bounds) if wanted.bounds else None
     given = load_model(wanted.model, wanted.weights, weights_key=wanted.weights_key, device=device)
     lender = _surrogate(wanted, given, device)
     test_data = load_test_data(
-        wanted, given if given.input_spec.shape or not lender else _shaped(given, lender), bounds
+        wanted, given if given.input_spec.shape or not lender else _shaped(given, lender), bounds, dataset
     )
     if test_data.setup:
         return _on_table(wanted, given, lender, test_data, replace(test_data.setup, like=like), device)

@@ -1,5 +1,6 @@
-"""The options of `eval`."""
+"""The options of `eval`, which also say how a study loads a model."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,14 @@ from robustbench_lm.data.table import TableOptions
 from robustbench_lm.registry import components
 from robustbench_lm.results.files import model_name
 from robustbench_lm.threat import NormName
+
+
+def model_file(reference: str) -> str | None:
+    """The file in a reference to a model. `package.module:NAME`, `timm:NAME` and `hf:NAME` have none."""
+    source = reference.rpartition(":")[0]
+    if source.endswith(".py"):
+        return source
+    return None if re.match(r"[\w.]{2,}:", reference) else reference
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +65,12 @@ class EvalOptions:
     @property
     def name(self) -> str:
         return self.weights.stem if self.weights else model_name(self.model)
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that it names for the model and its surrogate."""
+        named = (model_file(reference) for reference in (self.model, self.surrogate) if reference)
+        return [Path(file) for file in (*named, self.weights, self.surrogate_weights) if file]
 
     @property
     def names_a_data_set(self) -> bool:

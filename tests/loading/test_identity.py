@@ -15,8 +15,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
-from robustbench_lm.single.options import EvalOptions
-from robustbench_lm.single.run import _Evaluation
+from robustbench_lm.loading.options import EvalOptions
+from robustbench_lm.study.one_model import _Evaluation
 
 X = np.random.default_rng(0).random((20, 4), dtype="f")
 NET = """
@@ -49,7 +49,7 @@ def identity(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("data.npz", x=X, y=X[:, :2].argmax(1))
     return lambda model, **options: (
-        _Evaluation(EvalOptions(model=model, data="data.npz", eps=(0.1,), **options), "cpu").identity
+        _Evaluation(EvalOptions(model=model, data="data.npz", eps=(0.1,), **options), "cpu").trial.identity
     )
 
 

@@ -14,8 +14,7 @@ from robustbench_lm.attacks.target import Passes
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation import Protocol, blocks, evaluator, measure_model, pacing
 from robustbench_lm.results.folder import read_run
-from robustbench_lm.single import run
-from robustbench_lm.study import progress
+from robustbench_lm.study import one_model, progress
 
 MODEL = """
 from torch import nn
@@ -37,7 +36,7 @@ def clock(monkeypatch):
         count(self, examples)
 
     monkeypatch.setattr(Passes, "count_forward", tick)
-    for module in (blocks, evaluator, pacing, run):
+    for module in (blocks, evaluator, pacing, one_model):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 

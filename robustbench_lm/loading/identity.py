@@ -6,8 +6,9 @@ import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -148,10 +149,7 @@ def model_fingerprint(
     Behaviour is its outputs and gradients at clean and noisy inputs. It guards the store against an upgrade of torch,
     and is the gate's hint that a model is that of a baseline of format 1.
     """
-    tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
-    weights = {
-        name: value.cpu().flatten().contiguous().view(torch.uint8).numpy() for name, value in tensors.items()
-    }
+    weights = _weights(model)
     with eval_mode(model), seeded(0, "fingerprint", device=device):
         x = sample.inputs(slice(8)).to(device)
         target, behaviour = Target(model, description, len(x) if batch_size > 1 else 1), []
@@ -159,14 +157,38 @@ def model_fingerprint(
             point = Threat(LINF, eps * (bounds[1] - bounds[0]), bounds).random_point(x)
             scores = target.scores(point)
             behaviour += [scores, target.margin_gradient(point, scores.argmax(1))[1]]
-    return content_key(weights, _user_sources(), [values.cpu().numpy() for values in behaviour])
+    sources = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in _user_sources())
+    return content_key(weights, sources, [values.cpu().numpy() for values in behaviour])
 
 
-def _user_sources() -> list[str]:
-    """Digests of every imported file that is neither ours nor an installed library's."""
+@dataclass(frozen=True)
+class Sources:
+    """Digests of a model's files and weights, by which a job knows that it has loaded the model that was planned."""
+
+    files: dict[str, str]
+    weights: str
+
+    @classmethod
+    def of(cls, named: Iterable[Path], model: nn.Module) -> "Sources":
+        files = map(str, (*named, *_user_sources()))
+        return cls({file: current_digest(file) for file in files}, content_key(_weights(model)))
+
+    def still_give(self, model: nn.Module) -> bool:
+        # A worker of a cluster need not have every file that the planner had imported.
+        same = all(current_digest(file) == d for file, d in self.files.items() if Path(file).exists())
+        return same and content_key(_weights(model)) == self.weights
+
+
+def _weights(model: nn.Module) -> dict[str, np.ndarray]:
+    tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+    return {name: t.cpu().flatten().contiguous().view(torch.uint8).numpy() for name, t in tensors.items()}
+
+
+def _user_sources() -> list[Path]:
+    """Every imported file that is neither ours nor an installed library's."""
     installed = [Path(path) for path in sysconfig.get_paths().values()] + [Path(__file__).parents[1]]
     installed = [folder for folder in installed if folder != Path(sysconfig.get_path("data"))]
     files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
     prefixes = tuple(f"{folder}{os.sep}" for folder in installed)
     own = (Path(file) for file in files if isinstance(file, str) and not file.startswith(prefixes))
-    return sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in own if path.is_file())
+    return [path for path in own if path.is_file()]

@@ -1,4 +1,4 @@
-"""Read and check the test examples that `eval` is given."""
+"""Read and check the test examples of a loaded model."""
 
 import shlex
 from dataclasses import dataclass, replace
@@ -16,11 +16,12 @@ from robustbench_lm.data.stream import Stream
 from robustbench_lm.data.table_file import is_table
 from robustbench_lm.errors import InputError, located
 from robustbench_lm.evaluation.tables import TableSetup, wants_own_values
+from robustbench_lm.loading.options import EvalOptions
 from robustbench_lm.models.classifier import Origin
+from robustbench_lm.models.table_input import Container
 from robustbench_lm.models.table_model import feature_names, known_categories
 from robustbench_lm.models.user import UserModel
 from robustbench_lm.registry import component
-from robustbench_lm.single.options import EvalOptions
 from robustbench_lm.threat import Bounds
 
 _ADVICE = "If they are normalised, give the raw inputs with --mean and --std; or their range with --bounds."
@@ -47,7 +48,12 @@ class EvalData:
         return Split(self.examples.x, self.examples.y)
 
 
-def load_test_data(wanted: EvalOptions, model: UserModel, bounds: Bounds | None) -> EvalData:
+def load_test_data(
+    wanted: EvalOptions, model: UserModel, bounds: Bounds | None, dataset: Dataset | None
+) -> EvalData:
+    """Read the examples as the model takes them. With a study's `dataset`, they are those of its test split."""
+    if dataset and not wanted.train_data:
+        return _test_split(dataset)
     table, images = bool(wanted.label or wanted.ignore), bool(wanted.image_size or wanted.channels)
     if wanted.names_a_data_set:
         if bounds not in (None, (0, 1)):
@@ -58,7 +64,8 @@ def load_test_data(wanted: EvalOptions, model: UserModel, bounds: Bounds | None)
             raise InputError(
                 f"{wanted.data} names a data set, so the options for tables and folders do not apply"
             )
-        return _named_test_data(wanted.data, wanted.data_root)
+        root = {"root": str(wanted.data_root)} if wanted.data_root else {}
+        return _test_split(load_dataset(component("dataset", wanted.data).resolve(root)))
     path, own, origin = Path(wanted.data), model.image_format, model.input_spec.origin
     if wanted.data_root:
         raise InputError(f"--data-root is for a data set that is known by name, and {path} is none")
@@ -76,28 +83,45 @@ def load_test_data(wanted: EvalOptions, model: UserModel, bounds: Bounds | None)
         shape,
         False if named or (shape and len(shape) == 1) else None,
     )
-    return _read_test_data(path, options, model, bounds, wanted)
+    return _read_test_data(path, options, model, bounds, wanted, dataset)
 
 
-def _named_test_data(name: str, root: Path | None) -> EvalData:
-    dataset = load_dataset(component("dataset", name).resolve({"root": str(root)} if root else {}))
+def _test_split(dataset: Dataset) -> EvalData:
     examples = Examples(dataset.test.x, dataset.test.y, dataset.classes, lambda row: f"example {row}")
     return EvalData(examples, dataset=dataset)
 
 
 def _read_test_data(
-    path: Path, options: ReadOptions, model: UserModel, bounds: Bounds | None, wanted: EvalOptions
+    path: Path,
+    options: ReadOptions,
+    model: UserModel,
+    bounds: Bounds | None,
+    wanted: EvalOptions,
+    dataset: Dataset | None,
 ) -> EvalData:
     origin, train = model.input_spec.origin, wanted.train_data
     schema = origin.schema if origin else None
-    if train and (schema or bounds or not (is_table(path) and is_table(train))):
+    if dataset:
+        train = train if dataset.schema and not schema else None
+    elif train and (schema or bounds or not (is_table(path) and is_table(train))):
         raise InputError("--train-data sets the unit of eps for a table, unless --bounds or the model does")
     training = read_either(train, "train", options)[0] if train else None
     examples, whole = read_either(path, "test", options.like(training) if training else options)
+    if dataset and whole and len(examples.y) > len(dataset.test):
+        kept, examples = examples.four_to_one()
+        training, whole = training and kept, False
+    container: Container = "float64"
+    if dataset and dataset.schema and examples.frame is None:  # arrays that the study takes for a table
+        examples, training, container = examples.as_table(), training and training.as_table(), "array"
     if bounds and (schema or isinstance(examples.x, Stream)):
         raise InputError(f"{path} is scaled to [0, 1], so --bounds does not apply")
     setup = TableSetup(
-        options.table, training, bounds=bounds, batch_size=wanted.batch_size, attacked=wanted.examples
+        options.table,
+        training,
+        bounds=bounds,
+        container=container,
+        batch_size=wanted.batch_size,
+        attacked=wanted.examples,
     )
     with located(path):
         if schema:

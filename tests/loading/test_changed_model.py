@@ -80,7 +80,7 @@ def test_eval_uses_the_result_of_another_that_is_under_way(assess, colours, colo
     first = assess(colour_model, folder, classes="red,green,blue")
     (path,) = Path("reports/.store/evaluations").iterdir()
     theirs = path.rename("theirs")
-    monkeypatch.setattr("robustbench_lm.single.run.measure", lambda *_, **__: calls.append(1))
+    monkeypatch.setattr("robustbench_lm.study.loaded.measure", lambda *_, **__: calls.append(1))
     background = ThreadPoolExecutor(1)
     with Store.open("reports/.store").claim(path.stem):
         waiting = background.submit(assess, colour_model, folder, classes="red,green,blue")

@@ -1,1 +1,0 @@
-"""`run-bench eval`: measure one model that the user brings."""
