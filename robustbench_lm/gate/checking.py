@@ -160,7 +160,8 @@ class _Sides:
                 repeated = self._repeated(pair, metrics)
                 # Under one evaluation, results that differ outweigh fingerprints that agree.
                 same = (repeated or self.evaluated_anew) and self._same_model(pair)
-                pair = replace(pair, same_model=same, repeated=repeated)
+                one = bool(group) and len(old) == 1 and any(group[-1] in m.loaded for m in self.manifests)
+                pair = replace(pair, same_model=same, repeated=repeated, one_checkpoint=one)
                 found.append(replace(pair, whole=whole) if self.by_content and not group else pair)
         return found
 

@@ -43,6 +43,13 @@ class Pair:
     same_model: bool = False
     #: Whether the run reproduced every result of the baseline.
     repeated: bool = False
+    #: Whether each side is one checkpoint that a study loaded.
+    one_checkpoint: bool = False
+
+    @property
+    def by_seeds(self) -> bool:
+        """Whether the test is over seeds, and not over examples."""
+        return bool(self.group) and not self.one_checkpoint
 
     @property
     def has_unequal_classes(self) -> bool:
@@ -74,7 +81,7 @@ class Pair:
                     old, new = ({s: t.take(rows) for s, t in side.items()} for side in (self.old, self.new))
                     yield (
                         self.classes[label] if label < len(self.classes) else str(label),
-                        Pair(self.group, old, new),
+                        Pair(self.group, old, new, one_checkpoint=self.one_checkpoint),
                     )
 
 
@@ -103,7 +110,7 @@ class Drop:
 
     @property
     def pairs(self) -> int:
-        return len(self.pair.old) if self.pair.group else self.examples
+        return len(self.pair.old) if self.pair.by_seeds else self.examples
 
     @property
     def unit(self) -> float:
@@ -139,7 +146,7 @@ class Drop:
             return stats.Estimate(0.0, 0.0, 0.0, 1.0)
         if not 0 < self.unit < math.inf or self.value == math.inf:
             return stats.Estimate(math.nan)
-        found = self.difference.over_seeds if self.pair.group else self.difference.over_examples
+        found = self.difference.over_seeds if self.pair.by_seeds else self.difference.over_examples
         found = (found or stats.Estimate(self.baseline - self.value)).divided_by(self.unit)
         return replace(
             found, mean=round(found.mean, 12)
@@ -162,7 +169,7 @@ class Drop:
         variance = 1.0 if self.metric.is_margin else sum(v * (1 - v) for v in (self.baseline, self.value))
         each, large = self.difference.each_seed / self.unit, self.metric.large_drop
         least = max(tolerance + large, 3 * math.sqrt(variance * self.step))
-        return bool(self.pair.group and each.mean() > least and each.min() > -large)
+        return bool(self.pair.by_seeds and each.mean() > least and each.min() > -large)
 
     def finding(self, verdict: MetricVerdict, reason: str, p: float, tolerance: float) -> Finding:
         measure, rows = self.metric.measure, self._newly_broken()
@@ -181,7 +188,7 @@ class Drop:
             p=float(p),
             tolerance=tolerance,
             floor=None,
-            paired_by="seeds" if self.pair.group else "examples",
+            paired_by="seeds" if self.pair.by_seeds else "examples",
             pairs=self.pairs,
             pairs_needed=None,
             newly_broken=tuple(map(int, examples.index[rows])) if examples else (),
@@ -222,7 +229,7 @@ def decide(drops: Sequence[Drop], limits: Limits) -> tuple[Finding, ...]:
 
 
 def _judged(drop: Drop, p: float, tolerance: float, share_of_level: float) -> Finding:
-    metric, found, level = drop.metric, drop.estimate, LEVEL["seeds" if drop.pair.group else "examples"]
+    metric, found, level = drop.metric, drop.estimate, LEVEL["seeds" if drop.pair.by_seeds else "examples"]
     allowed, large = (
         f"the tolerance of {metric.format_change(tolerance)}",
         metric.format_change(metric.large_drop),
@@ -274,9 +281,9 @@ def _with_floor(finding: Finding, drop: Drop, limits: Limits) -> Finding:
 
 def _advice(drop: Drop, tolerance: float, alpha: float, *, needs_evidence: bool) -> tuple[int | None, str]:
     """How many pairs would settle the metric, and a clause that says so and gives the other ways out."""
-    found, unit = drop.estimate, "seeds" if drop.pair.group else "examples"
+    found, unit = drop.estimate, "seeds" if drop.pair.by_seeds else "examples"
     if math.isnan(found.deviation):
-        least = 3 if drop.pair.group else max(100, 4 * drop.pairs)
+        least = 3 if drop.pair.by_seeds else max(100, 4 * drop.pairs)
         return least, f"it takes at least {least:,} {unit} on both sides to tell"
     if found.mean > tolerance:
         needed = pairs_needed(drop, found.mean, alpha)
@@ -301,10 +308,10 @@ def pairs_needed(drop: Drop, gap: float, level: float) -> int | None:
     None if it would take over 1,000 seeds or 1,000,000 examples.
     """
     count, deviation = drop.pairs, drop.estimate.deviation
-    while count < (1_000 if drop.pair.group else 1_000_000):
+    while count < (1_000 if drop.pair.by_seeds else 1_000_000):
         count += 10 ** max(len(str(count)) - 2, 0)
         count -= count % 10 ** max(len(str(count)) - 2, 0)  # two significant digits are all this can claim
-        if drop.pair.group:
+        if drop.pair.by_seeds:
             reach = special.stdtrit(count - 1, [1 - level, _POWER]).sum() * deviation
         else:  # with the loss and the gain that `share_difference` adds
             added = 2 * (drop.step * drop.pairs) ** 2 / count

@@ -110,9 +110,8 @@ class Side:
         """What the manifest plans and the tables lack, as after running one shard."""
         manifest, groups = self.run.manifest, self._trials.finished
         for group, seeds in groups.items():
-            missing = (
-                seed for seed in manifest.seeds if seed not in seeds and (group, seed) not in self._failures
-            )
+            expected = manifest.loaded.get(group[-1], manifest.seeds)
+            missing = (seed for seed in expected if seed not in seeds and (group, seed) not in self._failures)
             yield from (f"{describe(group, seed)} is missing" for seed in missing)
         for column, planned in (("method", manifest.methods), ("dataset", list(manifest.datasets))):
             have = {group[schema.GROUP.index(column)] for group in groups}

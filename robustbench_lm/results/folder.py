@@ -64,7 +64,8 @@ class Run:
 
     @property
     def trials(self) -> Trials:
-        return Trials.of(self.results, self.manifest.warnings)
+        loaded = self.manifest.loaded  # only their verdicts can rest on the examples
+        return Trials.of(self.results, self.manifest.warnings, self.examples if loaded else None, loaded)
 
     @property
     def summary(self) -> pd.DataFrame:

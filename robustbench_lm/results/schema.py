@@ -207,6 +207,8 @@ class Manifest(BaseModel):
     failures: list[Row] = []
     #: By method, a fingerprint of the models that were measured.
     models: dict[str, str] = {}
+    #: The methods of a study that were loaded and not trained, each with the seeds for which it has a model.
+    loaded: dict[str, list[int]] = {}
     #: The registered metrics that get a verdict in this run, as in `DIRECTION`.
     directions: dict[str, int] = {}
     #: By method, what a reader must know to compare it fairly. Each continues a sentence that starts with its name.

@@ -62,7 +62,7 @@ def release(tmp_path, monkeypatch):
             later = replace(registry.component("attack", attack), version=str(version))
             monkeypatch.setitem(registry._components["attack"], attack, later)
         if evaluator:
-            monkeypatch.setattr("robustbench_lm.single.run.Protocol", partial(Protocol, version=version))
+            monkeypatch.setattr("robustbench_lm.study.one_model.Protocol", partial(Protocol, version=version))
 
     return release
 
