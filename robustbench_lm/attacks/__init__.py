@@ -5,14 +5,13 @@ random generators, which the evaluation seeds and restores.
 """
 
 from robustbench_lm.attacks import (
-    annealing,
     foolbox_adapter,
-    race,
+    minimum_norm,
+    multi_targeted,
     rows,
     search,
     substitute,
     torchattacks_adapter,
-    walk,
 )
 from robustbench_lm.attacks.suite import Suite, SuiteEntry, load_suite
 from robustbench_lm.attacks.target import Attack, Target

@@ -1,7 +1,5 @@
 """Find a model's logits beneath whatever it does with them: a clamp, a vote, a mean of softmaxes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,9 +23,9 @@ _WEIGHTED = {
 class _Heads(TorchFunctionMode):
     """Keeps the first tensor of `shape` that follows each layer with weights, unless another such layer reads it."""
 
-    def __init__(self, found: list[Tensor], shape: tuple[int, int]) -> None:
+    def __init__(self, shape: tuple[int, int]) -> None:
         super().__init__()
-        self.found, self.shape, self.after_weights = found, shape, False
+        self.found, self.shape, self.after_weights = list[Tensor](), shape, False
         self.passed_on: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,9 +54,9 @@ class _Heads(TorchFunctionMode):
 class _ScriptedHeads(TorchDispatchMode):
     """Keeps the results of `shape` of dense layers. TorchScript calls no Python function, but torch's operators."""
 
-    def __init__(self, found: list[Tensor], shape: tuple[int, int]) -> None:
+    def __init__(self, shape: tuple[int, int]) -> None:
         super().__init__()
-        self.found, self.shape = found, shape
+        self.found, self.shape = list[Tensor](), shape
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -71,12 +69,9 @@ def is_scripted(model: nn.Module) -> bool:
     return any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
 
 
-@contextmanager
-def recording_heads(model: nn.Module, shape: tuple[int, int]) -> Iterator[list[Tensor]]:
-    """Yield a list that receives, in order, the outputs of `shape` of the layers that may be the model's heads."""
-    found: list[Tensor] = []
-    with (_ScriptedHeads if is_scripted(model) else _Heads)(found, shape):
-        yield found
+def head_recorder(model: nn.Module, shape: tuple[int, int]) -> _Heads | _ScriptedHeads:
+    """A context whose `found` receives, in order, the outputs of `shape` of the layers that may be heads."""
+    return _ScriptedHeads(shape) if is_scripted(model) else _Heads(shape)
 
 
 def mixture(heads: list[Tensor], temperature: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Restarts with crossover, for the (example, target class) pairs that a race left nearest to breaking."""
+"""Restarts with crossover, for the (example, target class) pairs that the stages left nearest to breaking."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustbench_lm.attacks.race import Pairs, keep_best
+from robustbench_lm.attacks.descent import TargetedRuns, keep_best
 from robustbench_lm.attacks.schedule import Schedule
 
 #: Restarts take these in turn, since no one choice suits every model.
@@ -21,8 +21,8 @@ _SCHEDULES = (
 )
 #: How many crossovers follow a restart, and the descent from each. It has little noise, to keep what it inherits.
 _CROSSOVERS, _AFTER_CROSSOVER = 2, Schedule(35, smoothing=0.04, noise=0.15)
-#: The pairs that take part, for each run of a chunk. Each of them keeps a point in memory.
-_PAIRS_PER_RUN = 8
+#: The runs of a chunk, and the pairs that take part for each run. Each of those keeps a point in memory.
+CHUNK, _PAIRS_PER_RUN = 48, 8
 #: The side of the random grid whose interpolation divides an image into regions.
 _GRID = 4
 
@@ -51,7 +51,7 @@ def crossover(first: Tensor, second: Tensor) -> Tensor:
 class Restarts:
     """Restarts the lowest-scoring of `pairs`, `chunk` runs at a time, and keeps each pair's best point."""
 
-    def __init__(self, pairs: Pairs, chunk: int) -> None:
+    def __init__(self, pairs: TargetedRuns, chunk: int) -> None:
         self.pairs, self.chunk = pairs, chunk
         ranked = pairs.score.argsort(stable=True)
         self.entered = ranked[pairs.unbroken(ranked)][: _PAIRS_PER_RUN * chunk]

@@ -1,71 +1,34 @@
-"""Attacks for models whose own gradients are missing or misleading."""
+"""A black-box attack that trains a substitute for the model, and follows its gradients."""
 
 import math
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from robustbench_lm.attacks.geometry import logit_margin
+from robustbench_lm.attacks.gradient_estimators import GradientEstimator
 from robustbench_lm.attacks.heads import with_decisions
-from robustbench_lm.attacks.race import race
+from robustbench_lm.attacks.multi_targeted import MultiTargetedPGD
+from robustbench_lm.attacks.stages import Stage
 from robustbench_lm.attacks.target import Attack, Target, input_gradient
 from robustbench_lm.registry import register
-from robustbench_lm.threat import LINF, Threat
+from robustbench_lm.threat import Threat
 
 _LONGEST_SIDE = 32
 _WIDTH, _BATCH = 256, 256
 #: The most input values that are kept to train on.
 _KEPT_VALUES = 2**26
+_STAGES = Stage(steps=5, share=1, smoothing=0), Stage(steps=20, share=0.3, smoothing=0)
 
 
-class _Estimated:
-    """Stands in for a `Target` in our attacks, with the model's answers and a gradient from elsewhere."""
-
-    def __init__(self, model: Target) -> None:
-        self.model, self.logits, self.clearance = model, model.logits, model.clearance
-
-
-class _Averaged(_Estimated):
-    def __init__(self, model: Target, samples: int, noise: Threat) -> None:
-        super().__init__(model)
-        self.samples, self.noise = samples, noise
-
-    def margin_gradient(
-        self, x: Tensor, y: Tensor, target_class: Tensor, *, smoothing: float
-    ) -> tuple[Tensor, Tensor]:
-        nearby = (self.noise.random_point(x) for _ in range(self.samples))
-        gradients = (self.model.margin_gradient(p, y, target_class, smoothing=smoothing)[1] for p in nearby)
-        return self.logits(x), sum(gradients, torch.zeros_like(x))
-
-
-@register.attack("averaged-pgd")
-def averaged_pgd(
-    *, samples: PositiveInt = 16, radius: PositiveFloat = 0.2, steps: PositiveInt = 30
-) -> Attack:
-    """Targeted PGD on the gradient's mean over `samples` nearby points, which ignores ripples and NaN.
-
-    `radius` is how far a coordinate of those points moves, as a share of its part of eps.
-    """
-
-    def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
-        noise = replace(
-            threat, norm=LINF, eps=radius * threat.eps / threat.norm.diameter((0, 1), x[0].numel())
-        )
-        descent = race(target_classes=3, rounds=((4, 1, 0.3), (steps, 0.3, 0.3)))
-        return descent(_Averaged(model, samples, noise), x, y, threat=threat)  # type: ignore[arg-type]
-
-    return attack
-
-
-class _Substitute(_Estimated):
-    """A small network that learns from every answer that the model gives, and lends its gradient."""
+class _Substitute(GradientEstimator):
+    """Takes the gradient of a small network, which learns from every answer that the model gives."""
 
     def __init__(self, model: Target, x: Tensor, threat: Threat) -> None:
         super().__init__(model)
-        self.logits, (low, high) = self._logits, threat.box(x)
+        low, high = threat.box(x)
         self.low, self.high = (low + 0 * x).amin(0), (high + 0 * x).amax(0)
         self.points: list[Tensor] = []
         self.answers: list[Tensor] = []
@@ -83,7 +46,7 @@ class _Substitute(_Estimated):
     def ask(self, x: Tensor) -> Tensor:
         """Query the model, and keep the answer to learn from."""
         self.points.append(self._features(x))
-        self.answers.append(self.model.logits(x))
+        self.answers.append(self.inner.logits(x))
         return self.answers[-1]
 
     @torch.enable_grad()
@@ -108,17 +71,17 @@ class _Substitute(_Estimated):
             loss.backward()
             optimizer.step()
 
-    def _logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
         answer = self.ask(x)
         with torch.no_grad():
             return with_decisions(self.net(self._features(x)), answer) if self.labels_only else answer
 
     @torch.enable_grad()
     def margin_gradient(
-        self, x: Tensor, y: Tensor, target_class: Tensor, *, smoothing: float
+        self, x: Tensor, y: Tensor, target_class: Tensor | None = None, *, smoothing: float | None = 0.0
     ) -> tuple[Tensor, Tensor]:
         point = x.detach().requires_grad_()
-        return self._logits(x), input_gradient(
+        return self.logits(x), input_gradient(
             logit_margin(self.net(self._features(point)), y, target_class), point
         )
 
@@ -133,7 +96,7 @@ def substitute(*, rounds: PositiveInt = 4, queries: PositiveInt = 100, steps: Po
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         copy, best = _Substitute(model, x, threat), x.clone()
-        descent = race(target_classes=4, rounds=((5, 1, 0), (20, 0.3, 0)))
+        pgd = MultiTargetedPGD(_STAGES, target_classes=4)
         rows, toward = torch.arange(len(x), device=x.device), x
         for _ in range(rounds):
             for _ in range(queries):
@@ -143,7 +106,7 @@ def substitute(*, rounds: PositiveInt = 4, queries: PositiveInt = 100, steps: Po
                 centre = along.where(torch.rand_like(share) < 0.7 * (toward is not x), other)
                 copy.ask(threat.random_point(threat.random_point(centre.clamp(*threat.box(centre)))))
             copy.fit(steps)
-            best[rows] = descent(copy, x[rows], y[rows], threat=threat)  # type: ignore[arg-type]
+            best[rows] = pgd(copy, x[rows], y[rows], threat=threat)
             logits, toward = model.logits(best), best
             rows = (~model.crossed(logits, y)).nonzero()[:, 0]
             if not len(rows):

@@ -1,12 +1,12 @@
-"""Suites: named lists of attacks, each with its role in an evaluation."""
+"""Suites: ordered lists of attacks. An entry's role says which examples it gets, and when it runs."""
 
 import math
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field, PositiveInt
@@ -21,17 +21,39 @@ from robustbench_lm.plugins import with_dependencies
 from robustbench_lm.registry import Spec, component, components
 from robustbench_lm.threat import NORMS, NormName, Threat
 
-#: compare: runs on every example, and gets a metric of its own.
-#: cascade: runs on the examples that are still unbroken.
-#: recheck: the same, and what it breaks is evidence that the cascade had not converged.
-#: escalation: runs on the unbroken examples when gradients prove untrustworthy.
-#: follow-up: runs last on the unbroken examples, so adding one cannot change what any other entry finds.
-#: last-resort: a follow-up that runs only if gradients are untrue, or gradient-free attacks have beaten them.
-#: margin: a minimum-norm attack that runs when margins are measured.
 Role = Literal["compare", "cascade", "recheck", "escalation", "follow-up", "last-resort", "margin"]
+#: In the order in which they run. An entry of the last cannot change what any entry before it finds.
+Phase = Literal["margins", "comparison", "worst case", "last"]
 RESERVED = ("worst_case", "transfer")
-#: Measures margins where no entry does. It is part of the evaluator, and changes only with that version.
-_DEFAULT_WALK = {"attack": "boundary-walk", "role": "margin", "jitter": 0.25}
+# These entries are part of the evaluator, and change only with its version.
+#: Measures margins where no entry does.
+_DEFAULT_MARGIN = {"attack": "boundary-walk", "role": "margin", "jitter": 0.25}
+#: They go first on a table, since other attacks know nothing of whole numbers and categories, nor of trees.
+_FOR_TABLES = {"row-search": "cascade", "closest-row": "margin"}
+
+
+class Turn(NamedTuple):
+    """Which examples an entry gets, and when it runs. Within a phase, entries keep the suite's order."""
+
+    examples: Literal["all", "unbroken"]
+    phase: Phase
+    only_if_misled: bool = False
+
+
+_TURNS: dict[Role, Turn] = {
+    "margin": Turn("all", "margins"),
+    "compare": Turn("all", "comparison"),
+    "cascade": Turn("unbroken", "worst case"),
+    "recheck": Turn("unbroken", "worst case"),  # what it breaks is evidence that the others had not converged
+    "escalation": Turn("unbroken", "worst case", only_if_misled=True),
+    "follow-up": Turn("unbroken", "last"),
+    "last-resort": Turn("unbroken", "last", only_if_misled=True),
+}
+
+
+def roles_in(phase: Phase, *, misled: bool = False) -> list[Role]:
+    """The roles that always run in `phase`, or with `misled` those that run only if gradients mislead."""
+    return [role for role, turn in _TURNS.items() if (turn.phase, turn.only_if_misled) == (phase, misled)]
 
 
 class _EntrySettings(Settings):
@@ -64,9 +86,14 @@ class SuiteEntry:
     share: float
     minimum_norm: bool
     gradient_free: bool
+    smooths_gradients: bool = field(compare=False)
     #: The shipped suite that lists it, and the settings that are spelt out. Neither is part of a key.
     shipped_in: str | None = field(default=None, compare=False)
     given: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def turn(self) -> Turn:
+        return _TURNS[self.role]
 
 
 @dataclass(frozen=True)
@@ -74,8 +101,13 @@ class Suite:
     entries: tuple[SuiteEntry, ...]
     shipped_versions: dict[str, int] = field(default_factory=dict, compare=False)
 
-    def select(self, norm: str, *roles: Role) -> list[SuiteEntry]:
-        return [entry for entry in self.entries if entry.role in roles and norm in entry.norms]
+    def select(self, norm: str, *roles: Role, on_table: bool = False) -> list[SuiteEntry]:
+        """The entries with those roles in that norm, in the order in which they run."""
+        own = [entry for entry in self.entries if entry.role in roles and norm in entry.norms]
+        added = _FOR_TABLES.items() if on_table and own else ()
+        return [
+            make_entry(name, {"role": role}, built_in=True) for name, role in added if role in roles
+        ] + own
 
     def without(self, norm: str) -> "Suite":
         """The suite as it would be if that norm did not exist."""
@@ -89,29 +121,20 @@ class Suite:
             raise InputError(f"the suite has no attack for the {norm} norm")
 
 
-def make_entry(name: str, given: Any = None) -> SuiteEntry:
+def make_entry(name: str, given: Any = None, *, built_in: bool = False) -> SuiteEntry:
+    """Read one entry. With `built_in`, no plug-in of the same name takes the place of our attack."""
     settings = validate(_EntrySettings, given)
-    found = component("attack", settings.attack or name)
+    found = component("attack", settings.attack or name, built_in=built_in)
     if name in RESERVED:
         raise InputError(f"the name {name!r} is reserved")
     if settings.role == "margin" and not found.traits.minimum_norm:
         raise InputError("role: only a minimum-norm attack can measure margins")
-    if settings.role in ("compare", "margin") and settings.share < 1:
+    if _TURNS[settings.role].examples == "all" and settings.share < 1:
         raise InputError(f"share: an attack with the role {settings.role} runs on every example")
     norms = tuple(norm for norm in found.traits.norms if norm in settings.norms)
+    traits, given = asdict(found.traits) | {"norms": norms}, tuple(settings.settings)
     spec = found.resolve(settings.settings)
-    traits, given = found.traits, tuple(settings.settings)
-    return SuiteEntry(
-        name,
-        spec,
-        settings.role,
-        norms,
-        settings.share,
-        traits.minimum_norm,
-        traits.gradient_free,
-        None,
-        given,
-    )
+    return SuiteEntry(name, spec, settings.role, share=settings.share, given=given, **traits)
 
 
 def load_suite(names: str | Path | Iterable[str | Path], folder: Path = Path()) -> Suite:
@@ -126,14 +149,14 @@ def load_suite(names: str | Path | Iterable[str | Path], folder: Path = Path()) 
         versions |= {name: listing.version} if shipped_in else {}
         for title, given in listing.attacks.items():
             with located(f"suite {name}: attacks.{title}"):
-                entry = replace(make_entry(title, given), shipped_in=shipped_in)
+                entry = replace(make_entry(title, given, built_in=bool(shipped_in)), shipped_in=shipped_in)
                 if entries.setdefault(title, entry) != entry:
                     longer = f"{title}-{Path(name).stem}"
                     entries[longer] = replace(entry, name=longer)
     for norm in NORMS:
         if not Suite(tuple(entries.values())).select(norm, "margin"):
             title = f"boundary-walk-{norm}"
-            entries[title] = make_entry(title, _DEFAULT_WALK | {"norms": norm})
+            entries[title] = make_entry(title, _DEFAULT_MARGIN | {"norms": norm}, built_in=True)
     return Suite(tuple(entries.values()), versions)
 
 

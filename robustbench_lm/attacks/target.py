@@ -1,6 +1,5 @@
 """The model as attacks see it."""
 
-import copy
 import math
 import warnings
 from collections.abc import Callable
@@ -11,9 +10,9 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
+from robustbench_lm.attacks.bpda import SHARP, BPDAMode, ScriptedRamps
 from robustbench_lm.attacks.geometry import logit_margin
-from robustbench_lm.attacks.heads import is_scripted, mixture, recording_heads, with_decisions
-from robustbench_lm.attacks.surrogate import SHARP, ScriptedRamps, Surrogate
+from robustbench_lm.attacks.heads import is_scripted, with_decisions
 from robustbench_lm.errors import is_device_fault
 from robustbench_lm.models.probe import (
     ROUNDING,
@@ -26,21 +25,6 @@ from robustbench_lm.models.probe import (
 )
 from robustbench_lm.seeds import seeded
 from robustbench_lm.threat import L2, Threat
-
-
-@dataclass(frozen=True)
-class View:
-    """One way to take logits and gradients from a model.
-
-    `heads` are the positions of the layers whose outputs, mixed at `temperature`, stand in for the model's. With
-    `bridged`, the gradient skips the preprocessing. With `borrowed`, all of this applies to a surrogate model.
-    """
-
-    heads: tuple[int, ...] = ()
-    temperature: float = 1.0
-    bridged: bool = False
-    borrowed: bool = False
-    jittered: bool = False
 
 
 @dataclass
@@ -77,9 +61,8 @@ class Target(nn.Module):
         self.model, self.batch_size, self.training = model, batch_size, False
         self.passes = passes or Passes()
         self.scripted = is_scripted(model)
-        self.lender: Target | None = None
-        self.space: Threat | None = None
-        self.view, self.is_view = View(), False
+        self.surrogate: Target | None = None  # the network whose gradients it takes, if that is another
+        self.bridged = False
         if isinstance(known, Tensor):
             self.description = Description(*placement(model, known.device))
             self.description = probe_batches(self._call, known, batch_size, self.description)
@@ -87,11 +70,10 @@ class Target(nn.Module):
             self._probe_gradients(known)
         else:
             self.description = known
-        self.view = View(bridged=self.description.bridged)
-        self.has_gradients, self._logit_rounding = (
-            self.description.has_gradients,
-            self.description.logit_rounding,
-        )
+        self.bridged, self.has_gradients = self.description.bridged, self.description.has_gradients
+        self.logit_rounding = self.description.logit_rounding
+        #: What tells its gradient estimators apart, in the seeds of their attacks.
+        self.seed_terms: dict[str, object] = {"bridged": self.bridged}
 
     @property
     def classes(self) -> int:
@@ -105,32 +87,11 @@ class Target(nn.Module):
         """Stay in eval mode, whatever mode an attack library asks for."""
         return self
 
-    def through(self, view: View) -> Self:
-        """The same model with the logits and gradients of `view`, for other people's attacks too."""
-        other = copy.copy(self)
-        other.view, other.is_view, other.has_gradients = view, True, True
-        other._logit_rounding = ROUNDING if view.heads else self._logit_rounding
-        return other
-
-    def borrowing(self, lender: "Target") -> Self:
-        """The same model with the logits and gradients of another, and still with its own decisions."""
-        other = self.through(replace(lender.view, borrowed=True))
-        vars(other).update(lender=lender, _logit_rounding=lender._logit_rounding)
-        return other
-
-    def jittered(self, space: Threat) -> Self:
-        """This view with its smoothed gradients taken at a random point, as far off as the smoothing says.
-
-        A sparse attack moves a coordinate across its range, which the gradient at the input knows nothing of. For the
-        same reason ReLUs are smoothed more.
-        """
-        other = self.through(replace(self.view, jittered=True))
-        other.space, other._logit_rounding = space, self._logit_rounding
-        return other
+    def seed_name(self, attack: str) -> str:
+        """The text that seeds the suite entry `attack` on this model."""
+        return attack
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.is_view:
-            return self.surrogate_logits(x)
         if len(x) == 1 and self.description.needs_two:
             return self(torch.cat([x, x]))[:1]
         return self._two_columns(
@@ -164,9 +125,9 @@ class Target(nn.Module):
 
     def _probe_outputs(self, x: Tensor) -> None:
         """Find out whether the model ends in a softmax, and how its outputs round."""
-        with torch.no_grad(), Surrogate() as surrogate:
+        with torch.no_grad(), BPDAMode() as mode:
             out = self._call(x if len(x) > 1 or not self.description.needs_two else x[[0, 0]])
-        squashed = surrogate.is_squashed(out)
+        squashed = mode.is_squashed(out)
         sums_to_one = out.shape[1] > 1 and bool(((out.sum(1) - 1).abs() < 1e-4).all() and (out >= 0).all())
         self._note(squashed=squashed, probabilities=sums_to_one and not squashed)
         # Scores near zero at the boundary still carry the rounding of the larger terms that made them.
@@ -187,7 +148,7 @@ class Target(nn.Module):
             agrees = plain is not None and altered is not None and same_direction(plain, altered)
             self._note(alterable=agrees and smoothed is not None)
             return
-        self.view = View(bridged=True)
+        self.bridged = True
         if (bridged := self.try_gradient(x, y, 1.0)) is not None and bridged.any():
             self._note(bridged=True)
         else:
@@ -205,7 +166,7 @@ class Target(nn.Module):
 
     def clearance(self, logits: Tensor) -> Tensor:
         """How far below zero [N] an attack must push a logit margin for the referee to accept the point."""
-        return 1.5 * tolerance(logits).clamp_min(self._logit_rounding)
+        return 1.5 * tolerance(logits).clamp_min(self.logit_rounding)
 
     def crossed(self, logits: Tensor, y: Tensor) -> Tensor:
         """Whether an attack has reached its goal at each of these `logits` [N, K]."""
@@ -224,56 +185,50 @@ class Target(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         """The scores before any final softmax, in batches and without a gradient."""
         with torch.no_grad():
-            return self.in_batches(self.surrogate_logits, x)
+            return self.in_batches(self.differentiable_logits, x)
 
-    def surrogate_logits(self, x: Tensor, smoothing: float | None = 0.0) -> Tensor:
-        """The logits [N, K] of this view, in the graph that `Surrogate` builds."""
+    def differentiable_logits(self, x: Tensor, smoothing: float | None = 0.0) -> Tensor:
+        """The logits [N, K] of one batch, in a graph with BPDA's backward pass."""
         if len(x) == 1 and self.description.needs_two:
-            return self.surrogate_logits(torch.cat([x, x]), smoothing)[:1]
-        if self.lender:
-            with torch.no_grad():
-                scores = self._two_columns(self._call(x.detach()))
-            return with_decisions(self.lender.surrogate_logits(x, smoothing), scores)
-        view = self.view
-        bridge = x if view.bridged and x.requires_grad and torch.is_grad_enabled() else None
-        recording: AbstractContextManager[list[Tensor]] = (
-            recording_heads(self.model, (len(x), self.description.width)) if view.heads else nullcontext([])
-        )
-        with (
-            Surrogate(smoothing if self.description.alterable else None, bridge) as surrogate,
-            recording as heads,
-        ):
+            return self._logits(torch.cat([x, x]), smoothing)[:1]
+        return self._logits(x, smoothing)
+
+    def _logits(self, x: Tensor, smoothing: float | None) -> Tensor:
+        return self._decided(x, *self.altered_pass(x, smoothing))
+
+    def altered_pass(
+        self, x: Tensor, smoothing: float | None, recorder: AbstractContextManager[Any] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Run the model under BPDA. Returns its outputs, and the logits beneath them if it ends in a softmax."""
+        bridge = x if self.bridged and x.requires_grad and torch.is_grad_enabled() else None
+        mode = BPDAMode(smoothing if self.description.alterable else None, bridge)
+        with mode, recorder or nullcontext():
             out = self._call(x if self.description.differentiable and bridge is None else x.detach())
-        z = surrogate.unsquashed
-        if view.heads and max(view.heads) < len(heads):
-            beneath = [heads[position] for position in view.heads]
-        elif self.squashed and z is not None and z.numel() == out.numel():
-            beneath = [z.reshape(out.shape)]
-        else:
-            return _connected(_as_logits((out + 1e-37).log() if self.description.probabilities else out), x)
-        logits = mixture([_as_logits(head.to(out)) for head in beneath], view.temperature)
-        return _connected(self._counting(with_decisions(logits, self._two_columns(out))), x)
+        if self.squashed and mode.unsquashed is not None and mode.unsquashed.numel() == out.numel():
+            return out, as_logits(mode.unsquashed.reshape(out.shape).to(out))
+        return out, None
+
+    def _decided(self, x: Tensor, out: Tensor, beneath: Tensor | None) -> Tensor:
+        """The logits `beneath`, with the decisions of the outputs `out`. Without any, those outputs as logits."""
+        if beneath is None:
+            return _connected(as_logits((out + 1e-37).log() if self.description.probabilities else out), x)
+        return _connected(self._counting(with_decisions(beneath, self._two_columns(out))), x)
 
     def margin_gradient(
         self, x: Tensor, y: Tensor, target_class: Tensor | None = None, *, smoothing: float | None = 0.0
     ) -> tuple[Tensor, Tensor]:
         """The logits [N, K], and the gradient of each example's logit margin to `target_class`, in batches."""
-        own = self.logits(x) if self.space and smoothing else None
-        if self.space and smoothing:
-            x, smoothing = self.space.jitter(x, min(1, smoothing)), min(2, 4 * smoothing)
         logits, gradients = [], []
         for start in range(0, len(x), self.batch_size):
             rows = slice(start, start + self.batch_size)
             batch = x[rows].detach().requires_grad_()
-            ramps = (
-                ScriptedRamps(smoothing) if smoothing and (self.lender or self).scripted else nullcontext()
-            )
+            ramps = ScriptedRamps(smoothing) if smoothing and self.scripted else nullcontext()
             with torch.enable_grad(), ramps:
-                out = self.surrogate_logits(batch, smoothing)
+                out = self.differentiable_logits(batch, smoothing)
                 margin = logit_margin(out, y[rows], None if target_class is None else target_class[rows])
                 gradients.append(input_gradient(margin, batch))
             logits.append(out.detach())
-        return torch.cat(logits) if own is None else own, torch.cat(gradients)
+        return torch.cat(logits), torch.cat(gradients)
 
 
 class Attack(Protocol):
@@ -308,7 +263,7 @@ def same_direction(a: Tensor, b: Tensor) -> bool:
     return bool((L2.length(first - second) < 0.1).all())
 
 
-def _as_logits(out: Tensor) -> Tensor:
+def as_logits(out: Tensor) -> Tensor:
     """One logit z stands for the two logits 0 and z."""
     return torch.cat([torch.zeros_like(out), out], 1) if out.shape[1] == 1 else out
 

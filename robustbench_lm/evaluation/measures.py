@@ -46,7 +46,7 @@ def margin_estimates(model: Target, x: Tensor, y: Tensor, norms: tuple[str, ...]
     It is the least over the likeliest wrong classes, and 0 where the model is wrong. It bounds nothing.
     """
     x = x.detach().requires_grad_()
-    logits = model.surrogate_logits(x)
+    logits = model.differentiable_logits(x)
     distances = []
     for target_class in top_wrong_classes(logits.detach(), y, TARGET_CLASSES).T:
         margin = logit_margin(logits, y, target_class)

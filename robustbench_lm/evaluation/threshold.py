@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustbench_lm.attacks.surrogate import Surrogate
+from robustbench_lm.attacks.bpda import BPDAMode
 from robustbench_lm.data import Split
 from robustbench_lm.errors import InputError
 from robustbench_lm.evaluation.outputs import described
@@ -55,7 +55,7 @@ class AtThreshold(nn.Module):
         self.shift = math.log(threshold / (1 - threshold))
 
     def forward(self, x: Tensor) -> Tensor:
-        with Surrogate(None) as watcher:
+        with BPDAMode(None) as watcher:
             out = scores_of(self.model(x), len(x))
         if self.squashed and watcher.unsquashed is not None:
             out = watcher.unsquashed.reshape(

@@ -1,4 +1,4 @@
-"""The annealed race: its noise, its restarts, and what it costs."""
+"""Annealed multi-targeted PGD: its noise, its restarts, and what it costs."""
 
 import pytest
 import torch
@@ -6,8 +6,8 @@ from torch import nn
 
 from robustbench_lm import evaluate
 from robustbench_lm.attacks import Target
-from robustbench_lm.attacks.annealing import annealed_race
-from robustbench_lm.attacks.race import Pairs, descend
+from robustbench_lm.attacks.descent import TargetedRuns, descend
+from robustbench_lm.attacks.multi_targeted import annealed_pgd
 from robustbench_lm.attacks.restarts import Restarts, apportion, crossover
 from robustbench_lm.attacks.schedule import Schedule
 from robustbench_lm.threat import Threat
@@ -46,7 +46,7 @@ def test_noise_leaves_shallow_minima():
 
 def test_restarts_break_what_the_rounds_leave():
     model, x, y = wells(floor=-0.5, examples=4, size=40)
-    points = (annealed_race(patience=patience)(model, x, y, threat=THREAT) for patience in (0, 3))
+    points = (annealed_pgd(patience=patience)(model, x, y, threat=THREAT) for patience in (0, 3))
     assert [int((model(found).argmax(1) != y).sum()) for found in points] == [0, 4]
 
 
@@ -54,7 +54,7 @@ def test_restarts_stop_early_where_every_run_ends_alike():
     torch.manual_seed(0)
     x = torch.rand(5, 6)
     model = Target(nn.Linear(6, 3), x, 256)
-    pairs = Pairs(model, x, model(x).argmax(1), Threat("linf", 1e-3), 2)
+    pairs = TargetedRuns(model, x, model(x).argmax(1), Threat("linf", 1e-3), 2)
     pairs.run(torch.arange(10), Schedule(3, 0))
     before = model.passes.backward
     Restarts(pairs, 8).run(patience=20, most=20, reach=2)
@@ -89,7 +89,7 @@ def test_a_large_input_is_not_padded_to_a_full_chunk():
         torch.manual_seed(0)
         x = torch.rand(1, 3, side, side)
         model = Target(nn.Sequential(nn.Flatten(), nn.Linear(3 * side**2, 10)), x, 16)
-        annealed_race()(model, x, model(x).argmax(1), threat=Threat("linf", 1e-6))
+        annealed_pgd()(model, x, model(x).argmax(1), threat=Threat("linf", 1e-6))
         return model.passes.backward
 
     assert backward_passes(112) < backward_passes(8) / 4

@@ -71,7 +71,7 @@ def test_a_device_fault_in_validation_is_not_stored(study, tiny, monkeypatch):
 
     tiny |= {"seeds": 0, "validation": {}, "tuning": {"metric": "robust_accuracy"}}
     with monkeypatch.context() as patch:
-        patch.setattr("robustbench_lm.attacks.race.descend", faulty)
+        patch.setattr("robustbench_lm.attacks.descent.descend", faulty)
         assert "launch failure" in study(tiny).manifest.failures[0]["reason"]
     assert not study(tiny).manifest.failures
 

@@ -1,4 +1,4 @@
-"""The model's true forward pass, with a backward pass that is more use to an attack.
+"""BPDA (Athalye et al. 2018): the model's true forward pass, with a backward pass that is more use to an attack.
 
 It works on torch's function calls, so it reaches functional ReLUs and rounding anywhere in any module.
 """
@@ -62,12 +62,12 @@ class _RampedReLU(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0], None
 
 
-class Surrogate(TorchFunctionMode):
+class BPDAMode(TorchFunctionMode):
     """A torch function mode that smooths ReLU's derivative, skips rounding's, and notes the last softmax.
 
     `smoothing` is the ramp's half-width as a share of the layer's root mean square; None leaves ReLUs and
     convolutions alone. `bridge` is the input of a model that was given a detached copy of it: it is reconnected at
-    each first layer with weights, so that the preprocessing counts as a rescaling (BPDA, Athalye et al. 2018).
+    each first layer with weights, so that the preprocessing counts as a rescaling.
     """
 
     def __init__(self, smoothing: float | None = 0.0, bridge: Tensor | None = None) -> None:

@@ -1,4 +1,4 @@
-"""A minimum-norm attack: walk along the decision boundary towards the clean input."""
+"""A minimum-norm attack, which follows the decision boundary towards the clean input."""
 
 import math
 from dataclasses import dataclass
@@ -8,21 +8,24 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
+from robustbench_lm.attacks.descent import SMALLEST_CHUNK, chunk_scale
 from robustbench_lm.attacks.geometry import logit_margin, step_to_plane, top_wrong_classes
-from robustbench_lm.attacks.race import SMALLEST_CHUNK, chunk_scale
+from robustbench_lm.attacks.gradient_estimators import Jittered
+from robustbench_lm.attacks.stages import Shortlist, by_name_or_position
 from robustbench_lm.attacks.target import Attack, Target, input_gradient
 from robustbench_lm.config.settings import KEYED_IF_SET
 from robustbench_lm.registry import register
 from robustbench_lm.threat import TINY, Threat, per_example
 
-#: The share of the way to the input that a step is pulled: at first, and by the end of a trial and of the walk.
+#: The share of the way to the input that a step is pulled: at first, and by the end of a shortlist and of the search.
 _PULL, _TRIAL_PULL, _LAST_PULL = 0.7, 0.2, 0.03
-#: A sparse step adds few coordinates, so that walk is pulled less and its last stage is this many times as long.
+#: A sparse step adds few coordinates, so it is pulled less and the last stage is this many times as long.
 _SPARSE_PULL, _SPARSE_LENGTH = 0.4, 2
-#: How far the final search first looks along the ray, as multiples of the walk's distance.
+#: How far the line search first looks along the ray, as multiples of the distance reached.
 _STRETCHES = (1.0001, 1.002, 1.02, 1.1, 1.5, 3.0, 10.0)
-#: A jittered walk is worth running on every example if it brings one to this share of its distance.
+#: A jittered search is worth running on every example if it brings one to this share of its distance.
 _CLEARLY_CLOSER = 0.97
+_SHORTLISTS = Shortlist(steps=1, keep=4), Shortlist(steps=4, keep=1)
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ def _nearest(followed: list[tuple[_Candidate, Tensor]], keep: int) -> list[_Cand
     return [_Candidate(target_classes[place, rows], points[place, rows]) for place in order]
 
 
-class _Walk:
-    """The boundary walk of one batch. It keeps each example's closest misclassified point so far."""
+class _Search:
+    """The search on one batch. It keeps each example's closest misclassified point so far."""
 
     def __init__(self, model: Target, x: Tensor, y: Tensor, threat: Threat) -> None:
         self.model, self.x, self.y, self.threat = model, x, y, threat
@@ -64,7 +67,7 @@ class _Walk:
         """Project onto each target class's boundary, linearised at the input. This is exact for a linear model."""
         x, candidates = self.x.detach().requires_grad_(), []
         with torch.enable_grad():
-            logits = self.model.surrogate_logits(x, smoothing)
+            logits = self.model.differentiable_logits(x, smoothing)
             for target_class in top_wrong_classes(logits.detach(), self.y, target_classes).T:
                 margin = logit_margin(logits, self.y, target_class)
                 gradient = input_gradient(margin, x, retain_graph=True)
@@ -79,7 +82,7 @@ class _Walk:
     def follow(
         self, candidate: _Candidate, steps: int, last_pull: float, smoothing: float
     ) -> tuple[_Candidate, Tensor]:
-        """Walk along a boundary: pull the point towards the input, then project it back, `steps` times.
+        """Move along a boundary: pull the point towards the input, then project it back, `steps` times.
 
         Returns where it got to, and that point's distance plus the first-order distance still to go.
         """
@@ -109,7 +112,7 @@ class _Walk:
             rows = rows[~wrong]
             if not len(rows):
                 break
-        # A walk that ended just past the boundary needs no bisection, which one look tells.
+        # A search that ended just past the boundary needs no bisection, which one look tells.
         rows = (inner == 0).nonzero()[:, 0]
         if len(rows):
             inner[rows[~self._try(rows, point, torch.full_like(inner, 0.9997))]] = 0.9997
@@ -139,26 +142,27 @@ class _Walk:
             self.bisect(self.x[apart.argmin(1)], torch.zeros_like(outer), outer)
 
 
-@register.attack("boundary-walk", minimum_norm=True)
-def boundary_walk(
+@register.attack("boundary-walk", minimum_norm=True, smooths_gradients=True)
+def minimum_norm(
     *,
     target_classes: PositiveInt = 10,
-    rounds: tuple[tuple[PositiveInt, PositiveInt], ...] = ((1, 4), (4, 1)),
+    rounds: tuple[Annotated[Shortlist, by_name_or_position(Shortlist)], ...] = _SHORTLISTS,
     steps: PositiveInt = 24,
     smoothing: NonNegativeFloat = 0.4,
     jitter: Annotated[NonNegativeFloat, KEYED_IF_SET] = 0.0,
 ) -> Attack:
-    """Find the closest misclassified point, by following the boundaries with `target_classes` classes.
+    """A minimum-norm attack that projects onto the linearised boundary, as FAB does (Croce and Hein 2020).
 
-    Each of `rounds` gives the steps that every remaining boundary gets, and how many of the nearest stay in.
-    The last of those is followed for `steps`.
-
-    With `jitter`, the farthest few examples are walked again in Linf and L2, with gradients from points that are
-    that share of the range away. If any comes clearly closer, so are the rest.
+    target_classes: how many of the likeliest wrong classes to try.
+    rounds: the stages that narrow those classes down.
+    steps: the steps on the classes that remain.
+    smoothing: the ReLU smoothing at the start of each stage.
+    jitter: in Linf and L2, search again for the farthest few examples, with gradients from points that are this
+        share of the range away. If any comes clearly closer, the rest follow.
     """
 
-    def walk(model: Target, x: Tensor, y: Tensor, threat: Threat, smoothing: float) -> _Walk:
-        state = _Walk(model, x, y, threat)
+    def search(model: Target, x: Tensor, y: Tensor, threat: Threat, smoothing: float) -> _Search:
+        state = _Search(model, x, y, threat)
         candidates = state.first_candidates(target_classes, smoothing)
         for trial_steps, keep in rounds:
             candidates = _nearest(
@@ -174,13 +178,13 @@ def boundary_walk(
         return state
 
     def closest(model: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        plain = walk(model, x, y, threat, smoothing)
+        plain = search(model, x, y, threat, smoothing)
         if jitter and model.has_gradients and not threat.norm.is_sparse:
             order = plain.distance.argsort(descending=True, stable=True)
             for rows in order.tensor_split([math.ceil(chunk_scale(x) * SMALLEST_CHUNK)]):
                 if not len(rows):
                     break
-                again = walk(model.jittered(threat), x[rows], y[rows], threat, jitter)
+                again = search(Jittered(model, threat), x[rows], y[rows], threat, jitter)
                 closer = again.distance < plain.distance[rows]
                 plain.found[rows[closer]] = again.found[closer]
                 if not (again.distance < _CLEARLY_CLOSER * plain.distance[rows]).any():

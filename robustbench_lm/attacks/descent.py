@@ -1,30 +1,20 @@
-"""Targeted PGD on (example, target class) pairs, which spends its steps where an example may still break."""
+"""Runs of targeted PGD on (example, target class) pairs, which go where an example may still break."""
 
 import math
 from dataclasses import replace
-from typing import Annotated
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from robustbench_lm.attacks.geometry import logit_margin, room_downhill, top_wrong_classes
 from robustbench_lm.attacks.schedule import Schedule
-from robustbench_lm.attacks.target import Attack, Target
-from robustbench_lm.registry import register
+from robustbench_lm.attacks.target import Target
 from robustbench_lm.threat import Threat
 
 #: Fewer pairs than this cost hardly less, since the calls' overhead takes over.
 SMALLEST_CHUNK = 8
 #: Up to this many values in an input, a call's overhead counts. Larger inputs get smaller chunks in proportion.
 _SMALL_INPUT = 2**12
-
-#: A round's steps, its pairs per chunk for each example in the race, and its ReLU smoothing.
-Round = tuple[PositiveInt, PositiveFloat, NonNegativeFloat]
-# Another random start mostly ends where the last one did; another smoothing finds another local minimum.
-_ROUNDS = ((1, 1, 0.6), (3, 0.4, 0.6), (10, 0.1, 0.5), (25, 0.04, 0.2), (50, 0.03, 1.5))
-_JITTERED_ROUNDS = ((1, 9, 0.25), (4, 2, 0.25), (24, 1, 0.2), (50, 0.2, 0.3))
-_TRIAL_JITTER = 0.2
 
 
 def chunk_scale(x: Tensor) -> float:
@@ -90,8 +80,8 @@ def _inside_box(gradient: Tensor, point: Tensor, threat: Threat) -> Tensor:
     return room_downhill(point, gradient.sign(), threat.box(point)).sign_().mul_(gradient)
 
 
-class Pairs:
-    """The (example, target class) pairs. Each is scored by its least logit margin over its clean one; 0 is broken."""
+class TargetedRuns:
+    """Scores each (example, target class) pair by its least logit margin so far over its clean one; 0 is broken."""
 
     def __init__(self, model: Target, x: Tensor, y: Tensor, threat: Threat, target_classes: int) -> None:
         self.model, self.x, self.y, self.threat = model, x, y, threat
@@ -110,10 +100,10 @@ class Pairs:
         """Whether the example of each of `pairs` is still unbroken."""
         return self.best[self.example[pairs]] > -math.inf
 
-    def run_round(self, schedule: Schedule, chunk: int, *, reach: float, most: int) -> None:
+    def run_stage(self, schedule: Schedule, chunk: int, *, reach: float, most: int) -> None:
         """Attack the lowest-scoring pairs, chunk by chunk, while a chunk breaks any or the next is within reach.
 
-        A pair is within reach if `reach` times the largest gain of this round so far would break it. So the
+        A pair is within reach if `reach` times the largest gain of this stage so far would break it. So the
         effort follows how much more steps are seen to help on this model, up to `most` pairs. Each chunk is
         twice the last, up to one pair per example.
         """
@@ -154,59 +144,3 @@ def keep_best(best: Tensor, kept: Tensor, rows: Tensor, score: Tensor, points: T
     winners = rows.new_full(best.shape, -1).scatter_reduce_(0, rows[leading], leading, "amax")
     winners = winners[winners >= 0]
     kept[rows[winners]] = points[winners]
-
-
-@register.attack("race")
-def race(
-    *,
-    target_classes: PositiveInt = 9,
-    rounds: Annotated[tuple[Round, ...], Field(min_length=1)] = _ROUNDS,
-    reach: NonNegativeFloat = 2.0,
-    round_budget: PositiveInt = 30,
-) -> Attack:
-    """Targeted PGD on each of the `target_classes` likeliest wrong classes, in rounds of growing length.
-
-    Each of `rounds` gives its steps, its pairs per chunk for each example, and its ReLU smoothing. Every pair
-    runs in the first round. A later one stops after `round_budget` steps per example. Every run starts at a
-    random point, since a margin loss can leave the gradient at the input itself all but useless.
-    """
-
-    def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
-        pairs = Pairs(model, x, y, threat, target_classes)
-        for number, (steps, share, smoothing) in enumerate(rounds, 1):
-            schedule, chunk = Schedule(steps, smoothing), max(SMALLEST_CHUNK, math.ceil(share * len(x)))
-            if number == 1:
-                pairs.run_round(schedule, chunk, reach=math.inf, most=target_classes * len(x))
-            else:
-                most = max(chunk, round_budget * len(x) // steps)
-                pairs.run_round(schedule, chunk, reach=reach, most=most)
-        return pairs.points
-
-    return attack
-
-
-@register.attack("jittered-race", norms=["linf", "l2"])
-def jittered_race(*, trial_classes: PositiveInt = 9, trial_steps: PositiveInt = 24) -> Attack:
-    """The race with gradients from noisy copies of each point, if a short trial on the first examples breaks any.
-
-    A net trained against a small Linf budget can threshold its pixels, and its gradient then says nothing of
-    larger moves. Give the examples nearest to breaking first, as a suite does.
-    """
-    trial = race(
-        target_classes=trial_classes,
-        rounds=((1, trial_classes, _TRIAL_JITTER), (trial_steps, 1, _TRIAL_JITTER)),
-        round_budget=trial_steps,
-    )
-    full = race(rounds=_JITTERED_ROUNDS, round_budget=40)
-
-    def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
-        model, points = model.jittered(threat), x.clone()
-        count = math.ceil(max(chunk_scale(x) * SMALLEST_CHUNK, len(x) / 25))
-        tried = trial(model, x[:count], y[:count], threat=threat)
-        broken = model.crossed(model.logits(tried), y[:count]).nonzero()[:, 0]
-        if len(broken):
-            points = full(model, x, y, threat=threat)
-            points[broken] = tried[broken]
-        return points
-
-    return attack
