@@ -51,6 +51,8 @@ class Traits:
     norms: tuple[NormName, ...] = NORMS
     minimum_norm: bool = False
     gradient_free: bool = False
+    #: It asks for smoothed gradients, and so in a sparse norm also runs with jittered ones.
+    smooths_gradients: bool = False
 
 
 @dataclass(frozen=True)
@@ -226,9 +228,11 @@ class Register:
         norms: Iterable[NormName] = NORMS,
         minimum_norm: bool = False,
         gradient_free: bool = False,
+        smooths_gradients: bool = False,
     ) -> Callable[[F], F]:
         """Register an attack. The factory returns `attack(model, x, y, *, threat)`, giving a point per example."""
-        return _registering("attack", name, version, traits=Traits(tuple(norms), minimum_norm, gradient_free))
+        traits = Traits(tuple(norms), minimum_norm, gradient_free, smooths_gradients)
+        return _registering("attack", name, version, traits=traits)
 
     def model(self, name: str, *, version: int = 1) -> Callable[[F], F]:
         """Register a model. The factory returns `build(input_shape, classes)`, giving a module with logits."""

@@ -1,4 +1,4 @@
-"""Signs that a robustness result is too good (after Carlini et al. 2019 and Athalye et al. 2018)."""
+"""Warnings that a robustness result is too good (after Carlini et al. 2019 and Athalye et al. 2018)."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_lm.attacks import Target
-from robustbench_lm.attacks.views import TRUSTED
+from robustbench_lm.attacks.gradient_check import TRUSTED
 from robustbench_lm.errors import EvaluationError
 from robustbench_lm.signs import doubts_worst_case
 from robustbench_lm.stats import near_chance, quantile, share_interval
@@ -18,7 +18,7 @@ from robustbench_lm.threat import LINF, format_eps
 #: Counts for a norm and eps; with eps None, for the norm; with both None, for the model.
 Evidence = dict[tuple[str | None, float | None], Counter[str]]
 
-# A sign is raised when the share of examples that show it is above its limit with 95% confidence.
+# A warning is raised when the share of examples that show it is above its limit with 95% confidence.
 MASKED = 0.10
 DEAD = 0.10
 ONE_STEP = 0.02
@@ -34,7 +34,7 @@ NOT_CERTIFIED, NO_EXACT_STEP = "not-certified", "no-exact-step"
 
 @dataclass(frozen=True)
 class AuditWarning:
-    """One sign, explained in a sentence. `norm` and `eps` say which metrics it affects; None means all."""
+    """A warning code, `sign`, and its explanation. `norm` and `eps` say which metrics it affects; None means all."""
 
     sign: str
     message: str
@@ -78,7 +78,7 @@ def _audit_gradients(at: str, norm: str, eps: float | None, counts: Counter[str]
 
 
 def black_box(warnings: list[AuditWarning], *, on_table: bool) -> list[AuditWarning]:
-    """Say that a model has no gradients at all, in place of the signs that only follow from that.
+    """Say that a model has no gradients at all, in place of the warnings that only follow from that.
 
     A network is seldom like a model of tables, and the search among rows does better than its gradients.
     """

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_lm.attacks import Target
+from robustbench_lm.attacks.gradient_estimators import Transferred, find_estimators
 from robustbench_lm.attacks.target import Passes
-from robustbench_lm.attacks.views import find_views
 from robustbench_lm.data import Split
 from robustbench_lm.data.stream import release_freed_memory
 from robustbench_lm.errors import EvaluationError, InputError, is_out_of_memory, located
@@ -194,7 +194,7 @@ class Attacker:
                 self.batch_size //= 2
 
     def _prepare(self) -> None:
-        """Find the views of the model and of any surrogate. One that has no description yet is probed."""
+        """Find the gradient estimators of the model and of any surrogate. One that has no description yet is probed."""
         size, known = probe_size(self.data, self.batch_size), self.description
         self.probe, space = (
             self.data.inputs(slice(size)).to(self.device, copy=True),
@@ -210,17 +210,17 @@ class Attacker:
                 self.solves and not self.protocol.batch_size
             ):  # since a call costs an estimator more than many rows
                 self.target.batch_size = self._largest_block()
-            self.views = [] if self.solves else find_views(self.target, self.probe, space)
+            self.estimators = [] if self.solves else find_estimators(self.target, self.probe, space)
             if surrogate is not None:
                 with located("the surrogate"):
-                    lender = Target(
+                    other = Target(
                         surrogate, (known and known.surrogate) or self.probe, self.batch_size, self.passes
                     )
-                    lent = find_views(lender, self.probe, space)
-                    if not lent or lender.classes != self.target.classes:
-                        cause = f"{lender.classes} classes, and the model has {self.target.classes}"
-                        raise InputError(f"it has {cause if lent else 'no gradients to lend'}")
-                self.views += map(self.target.borrowing, lent)
+                    found = find_estimators(other, self.probe, space)
+                    if not found or other.classes != self.target.classes:
+                        cause = f"{other.classes} classes, and the model has {self.target.classes}"
+                        raise InputError(f"it has {cause if found else 'no gradients to lend'}")
+                self.estimators += (Transferred(self.target, estimator) for estimator in found)
         self._prepared_for = self.batch_size
 
     def _attack(self, size: int) -> None:
@@ -245,7 +245,7 @@ class Attacker:
         with seeded(seed, "evaluation", device=self.device):
             cascade = Cascade(
                 self.target,
-                self.views,
+                self.estimators,
                 x,
                 y,
                 self.protocol,
@@ -275,7 +275,7 @@ class Attacker:
             lower = certifier.after_attacks(referee, lower)
         for norm, radii in lower.items():
             check_bracket(radii, referee.distance[norm], norm)
-        estimate, model = {}, self.target if self.target.has_gradients else [*self.views, self.target][0]
+        estimate, model = {}, self.target if self.target.has_gradients else [*self.estimators, self.target][0]
         if norms:
             both = model.in_batches(lambda x, y: margin_estimates(model, x, y, norms), referee.x, referee.y)
             estimate = dict(zip(norms, both.T, strict=True))

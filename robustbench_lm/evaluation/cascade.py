@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from robustbench_lm.attacks import SuiteEntry, Target
-from robustbench_lm.attacks.race import SMALLEST_CHUNK
-from robustbench_lm.attacks.suite import Role, make_entry
-from robustbench_lm.attacks.views import gradient_agreement
+from robustbench_lm.attacks.descent import SMALLEST_CHUNK
+from robustbench_lm.attacks.gradient_check import gradient_agreement
+from robustbench_lm.attacks.gradient_estimators import Jittered
+from robustbench_lm.attacks.suite import Role, roles_in
 from robustbench_lm.errors import BenchError, EvaluationError, describe
 from robustbench_lm.evaluation.audit import Evidence, check_gradients, distrusts_gradients
 from robustbench_lm.evaluation.protocol import Protocol
@@ -24,9 +25,6 @@ _GRADIENT_SAMPLE = 64
 _AGREEMENT_SAMPLE = 12
 _UNLIMITED_SAMPLE = 8
 _NARROW_TABLE = 20
-#: The attacks that ask for smoothed gradients.
-_SMOOTHING = ("race", "annealed-race", "boundary-walk")
-ROW_SEARCHES = make_entry("row-search", {"role": "cascade"}), make_entry("closest-row", {"role": "margin"})
 
 
 def is_narrow(shape: tuple[int, ...], protocol: Protocol) -> bool:
@@ -41,7 +39,7 @@ class Cascade:
     def __init__(
         self,
         model: Target,
-        views: list[Target],
+        estimators: list[Target],
         x: Tensor,
         y: Tensor,
         protocol: Protocol,
@@ -51,10 +49,10 @@ class Cascade:
         remembered: Callable[[Callable[[], Tensor]], Tensor],
     ) -> None:
         """`remembered` runs an attack, unless an interrupted evaluation has left its points."""
-        self.model, self.views, self.protocol, self.seed = model, views, protocol, seed
+        self.model, self.estimators, self.protocol, self.seed = model, estimators, protocol, seed
         self.transfer, self.remembered = transfer, remembered
         #: What textbook attacks get: the model as it is, unless only a surrogate has gradients.
-        self.plain = model if model.has_gradients else next((view for view in views if view.lender), model)
+        self.plain = model if model.has_gradients else next((e for e in estimators if e.surrogate), model)
         self.referee = Referee(self.model, x, y, protocol.norms)
         self.alone: dict[tuple[str, str], Tensor] = {}
         self.evidence: Evidence = defaultdict(Counter)
@@ -82,8 +80,8 @@ class Cascade:
             x, y = self.referee.x[rows], self.referee.y[rows]
             self.evidence[None, None].update(check_gradients(self.plain, x, y))
         for norm in protocol.margins:
-            for entry, view in self._runs(norm, "margin"):
-                self._attack(entry, correct[~self._known[norm][correct]], protocol.threat(norm), view)
+            for entry, estimator in self._runs(norm, *roles_in("margins")):
+                self._attack(entry, correct[~self._known[norm][correct]], protocol.threat(norm), estimator)
             if solved:
                 continue
             typical = self.referee.distance[norm][correct].nanmedian().nan_to_num(math.inf, math.inf).item()
@@ -91,9 +89,9 @@ class Cascade:
             self._test_gradients(correct, adversarial, protocol.threat(norm, typical), counts)
         for norm in protocol.threats:
             threats = self._threats(norm)
-            for entry in suite.select(norm, "compare"):
+            for entry in suite.select(norm, *roles_in("comparison")):
                 # Without gradients, FGSM and PGD would only repeat the clean accuracy beside an exact figure.
-                if not solved or self.views or entry.gradient_free or not entry.shipped_in:
+                if not solved or self.estimators or entry.gradient_free or not entry.shipped_in:
                     self._compare(entry, norm, threats)
             if self.transfer:
                 self.alone["transfer", norm] = self.referee.unbroken()
@@ -102,7 +100,7 @@ class Cascade:
             if threats and not solved:
                 self._try_unlimited(threats[-1])
         for entry in suite.entries:
-            if entry.role in ("follow-up", "last-resort"):
+            if entry.turn.phase == "last":
                 self._follow_up(entry, safe)
         self.evidence[None, None].update(unstable=self.referee.confirm())
         for threat in (threat for norm in protocol.threats for threat in self._threats(norm)):
@@ -132,20 +130,18 @@ class Cascade:
             settled = self._known[norm] | (self.referee.distance[norm] > threat.eps)
 
     def _runs(self, norm: str, *roles: Role) -> list[tuple[SuiteEntry, Target]]:
-        """Pair the entries of those roles with the views to run them on: all, for an attack that uses gradients."""
-        entries = self.protocol.suite.select(norm, *roles)
-        # A suite's own attacks know nothing of whole numbers and categories, nor of trees.
-        if self.protocol.threat(norm).discrete or (self.referee.x.ndim == 2 and not self.views):
-            entries = [entry for entry in ROW_SEARCHES if entry.role in roles and entries] + entries
-        return [(entry, view) for entry in entries for view in self._views_for(entry, norm)]
+        """Pair the entries of those roles with the gradient estimators to run them on."""
+        on_table = self.protocol.threat(norm).discrete or (self.referee.x.ndim == 2 and not self.estimators)
+        entries = self.protocol.suite.select(norm, *roles, on_table=on_table)
+        return [(entry, estimator) for entry in entries for estimator in self._estimators_for(entry, norm)]
 
-    def _views_for(self, entry: SuiteEntry, norm: str) -> list[Target]:
-        if self.views:
-            space = self.protocol.threat(norm)
-            smooths = space.norm.is_sparse and entry.spec.name in _SMOOTHING
-            jittered = [view.jittered(space) for view in self.views if smooths]
-            return [self.model] if entry.gradient_free else self.views + jittered
-        if not entry.shipped_in or entry.role in ("compare", "cascade", "margin"):
+    def _estimators_for(self, entry: SuiteEntry, norm: str) -> list[Target]:
+        """Every gradient estimator for an attack that uses gradients, and else the model, or nothing to skip it."""
+        if self.estimators and not entry.gradient_free:
+            threat = self.protocol.threat(norm)
+            jitter = threat.norm.is_sparse and entry.smooths_gradients
+            return self.estimators + [Jittered(inner, threat) for inner in self.estimators if jitter]
+        if self.estimators or not entry.shipped_in or entry.role in ("compare", "cascade", "margin"):
             return [self.model]
         # More steps cannot make up for a missing gradient, and the row search has covered a narrow table.
         narrow = is_narrow(self.referee.x.shape[1:], self.protocol)
@@ -157,7 +153,7 @@ class Cascade:
         if len(rows):
             with seeded(self.seed, "gradient test", device=rows.device):
                 cosine = gradient_agreement(
-                    self.model, self.views, points[rows], self.referee.y[rows], threat
+                    self.model, self.estimators, points[rows], self.referee.y[rows], threat
                 )
             counts.update(tested=len(rows), agreement=round(1000 * cosine * len(rows)))
 
@@ -166,21 +162,21 @@ class Cascade:
         entry: SuiteEntry,
         rows: Tensor,
         threat: Threat,
-        view: Target | None = None,
+        estimator: Target | None = None,
         referee: Referee | None = None,
     ) -> Tensor:
         """Attack those rows. Returns each one's distance [N] if the referee accepts its point, and else infinity."""
-        referee, view = referee or self.referee, view or self.plain
+        referee, estimator = referee or self.referee, estimator or self.plain
         if not len(rows):
             return torch.zeros(0, dtype=torch.float64, device=rows.device)
         self.attacks_run.add(entry.name)
         threat = replace(threat, eps=math.inf) if entry.minimum_norm else threat
-        name = f"{entry.name} {view.view}" if view.is_view else entry.name
+        name = estimator.seed_name(entry.name)
         with seeded(self.seed, name, threat.norm, threat.eps, int(rows[0]), device=rows.device):
             try:
                 attack = entry.spec.build()
                 points = self.remembered(
-                    lambda: attack(view, referee.x[rows], referee.y[rows], threat=threat)
+                    lambda: attack(estimator, referee.x[rows], referee.y[rows], threat=threat)
                 )
             except BenchError:
                 raise
@@ -190,9 +186,9 @@ class Cascade:
         if referee is self.referee:
             self._margin_left[threat][rows] = self._margin_left[threat][rows].minimum(verdicts.margin_left)
             self._reached[rows] = verdicts.points
-            if view.lender and entry.role != "margin":
+            if estimator.surrogate and entry.role != "margin":
                 self._fools_surrogate[threat][rows] |= (
-                    view.lender.scores(verdicts.points).argmax(1) != referee.y[rows]
+                    estimator.surrogate.scores(verdicts.points).argmax(1) != referee.y[rows]
                 )
             # NaN gradients fault a compared attack, and `zero-gradients` says so.
             relied_on = entry.role != "compare" or not self.protocol.suite.select(threat.norm, "cascade")
@@ -209,19 +205,16 @@ class Cascade:
 
     def _worst_case(self, threat: Threat, skipped: Tensor) -> None:
         counts = self.evidence[threat.norm, threat.eps]
-        for entry, view in self._runs(threat.norm, "cascade", "recheck"):
-            broke = self._in_chunks(entry, view, threat, skipped)
-            counts["black_box"] += broke if entry.gradient_free else 0
-            counts["recheck"] += broke if entry.role == "recheck" else 0
+        for entry, estimator in self._runs(threat.norm, *roles_in("worst case")):
+            self._attack_unbroken(entry, estimator, threat, skipped)
         if self.transfer:
             counts["black_box"] += self._transfer(self.transfer, threat)
         rows = self.referee.survivors(threat)
         self._test_gradients(rows[~skipped[rows]], self._reached, threat, counts)
         self._count_untransferred(threat)
         if distrusts_gradients(counts, len(skipped)):
-            for entry, view in self._runs(threat.norm, "escalation"):
-                broke = self._in_chunks(entry, view, threat, skipped)
-                counts["black_box"] += broke if entry.gradient_free else 0
+            for entry, estimator in self._runs(threat.norm, *roles_in("worst case", misled=True)):
+                self._attack_unbroken(entry, estimator, threat, skipped)
 
     def _count_untransferred(self, threat: Threat) -> None:
         """Count the examples that are broken on the surrogate, and so far not on the model."""
@@ -234,23 +227,22 @@ class Cascade:
             for threat, skipped in self._largest_first(norm, safe):
                 counts = self.evidence[norm, threat.eps]
                 misled = distrusts_gradients(Counter({**counts, "recheck": 0}), len(skipped))
-                if misled or entry.role == "follow-up":
-                    for view in self._views_for(entry, norm):
-                        broke = self._in_chunks(entry, view, threat, skipped)
-                        counts["black_box"] += broke if entry.gradient_free else 0
+                if misled or not entry.turn.only_if_misled:
+                    for estimator in self._estimators_for(entry, norm):
+                        self._attack_unbroken(entry, estimator, threat, skipped)
 
-    def _in_chunks(self, entry: SuiteEntry, view: Target, threat: Threat, skipped: Tensor) -> int:
-        """Attack the unbroken examples in chunks, nearest first, while any break. Returns how many did."""
+    def _attack_unbroken(self, entry: SuiteEntry, estimator: Target, threat: Threat, skipped: Tensor) -> None:
+        """Attack the unbroken examples in chunks, nearest first, while any break, and count those for the audit."""
         rows = self.referee.survivors(threat)
         rows = rows[~skipped[rows]]
         rows = rows[self._margin_left[threat][rows].argsort(stable=True)]
-        size, total = max(SMALLEST_CHUNK, math.ceil(entry.share * len(rows))), 0
-        for chunk in rows.split(size):
-            broke = int((self._attack(entry, chunk, threat, view) <= threat.eps).sum())
-            total += broke
+        counts = self.evidence[threat.norm, threat.eps]
+        for chunk in rows.split(max(SMALLEST_CHUNK, math.ceil(entry.share * len(rows)))):
+            broke = int((self._attack(entry, chunk, threat, estimator) <= threat.eps).sum())
             if not broke:
                 break
-        return total
+            counts["black_box"] += broke if entry.gradient_free else 0
+            counts["recheck"] += broke if entry.role == "recheck" else 0
 
     def _transfer(self, transfer: Transfer, threat: Threat) -> int:
         referee, before = self.referee, len(self.referee.survivors(threat))
@@ -268,14 +260,9 @@ class Cascade:
         whole = replace(threat, eps=threat.norm.diameter(threat.bounds, x[0].numel()))
         referee = Referee(self.model, x, self.referee.y[rows], (threat.norm,))
         # The cascade goes first because it stops as soon as it succeeds.
-        for entry, view in self._runs(threat.norm, "cascade") + self._runs(threat.norm, "compare"):
-            self._attack(
-                entry,
-                referee.survivors(whole),
-                whole,
-                self.plain if entry.role == "compare" else view,
-                referee,
-            )
+        for entry, estimator in self._runs(threat.norm, "cascade") + self._runs(threat.norm, "compare"):
+            attacked = self.plain if entry.role == "compare" else estimator
+            self._attack(entry, referee.survivors(whole), whole, attacked, referee)
         self.evidence[threat.norm, None].update(
             unlimited=len(rows), unlimited_left=len(referee.survivors(whole))
         )

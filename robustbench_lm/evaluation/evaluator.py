@@ -140,9 +140,9 @@ def _audited(attacker: Attacker, batch_size: int) -> Results:
 
 
 def _audit(found: PerExample, attacker: Attacker) -> Iterator[AuditWarning]:
-    target, views, protocol, evidence = (
+    target, estimators, protocol, evidence = (
         attacker.target,
-        attacker.views,
+        attacker.estimators,
         attacker.protocol,
         attacker.tally.evidence,
     )
@@ -164,9 +164,9 @@ def _audit(found: PerExample, attacker: Attacker) -> Iterator[AuditWarning]:
         warnings += audit_norm(norm, evidence[norm, None])
         sees_through = any(not entry.gradient_free for entry in protocol.suite.select(norm, "cascade"))
         if norm in protocol.threats and not sees_through:
-            wrapped = views != [target] or squashed or protocol.threat(norm).discrete
+            wrapped = estimators != [target] or squashed or protocol.threat(norm).discrete
             warnings += audit_suite(norm, evidence[None, None], wrapped=wrapped)
         for eps in sorted(set(protocol.threats.get(norm, ()))):
             alone = {name: distance > eps for (name, of), distance in found.alone.items() if of == norm}
             warnings += audit_threat(norm, eps, found.distance[norm] > eps, alone, evidence[norm, eps])
-    yield from warnings if views else black_box(warnings, on_table=len(attacker.data.input_shape) == 1)
+    yield from warnings if estimators else black_box(warnings, on_table=len(attacker.data.input_shape) == 1)

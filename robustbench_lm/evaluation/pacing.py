@@ -39,7 +39,7 @@ class Pacer:
         attacker.prepare()
         passes.watch = None
         #: Whether only a search among rows can attack it. Such a model's time goes by calls, and not by examples.
-        self._by_calls = len(attacker.data.input_shape) == 1 and not attacker.views
+        self._by_calls = len(attacker.data.input_shape) == 1 and not attacker.estimators
         self._per_example = self._usual_passes()
         self._per_block = self._usual_calls() * attacker.batch_size
 
@@ -85,7 +85,7 @@ class Pacer:
                 return seconds * examples / usual
             trials.append((size, seconds))
             # A small block takes far more passes for each example than a large one, in the attacks' least efforts.
-            passes = min(self._per_example, self._usual_passes() * max(1, len(attacker.views)))
+            passes = min(self._per_example, self._usual_passes() * max(1, len(attacker.estimators)))
             slope = seconds / size if attacker.solves else per_pass * passes
             if slope * _GROWTH * size > trial_seconds:
                 break
@@ -98,7 +98,7 @@ class Pacer:
     def _seconds_per_pass(self) -> float:
         """The time of an example's average pass: a backward one follows about every other forward one."""
         attacker = self.attacker
-        model = [*attacker.views, attacker.target][0]
+        model = [*attacker.estimators, attacker.target][0]
         count = min(attacker.batch_size, len(attacker.probe) ** 2)  # few where the inputs are large
         x = attacker.data.inputs(slice(count)).to(attacker.device)
         began = time.monotonic()

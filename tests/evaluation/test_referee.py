@@ -10,7 +10,7 @@ from torch import nn
 
 from robustbench_lm import EvaluationError, InputError, evaluate, measure_margins, register
 from robustbench_lm.attacks import Target, load_suite
-from robustbench_lm.attacks.race import descend
+from robustbench_lm.attacks.descent import descend
 from robustbench_lm.attacks.schedule import Schedule
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation import Protocol, measure_model
