@@ -115,6 +115,13 @@ def test_yesterdays_eval_does_not_pass_after_an_early_failure(bench, out, words)
     assert bench(*words).exit_code == 2 and bench("check", "base", folder, "--strict").exit_code == 3
 
 
+def test_a_failure_marks_no_folder_that_was_only_read(bench):
+    assert bench("eval", "exp1/net.safetensors", *EVAL).exit_code == 0
+    assert bench("eval", "absent.onnx", "--surrogate", "exp1/net.safetensors", *EVAL).exit_code == 2
+    assert bench("reprot", "other", "--out", "reports/eval-net").exit_code == 2
+    assert not read_run("reports/eval-net").unfinished
+
+
 @pytest.mark.parametrize(
     ("typo", "cause"),
     [("trian: {}", "'trian'"), ("train: [", "broken YAML"), ("regimes: {label_nois: 0.2}", "'label_nois'")],
