@@ -10,9 +10,8 @@ import pandas as pd
 import torch
 
 from robustbench_lm.data.columns import category_key
-from robustbench_lm.data.dataset import Split
-from robustbench_lm.data.encoding import Encoding
-from robustbench_lm.data.examples import Examples, class_key, in_order
+from robustbench_lm.data.split import Split
+from robustbench_lm.data.examples import Examples, class_key
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.data.table import ROW_NAMES
 from robustbench_lm.threat.columns import Schema, column_key
@@ -39,26 +38,6 @@ def row_digests(frame: pd.DataFrame) -> list[str]:
         hashlib.sha256("\x1f".join(row).encode()).hexdigest()[: 2 * _BYTES]
         for row in zip(*columns, strict=True)
     ]
-
-
-def format_1_encoding(schema: Schema, frame: pd.DataFrame) -> Encoding:
-    """The rows as format 1 encoded them, by which its baselines and checkpoints know them."""
-    columns = []
-    for column in (column.but(unused=False) for column in schema.columns):
-        if column.categories == (False, True) and isinstance(column.categories[0], bool):
-            column = column.but(kind="whole", categories=(), fill=(), low=float(frame[column.name].all()))
-        elif column.categories:
-            by_key = {class_key(category_key(category)): category for category in column.categories}
-            column = column.but(categories=tuple(by_key[key] for key in in_order(by_key)))
-        columns.append(column)
-    return Encoding(schema.with_columns(columns), frame)
-
-
-def format_1_digests(schema: Schema, frame: pd.DataFrame) -> list[str]:
-    """The digests that format 1 gave the rows. It clipped those of a network that `run` trained to [0, 1]."""
-    trained = any(column.fill for column in schema.columns)
-    batches = (x.clamp(0, 1) if trained else x for x in format_1_encoding(schema, frame).batches())
-    return [digest for x in batches for digest in Split(x, x[:, 0]).digests()]
 
 
 @dataclass(frozen=True)

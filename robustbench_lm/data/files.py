@@ -12,7 +12,8 @@ from torch import Tensor
 from robustbench_lm.config.settings import KEYED_IF_SET, Several
 from robustbench_lm.data.columns import as_trained, infer_schema, is_numeric
 from robustbench_lm.data.content import SeenExamples
-from robustbench_lm.data.dataset import Dataset, Split, as_split
+from robustbench_lm.data.dataset import Dataset
+from robustbench_lm.data.split import Split, as_split
 from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.data.examples import Examples, Part, class_key
 from robustbench_lm.data.folder import read_folder
@@ -166,7 +167,7 @@ def _schema(train: Examples, rows: Examples, declared: TableOptions) -> Schema:
 def _for_training(column: Column, in_training: Column) -> Column:
     if column.is_number:
         return column.but(low=in_training.low, span=in_training.span)
-    # Text is sorted whatever its case, which keeps the keys of stored trainings.
+    # Text is sorted whatever its case, on which the keys of trainings depend.
     texts = all(isinstance(category, str) for category in column.categories)
     return column.but(categories=tuple(sorted(column.categories, key=class_key))) if texts else column
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robustbench_lm.config import ValidationSettings
-from robustbench_lm.data.dataset import Split, as_tensor
+from robustbench_lm.data.split import Split, as_tensor
 from robustbench_lm.errors import InputError, user_code
 from robustbench_lm.hooks import Hook
 from robustbench_lm.registry import Spec

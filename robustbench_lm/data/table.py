@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from robustbench_lm.data import images
+from robustbench_lm.data.images import SUFFIXES, ImageFormat
 from robustbench_lm.data.cells import NO_NUMBER, with_types
 from robustbench_lm.data.examples import Examples, Part, class_key, is_number, merged_spellings, numbered
 from robustbench_lm.data.folder import PARTS, read_listed
@@ -45,7 +45,7 @@ def read_table(
     path: Path,
     part: Part,
     options: TableOptions,
-    image_format: images.ImageFormat,
+    image_format: ImageFormat,
     of_images: bool | None = None,
 ) -> tuple[Examples, bool]:
     """That part, or all rows where no column divides them; and whether it was all of them.
@@ -69,7 +69,7 @@ def read_table(
     split = _split_column(table, first)
     names = [name for name in names if name != split]
     rows, notes = _rows_of(part, table, split) if split else (table.frame.index, ())
-    files = [name for name in names if Path(first[name]).suffix.lower() in images.SUFFIXES]
+    files = [name for name in names if Path(first[name]).suffix.lower() in SUFFIXES]
     categorical = {column_key(group[0]) for group in options.categorical}
     frame, faults = with_types(table, names, options.known, categorical)
     if files and _lists_images(table, frame, files, path.parent, of_images):
@@ -136,7 +136,7 @@ def _lists_images(
 
 
 def _images(
-    table: TableFile, rows: pd.Index, column: str, label: str, root: Path, image_format: images.ImageFormat
+    table: TableFile, rows: pd.Index, column: str, label: str, root: Path, image_format: ImageFormat
 ) -> Examples:
     """Read the images that one column lists, by paths that are absolute or start at `root`."""
     files = table.text(column)[rows].str.replace("\\", "/")

@@ -29,7 +29,7 @@ def equivalents(training: Training) -> list[Training]:
 
 
 def selected_by(training: Training, metadata: Mapping[str, Any]) -> str:
-    """The metric that chose a stored training's selected checkpoint. Format 1 does not record it."""
+    """The metric that chose a stored training's selected checkpoint. Not every record names it."""
     selection = training.selection
     if not selection or (selection.metric == "median_margin" and training.checkpoint == "last"):
         return "accuracy"
@@ -43,12 +43,12 @@ def lacks_best_checkpoint(training: Training, metadata: Mapping[str, Any]) -> bo
 
 
 def stored_equivalent(training: Training, store: Store) -> Training | None:
-    """A stored training with the wanted checkpoints. One of format 1 will do if it has the evaluated one."""
+    """A stored training with the wanted checkpoints. One that names no metric will do if it has the evaluated one."""
     for other in equivalents(training):
         metadata = store.metadata("trainings", other.key)
         if training.selection and metadata and "failure" not in metadata:
-            older = "selected_by" not in metadata and training.checkpoint == "last"
-            if older or selected_by(other, metadata) == training.selection.metric:
+            unnamed = "selected_by" not in metadata and training.checkpoint == "last"
+            if unnamed or selected_by(other, metadata) == training.selection.metric:
                 return other
     return None
 

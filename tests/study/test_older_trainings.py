@@ -42,19 +42,24 @@ def test_a_file_that_format_1_missed_has_been_replaced(stored):
     assert [training.loss.name for training in remaining] == ["mapped"]
 
 
+@pytest.mark.parametrize(("release", "reused"), [("ac9bac7", False), ("0d75add", True)])
+def test_one_key_names_two_trainings_under_batch_norm(release, reused, study, tmp_path):
+    """Each folder holds what that release stored for the study. The first let batch norm mix the examples' gradients."""
+    folder = shutil.copytree(Path(__file__).parents[1] / "formats/1-batch-norm", tmp_path / "old")
+    (key,) = needed_keys(folder / "study.yaml") & {path.stem for path in folder.glob(f"{release}/trainings/*")}
+    before = seconds([Store.open(folder / release).get("trainings", key)])
+    results = study(folder / "study.yaml", store=folder / release).results
+    assert (set(results.query("metric == 'train_seconds'").value) == before) == reused
+
+
 @pytest.mark.parametrize(
-    ("keys", "lacks", "reused"),
+    ("keys", "lacks"),
     [
-        ({"methods": ["large-margin"]}, "remarks", 1),
-        (
-            {"methods": ["large-margin"], "model": {"name": "wide-resnet", "depth": 10, "widen": 1}},
-            "remarks",
-            0,
-        ),
-        ({"train": {"steps": 30, "batch_size": 700}, "regimes": {"label_noise": 0.2}}, "early_margins", 1),
+        ({"methods": ["large-margin"]}, "remarks"),
+        ({"train": {"steps": 30, "batch_size": 700}, "regimes": {"label_noise": 0.2}}, "early_margins"),
     ],
 )
-def test_batch_norm_that_mixed_examples_and_margins_past_memorising(study, tiny, keys, lacks, reused):
+def test_no_batch_norm_and_margins_past_memorising(study, tiny, keys, lacks):
     """Under label noise, the training with clean labels is the one that is reused."""
     tiny |= {"methods": ["hinge"], "seeds": 0, "train": {"steps": 20, "batch_size": 8}} | keys
     tiny["evaluate"] |= {"transfer": False, "threats": {}}
@@ -64,4 +69,4 @@ def test_batch_norm_that_mixed_examples_and_margins_past_memorising(study, tiny,
         record = store.get("trainings", path.stem)
         del record.metadata[lacks], record.metadata[EVIDENCE]
         store.put("trainings", path.stem, record)
-    assert dry_run(tiny, store="store").stages["training"][0] == reused
+    assert dry_run(tiny, store="store").stages["training"][0] == 1
