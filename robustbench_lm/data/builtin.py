@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from robustbench_lm.data.dataset import Dataset, from_arrays
-from robustbench_lm.data.split import Split
 from robustbench_lm.data.regimes import hold_out
+from robustbench_lm.data.split import Split
 from robustbench_lm.errors import InputError, describe
 from robustbench_lm.registry import register
 from robustbench_lm.seeds import generator

@@ -10,8 +10,8 @@ import pandas as pd
 import torch
 
 from robustbench_lm.data.columns import category_key
-from robustbench_lm.data.split import Split
 from robustbench_lm.data.examples import Examples, class_key
+from robustbench_lm.data.split import Split
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.data.table import ROW_NAMES
 from robustbench_lm.threat.columns import Schema, column_key

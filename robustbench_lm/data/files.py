@@ -13,12 +13,12 @@ from robustbench_lm.config.settings import KEYED_IF_SET, Several
 from robustbench_lm.data.columns import as_trained, infer_schema, is_numeric
 from robustbench_lm.data.content import SeenExamples
 from robustbench_lm.data.dataset import Dataset
-from robustbench_lm.data.split import Split, as_split
 from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.data.examples import Examples, Part, class_key
 from robustbench_lm.data.folder import read_folder
 from robustbench_lm.data.images import ImageFormat
 from robustbench_lm.data.npz import read_archive
+from robustbench_lm.data.split import Split, as_split
 from robustbench_lm.data.table import TableOptions, read_table
 from robustbench_lm.data.table_file import is_table
 from robustbench_lm.errors import InputError, located

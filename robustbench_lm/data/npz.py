@@ -7,8 +7,8 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 
-from robustbench_lm.data.split import as_labels, as_tensor
 from robustbench_lm.data.examples import Examples, Layout, Part, merged_spellings, numbered
+from robustbench_lm.data.split import as_labels, as_tensor
 from robustbench_lm.errors import InputError
 
 _PAIRS = (("x", "y"), ("images", "labels"))

@@ -10,10 +10,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from robustbench_lm.data.images import SUFFIXES, ImageFormat
 from robustbench_lm.data.cells import NO_NUMBER, with_types
 from robustbench_lm.data.examples import Examples, Part, class_key, is_number, merged_spellings, numbered
 from robustbench_lm.data.folder import PARTS, read_listed
+from robustbench_lm.data.images import SUFFIXES, ImageFormat
 from robustbench_lm.data.table_file import TableFile, open_table
 from robustbench_lm.errors import InputError
 from robustbench_lm.threat.columns import column_key, listed

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -109,6 +110,12 @@ def test_the_run_folder_has_its_released_files_columns_and_metrics(run):
     assert set(run.results.method) == {"cross-entropy", "centres", "own weight=0.02", "angular"}
     assert set(run.results.query("metric == 'calibration_error'").value) == {7}
     assert rb.write_report(run, folder, methods=["angular"], names={}, deviation=False).name == "report.html"
+
+
+def test_a_metric_with_the_name_of_a_later_share_keeps_its_own_range(run):
+    first = run.results.query("metric == 'calibration_error'")
+    (*_, row) = replace(run, results=pd.concat([first, first.assign(seed=1, value=8.0)])).summary.itertuples()
+    assert (row.low, row.mean, row.high) == pytest.approx((7.5 - 6.353, 7.5, 7.5 + 6.353), abs=1e-3)
 
 
 def test_the_gate_from_python(run, tmp_path):

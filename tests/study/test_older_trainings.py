@@ -44,9 +44,11 @@ def test_a_file_that_format_1_missed_has_been_replaced(stored):
 
 @pytest.mark.parametrize(("release", "reused"), [("ac9bac7", False), ("0d75add", True)])
 def test_one_key_names_two_trainings_under_batch_norm(release, reused, study, tmp_path):
-    """Each folder holds what that release stored for the study. The first let batch norm mix the examples' gradients."""
+    """Each folder holds what that release stored. The first let batch norm mix the examples' gradients."""
     folder = shutil.copytree(Path(__file__).parents[1] / "formats/1-batch-norm", tmp_path / "old")
-    (key,) = needed_keys(folder / "study.yaml") & {path.stem for path in folder.glob(f"{release}/trainings/*")}
+    (key,) = needed_keys(folder / "study.yaml") & {
+        path.stem for path in folder.glob(f"{release}/trainings/*")
+    }
     before = seconds([Store.open(folder / release).get("trainings", key)])
     results = study(folder / "study.yaml", store=folder / release).results
     assert (set(results.query("metric == 'train_seconds'").value) == before) == reused
