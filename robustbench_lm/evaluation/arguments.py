@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_lm.data.columns import advice_to_declare, check_rows, undeclared
-from robustbench_lm.data.dataset import Split, as_labels, as_split, as_tensor
 from robustbench_lm.data.examples import Examples, class_key, in_order, is_number, numbered
+from robustbench_lm.data.split import Split, as_labels, as_split, as_tensor
 from robustbench_lm.data.table import TableOptions
 from robustbench_lm.errors import InputError, located, unknown
 from robustbench_lm.evaluation.audit import AuditWarning

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.data import Split
-from robustbench_lm.data.dataset import as_tensor
+from robustbench_lm.data.split import as_tensor
 from robustbench_lm.errors import InputError, located
 from robustbench_lm.evaluation.context import eval_mode, with_smaller_batches
 from robustbench_lm.hooks import Hook

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from robustbench_lm.attacks.target import Target, attempt
 from robustbench_lm.data.columns import is_numeric
-from robustbench_lm.data.dataset import Split
 from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.data.examples import Examples
+from robustbench_lm.data.split import Split
 from robustbench_lm.errors import InputError, describe, is_device_fault
 from robustbench_lm.evaluation.context import eval_mode
 from robustbench_lm.models.adapters import Predictor

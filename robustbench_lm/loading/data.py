@@ -7,17 +7,17 @@ from pathlib import Path
 import torch
 
 from robustbench_lm.data.columns import advice_to_declare, as_trained, undeclared
-from robustbench_lm.data.content import SeenExamples, format_1_encoding
-from robustbench_lm.data.dataset import Dataset, Split, as_floats, as_split, load_dataset
-from robustbench_lm.data.examples import Examples, four_to_one
+from robustbench_lm.data.dataset import Dataset, load_dataset
+from robustbench_lm.data.examples import Examples
 from robustbench_lm.data.files import ReadOptions, check_options, read_either
 from robustbench_lm.data.images import ImageFormat
+from robustbench_lm.data.split import Split, as_floats, as_split
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.data.table_file import is_table
 from robustbench_lm.errors import InputError, located
 from robustbench_lm.evaluation.tables import TableSetup, wants_own_values
 from robustbench_lm.loading.options import EvalOptions
-from robustbench_lm.models.classifier import Origin
+from robustbench_lm.migration.examples import seen_by_fingerprint
 from robustbench_lm.models.table_input import Container
 from robustbench_lm.models.table_model import feature_names, known_categories
 from robustbench_lm.models.user import UserModel
@@ -29,8 +29,6 @@ _UNRECOGNISED = (
     "This checkpoint is too old to recognise single training examples, so any among these are tested too. If `run` "
     "trained it on your own file, repeat that run to write it anew."
 )
-#: Limits on the search for the rows that a file had before more were appended.
-_MOST_APPENDED, _VALUES_TRIED = 1000, 2 * 10**8
 
 
 @dataclass(frozen=True)
@@ -127,7 +125,9 @@ def _read_test_data(
         if schema:
             examples = examples.as_table()
             examples = replace(examples, frame=as_trained(examples, schema))
-        if origin and (seen := origin.seen or (whole and _seen_in_format_1(examples, origin))):
+        if origin and (
+            seen := origin.seen or (whole and seen_by_fingerprint(examples, origin.train, schema))
+        ):
             examples = seen.unseen(examples, schema)
         elif origin and whole:
             examples = replace(examples, notes=(*examples.notes, _UNRECOGNISED))
@@ -152,15 +152,3 @@ def _advice(examples: Examples) -> tuple[str, ...]:
     flags = [("--integer", whole), *(("--categorical", group) for group in groups)]
     spelt = shlex.join(word for flag, at in flags if at for word in (flag, ",".join(map(str, at))))
     return (advice_to_declare(spelt),) if spelt else ()
-
-
-def _seen_in_format_1(examples: Examples, origin: Origin) -> SeenExamples | None:
-    """Find the split that a checkpoint of format 1 knows by its fingerprint alone, before any rows were appended."""
-    x = format_1_encoding(origin.schema, examples.rows).features() if origin.schema else examples.x
-    x = x.float().clamp(0, 1) if isinstance(x, torch.Tensor) and x.dtype != torch.uint8 else x
-    tries = 1 if isinstance(x, Stream) else 1 + _VALUES_TRIED // x.numel()
-    for count in range(len(x), max(1, len(x) - min(tries, _MOST_APPENDED)), -1):
-        train, test = four_to_one(examples.y[:count])
-        if Split(x[train], examples.y[train]).fingerprint == origin.train:
-            return SeenExamples.of(examples.take(train), examples.take(test), origin.schema)
-    return None

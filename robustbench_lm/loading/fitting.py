@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from robustbench_lm.attacks import Target
 from robustbench_lm.config import default_batch_size
 from robustbench_lm.data.class_map import read_class_map
-from robustbench_lm.data.dataset import Dataset, Split
+from robustbench_lm.data.dataset import Dataset
 from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.data.examples import Layout, is_number
+from robustbench_lm.data.split import Split
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import InputError, describe, located
 from robustbench_lm.evaluation.context import eval_mode

@@ -14,9 +14,9 @@ from zipfile import BadZipFile, ZipFile, is_zipfile
 import torch
 from torch import nn
 
-from robustbench_lm.data.dataset import Split
 from robustbench_lm.data.files import image_format_for
 from robustbench_lm.data.images import ImageFormat
+from robustbench_lm.data.split import Split
 from robustbench_lm.errors import InputError, describe, located, unknown, user_code
 from robustbench_lm.models import boosters, hf_adapter
 from robustbench_lm.models.adapters import Predictor, is_model

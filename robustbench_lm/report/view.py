@@ -335,7 +335,7 @@ class RunView:
 
 
 def _reading(sample: Sample, signs: Sequence[str]) -> Reading:
-    estimate, values, (least, most) = sample.over_seeds, sample.values, value_range(sample.measure.metric)
+    estimate, values, (least, most) = sample.over_seeds, sample.values, value_range(sample)
     estimate = stats.Estimate(estimate.mean, max(estimate.low, least), min(estimate.high, most))
     if sample.over_examples:
         estimate = stats.combined(estimate, sample.over_examples)

@@ -26,9 +26,10 @@ _CLEAN = Measure("clean_accuracy")
 OF_WEIGHTS = "one checkpoint: the verdict is about these weights, not the method"
 
 
-def value_range(metric: str) -> tuple[float, float]:
-    """The values that a metric can take, to which its interval is cut. A user's own metric may be negative."""
-    if is_share(metric):
+def value_range(sample: Sample) -> tuple[float, float]:
+    """The values that a metric can take, to which its interval is cut. A user's own may take any."""
+    metric = sample.measure.metric
+    if is_share(metric) and not ((sample.values < 0) | (sample.values > 1)).any():
         return 0.0, 1.0
     return 0.0 if metric in RECORDED - {"angular_margin"} else -math.inf, math.inf
 
@@ -38,11 +39,8 @@ def summarise(trials: Trials) -> pd.DataFrame:
     summary = []
     for group in trials.finished:
         for measure in trials.measures(group) or [_CLEAN]:
-            sample, (least, most) = (
-                Sample(trials.having(group, measure), measure),
-                value_range(measure.metric),
-            )
-            found = sample.over_seeds
+            sample = Sample(trials.having(group, measure), measure)
+            found, (least, most) = sample.over_seeds, value_range(sample)
             row = {"mean": found.mean, "low": max(found.low, least), "high": min(found.high, most)}
             row |= {"seeds": len(sample.trials), "failed": len(trials.failed[group])}
             summary.append(

@@ -4,10 +4,11 @@ import pandas as pd
 from torch import Tensor
 
 from robustbench_lm.data import Dataset, Split
-from robustbench_lm.data.content import format_1_digests, row_digests
+from robustbench_lm.data.content import row_digests
 from robustbench_lm.data.examples import Examples
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.loading.fitting import EvalInputs
+from robustbench_lm.migration.examples import format_1_digests
 from robustbench_lm.results.schema import DatasetMetadata
 from robustbench_lm.store import content_key
 from robustbench_lm.threat.columns import Schema

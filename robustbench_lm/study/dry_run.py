@@ -8,9 +8,9 @@ import torch
 
 from robustbench_lm.config import load_config
 from robustbench_lm.engines import Shard
+from robustbench_lm.migration.trainings import older_forms, older_record
 from robustbench_lm.store import DEFAULT_STORE, Store
 from robustbench_lm.study.jobs import AnyTrial, distinct, is_settled, is_trained, reject_stale, trainings_of
-from robustbench_lm.study.older_trainings import older_forms, older_record
 from robustbench_lm.study.plan import make_plan
 from robustbench_lm.study.preflight import preflight
 from robustbench_lm.study.rescoring import equivalents, stored_equivalent

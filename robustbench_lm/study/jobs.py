@@ -7,10 +7,10 @@ from typing import TypeVar
 import torch
 
 from robustbench_lm.engines import Job
+from robustbench_lm.migration.trainings import is_outdated, older_record
 from robustbench_lm.store import Store
 from robustbench_lm.study.loaded import LoadedTrial, loaded_job
 from robustbench_lm.study.measure import OF_TRAINING, measure_job
-from robustbench_lm.study.older_trainings import is_outdated, older_record
 from robustbench_lm.study.rescoring import equivalents, rescore_or_train
 from robustbench_lm.study.reuse import PlugIns, reject_changed, with_evidence
 from robustbench_lm.study.specs import Training, Trial
