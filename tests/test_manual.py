@@ -81,6 +81,7 @@ def user(run_bench, monkeypatch, write_named_blocks):
 def prepare(user, text):
     """Make what the text takes for granted."""
     small = ["study.yaml", "--set", "regimes={}", "--set", "methods=[cross-entropy]"]
+    small += ["--set", "evaluate.margins=[]", "--set", "evaluate.measures=[]"]
     attack = ["eval", "model.py:build", "--data", "test.npz", "--eps", "8/255", "--margins"]
     if "NAME.safetensors" in text or "model.pt2" in text:
         user(*small)

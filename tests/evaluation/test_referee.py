@@ -109,8 +109,8 @@ def test_the_seed_fixes_the_result(net, sample):
 def test_no_batch_exceeds_the_batch_size(net, sample, around):
     sizes = []
     model = around(net, before=lambda x: sizes.append(len(x)) or x)
-    evaluate(model, sample[0][:40], sample[1][:40], eps=0.1, batch_size=6)
-    measure_margins(model, sample[0][:40], sample[1][:40], batch_size=6)
+    evaluate(model, sample[0][:14], sample[1][:14], eps=0.1, batch_size=6)
+    measure_margins(model, sample[0][:14], sample[1][:14], batch_size=6)
     assert max(sizes) == 6
 
 

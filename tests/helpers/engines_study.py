@@ -1,10 +1,12 @@
 """A tiny study whose trainings a test can stop halfway, in whichever process they run, and its fixtures."""
 
 import json
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -14,6 +16,7 @@ import torch
 
 import robustbench_lm
 from robustbench_lm.study import publish
+from robustbench_lm.study.dry_run import dry_run
 
 # Cross-entropy that notes where each attempt starts, and waits halfway for as long as a file says so.
 PLUGIN = """
@@ -144,9 +147,29 @@ def study(tmp_path):
     made.release()
 
 
-@pytest.fixture(scope="module")
-def reference(tmp_path_factory, without_reports):
-    """results.csv from one undisturbed worker."""
-    made = Study.create(tmp_path_factory.mktemp("reference"))
+@cache
+def undisturbed(folder: Path) -> tuple[Study, str]:
+    """The study as one worker leaves it, and its results. A fixture would run once for each conftest."""
+    (folder / "undisturbed").mkdir()
+    made = Study.create(folder / "undisturbed")
     assert not made.run(workers=1).manifest.failures
-    return made.results()
+    results = made.results()
+    shutil.rmtree(made.out)
+    return made, results
+
+
+@pytest.fixture
+def reference(tmp_path_factory):
+    """results.csv from one undisturbed worker."""
+    return undisturbed(tmp_path_factory.getbasetemp())[1]
+
+
+@pytest.fixture
+def finished(tmp_path_factory, tmp_path):
+    """A study with all of its work in the store. It stays in one folder, whose path the plug-in's key holds."""
+    made, _ = undisturbed(tmp_path_factory.getbasetemp())
+    backup = shutil.copytree(made.folder, tmp_path / "backup")
+    assert dry_run(made.config, store=made.store).stages["evaluation"] == (TRIALS, TRIALS)
+    yield made
+    shutil.rmtree(made.folder)
+    backup.rename(made.folder)

@@ -176,6 +176,10 @@ def test_inner_attacks_leave_batch_norm_and_gradients_alone(name):
     assert all(parameter.grad is None for parameter in net.parameters())
 
 
+#: These attack at every step, so they have to learn in a third of the steps.
+MANY_PASSES = ("adversarial", "trades", "mart", "mma", "awp")
+
+
 @pytest.mark.parametrize("name", [name for name, found in components("loss").items() if found.built_in])
 def test_every_loss_trains_an_mlp_on_digits_with_its_defaults(digits, name):
     with seeded(0, "test"):
@@ -183,5 +187,6 @@ def test_every_loss_trains_an_mlp_on_digits_with_its_defaults(digits, name):
     model.fit_normalisation(digits.train.x)
     settings = TrainSettings()
     trainer = Trainer(model, component("loss", name).factory(), digits.train, settings, seed=0)
-    trainer.run(step_count(settings, len(digits.train), subset=False), accuracy=lambda _: 0)
+    steps = step_count(settings, len(digits.train), subset=False)
+    trainer.run(steps // 3 if name in MANY_PASSES else steps, accuracy=lambda _: 0)
     assert accuracy(model, digits.test, 512) >= 0.9

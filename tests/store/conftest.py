@@ -1,1 +1,1 @@
-from engines_study import one_thread, reference, study, without_reports  # noqa: F401
+from engines_study import finished, one_thread, reference, study, without_reports  # noqa: F401

@@ -43,27 +43,25 @@ def test_no_changed_byte_goes_unnoticed(tmp_path):
         )
 
 
-def test_damaged_records_are_computed_again(study, reference):
-    study.run(workers=1)
+def test_damaged_records_are_computed_again(finished, reference):
     for kind in ("trainings", "evaluations"):
-        cut, changed, *_ = sorted((study.store / kind).iterdir())
+        cut, changed, *_ = sorted((finished.store / kind).iterdir())
         cut.write_bytes(cut.read_bytes()[:100])
         changed.write_bytes(changed.read_bytes()[:-4] + b"\xff\xfe\xfd\xfc")
-    cached, total = dry_run(study.config, store=study.store).stages["evaluation"]
+    cached, total = dry_run(finished.config, store=finished.store).stages["evaluation"]
     assert cached <= total - 2
-    study.run(workers=1)
-    assert study.results() == reference
-    assert all(map(read_record, study.store.glob("*/*.safetensors")))
+    finished.run(workers=1)
+    assert finished.results() == reference
+    assert all(map(read_record, finished.store.glob("*/*.safetensors")))
 
 
-def test_an_evaluation_of_other_weights_is_done_again(study):
-    study.run(workers=1)
-    for path in (study.store / "trainings").iterdir():
+def test_an_evaluation_of_other_weights_is_done_again(finished):
+    for path in (finished.store / "trainings").iterdir():
         record = read_record(path)
         write_record(path, Record(record.metadata | {"weights": "retrained on a GPU"}, record.arrays))
-    assert dry_run(study.config, store=study.store).stages["evaluation"] == (0, TRIALS)
-    assert not study.run(workers=1).manifest.failures
-    assert dry_run(study.config, store=study.store).stages["evaluation"] == (TRIALS, TRIALS)
+    assert dry_run(finished.config, store=finished.store).stages["evaluation"] == (0, TRIALS)
+    assert not finished.run(workers=1).manifest.failures
+    assert dry_run(finished.config, store=finished.store).stages["evaluation"] == (TRIALS, TRIALS)
 
 
 def test_a_finished_study_reads_each_model_once(study, monkeypatch):
@@ -136,36 +134,35 @@ def test_work_goes_on_where_the_file_system_has_no_locks(tmp_path, monkeypatch):
         assert ours
 
 
-def test_a_run_uses_what_another_is_doing_and_waits_its_turn_at_the_folder(study, reference):
-    study.run(workers=1, out=study.folder / "other")
-    path = next((study.store / "trainings").iterdir())
-    theirs, starts = shutil.move(path, study.folder / "theirs"), study.starts()
-    missing = next((study.store / "evaluations").iterdir())
+def test_a_run_uses_what_another_is_doing_and_waits_its_turn_at_the_folder(finished, reference):
+    path = next((finished.store / "trainings").iterdir())
+    theirs, starts = shutil.move(path, finished.folder / "theirs"), finished.starts()
+    missing = next((finished.store / "evaluations").iterdir())
     missing.unlink()
     delivered = read_record(theirs).metadata
-    with ThreadPoolExecutor(1) as background, holding(study.folder / ".out.run-bench-lock"):
-        with Store.open(study.store).claim(path.stem):
-            running = background.submit(study.run, workers=1)
+    with ThreadPoolExecutor(1) as background, holding(finished.folder / ".out.run-bench-lock"):
+        with Store.open(finished.store).claim(path.stem):
+            running = background.submit(finished.run, workers=1)
             time.sleep(0.5)
             assert not path.exists()
             shutil.move(theirs, path)
         eventually(missing.exists)
         time.sleep(0.3)
-        assert not (study.out / "results.csv").exists()
+        assert not (finished.out / "results.csv").exists()
     assert not running.result().manifest.failures
-    assert (study.starts(), read_record(path).metadata) == (starts, delivered)
-    assert study.results() == reference
+    assert (finished.starts(), read_record(path).metadata) == (starts, delivered)
+    assert finished.results() == reference
 
 
-def test_checkpoints_follow_the_tables_and_spare_the_users_files(study):
-    study.run(workers=1)
-    folder = study.out / "checkpoints"
+def test_checkpoints_follow_the_tables_and_spare_the_users_files(finished):
+    finished.run(workers=1)
+    folder = finished.out / "checkpoints"
     edited, stale = sorted(folder.glob("*seed2.safetensors"))
     shutil.copy(stale, folder / "favourite.safetensors")
     edited.write_bytes(b"fine-tuned")
     damaged = next(folder.glob("*seed0.safetensors"))
     damaged.write_bytes(b"")
-    study.run(workers=1, overrides=["seeds=[0]"])
+    finished.run(workers=1, overrides=["seeds=[0]"])
     names = {path.name for path in folder.glob("*.safetensors") if "seed0" not in path.name}
     assert names == {"favourite.safetensors", edited.name}
     assert read_record(damaged)
