@@ -61,14 +61,12 @@ def _refresh_imports(folder: Path) -> None:
             str(folder),
             *others,
         ]
-    own = {}
-    for name, module in list(sys.modules.items()):
-        file, top = getattr(module, "__dict__", {}).get("__file__"), folder / name.partition(".")[0]
-        if (
-            isinstance(file, str)
-            and is_user_code(file)
-            and (top.is_dir() or top.with_suffix(".py").is_file())
-        ):
+    own, modules = {}, dict(sys.modules)
+    tops = {name.partition(".")[0] for name in modules}
+    here = {top for top in tops if (folder / top).is_dir() or (folder / f"{top}.py").is_file()}
+    for name, module in modules.items():
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if name.partition(".")[0] in here and isinstance(file, str) and is_user_code(file):
             own[name] = Path(file).resolve()
     ours = {name: file for name, file in own.items() if any(map(file.is_relative_to, (folder, *_folders)))}
     since = _folders.get(folder, _STARTED)

@@ -92,7 +92,7 @@ class Component:
     def built_in(self) -> bool:
         return _is_ours(self.factory)
 
-    @property
+    @cached_property
     def file(self) -> str:
         return inspect.getfile(_defined_by(self.factory))
 

@@ -43,7 +43,7 @@ def digits() -> Dataset:
     """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels, split 4:1. Offline."""
     # The file behind load_digits(), since importing scikit-learn takes two seconds in every worker.
     path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
-    table = np.loadtxt(str(path), delimiter=",", dtype=np.float32)
+    table = np.loadtxt(str(path), delimiter=",", dtype=np.uint8).astype(np.float32)
     return _split_four_to_one(table[:, :-1].reshape(-1, 1, 8, 8) / 16, table[:, -1])
 
 
