@@ -23,7 +23,7 @@ from torch.nn.parameter import is_lazy
 
 from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split
-from robustbench_lm.data.dataset import as_floats
+from robustbench_lm.data.split import as_floats
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import TrainingError
 from robustbench_lm.models import Classifier
