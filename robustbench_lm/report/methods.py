@@ -121,7 +121,7 @@ def _recipes(view: RunView) -> dict[str, Mapping[str, Any]]:
 def _settings(view: RunView, method: str, recipe: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a method was trained with in the main cell, other than those that all methods share."""
     if "loss" not in recipe:
-        return dict(recipe)
+        return {k: ", ".join(map(str, v)) if isinstance(v, list) else v for k, v in recipe.items()}
     own = {k: v for k, v in recipe.items() if k not in ("loss", "train", "tune", "regimes", "model")}
     own |= {f"train.{key}": value for key, value in recipe.get("train", {}).items()}
     if isinstance(model := recipe.get("model"), dict):

@@ -81,7 +81,8 @@ def _outline(contents: "_Contents", attacked: bool) -> list[_Entry]:
         _Entry("sweeps", "Sweeps", contents.sweeps, "Methods that differ in one number, as a curve over it."),
         _Entry(
             "budget",
-            "Accuracy by " + wording.listed(["budget"] * attacked + ["training time"] * (not view.is_eval)),
+            "Accuracy by "
+            + wording.listed(["budget"] * attacked + ["training time"] * (not view.run.history.empty)),
             contents.budget,
             "",
         ),

@@ -51,12 +51,13 @@ class LoadedTrial:
     source: Source = field(compare=False)
     #: The rows of the test set that are attacked.
     index: Tensor = field(compare=False)
-    #: The model's fingerprints: `model_identity`, `model_fingerprint`, and what it was loaded from.
+    #: The model's fingerprints: `model_identity` and `model_fingerprint`.
     identity: str | None = field(compare=False)
     behaviour: str = field(compare=False)
-    sources: Sources = field(compare=False)
     #: In a study, the number of the class for which each of the model's outputs stands.
     classes: tuple[int, ...] | None = field(default=None, compare=False)
+    #: In a study, what the model was loaded from as it was planned.
+    sources: Sources | None = field(default=None, compare=False)
     #: Whether its adversarial examples can be shown as those of the data set.
     has_pictures: bool = field(default=True, compare=False)
 
@@ -79,12 +80,11 @@ def loaded_trial(
         )
     wanted = replace(wanted, test_fingerprint=test.fingerprint, examples=len(index), protocol=protocol)
     model, batch_size = (inputs.model, inputs.description), batch_size_of(wanted, test)
-    sources = Sources.of(source.options.files, inputs.model)
     identity = model_identity(*model, test, batch_size, device)
     behaviour = model_fingerprint(*model, test.take(index), inputs.test_data.bounds, batch_size, device)
     examples = index.numpy(), inputs.schema, classes
     key = content_key(identity or uuid.uuid4().hex, behaviour, wanted.key, source.options.seed, *examples)
-    return LoadedTrial(key, wanted, labels, source, index, identity, behaviour, sources, classes)
+    return LoadedTrial(key, wanted, labels, source, index, identity, behaviour, classes)
 
 
 def measure_loaded(
@@ -97,7 +97,7 @@ def measure_loaded(
         trial.measurement,
         device,
         index=trial.index,
-        clean_on_split=trial.classes is not None,
+        clean_on_split=trial.classes is not None and len(trial.index) < len(inputs.test),
         seed=trial.source.options.seed,
         unfinished=Unfinished(store, trial.key),
         description=inputs.description,
@@ -117,10 +117,8 @@ def seconds_to_attack(trial: LoadedTrial, inputs: EvalInputs, store: Store | Non
 def loaded_job(trial: LoadedTrial, store: Store, device: torch.device) -> None:
     """Load and measure one of a study's models."""
     inputs = trial.source.load(device)
-    if (
-        not trial.sources.still_give(inputs.model)
-        or inputs.test.fingerprint != trial.measurement.test_fingerprint
-    ):
+    same_data = inputs.test.fingerprint == trial.measurement.test_fingerprint
+    if not (same_data and trial.sources and trial.sources.still_give(inputs.model)):
         raise BenchError("the model or its data changed during the run; run again")
     with seeded(trial.source.options.seed, "measures", device=device):
         record = or_failure(lambda: _in_study(trial, inputs, store, device))

@@ -19,10 +19,10 @@ from robustbench_lm.errors import InputError, located
 from robustbench_lm.evaluation.context import eval_mode
 from robustbench_lm.evaluation.measures import layer_margins
 from robustbench_lm.loading.fitting import EvalInputs
+from robustbench_lm.loading.identity import Sources
 from robustbench_lm.loading.options import EvalOptions, model_file
 from robustbench_lm.models.adapters import WithSurrogate
 from robustbench_lm.registry import Spec
-from robustbench_lm.results.files import model_name
 from robustbench_lm.results.schema import Row
 from robustbench_lm.study.loaded import LoadedTrial, Source, loaded_trial
 from robustbench_lm.study.specs import Data, Measurement
@@ -50,7 +50,7 @@ class LoadedMethods:
     ) -> None:
         self.config, self.data = config, data
         self.notes: list[str] = []
-        self.names = {name: model_name(method.model) for name, method in methods.items()}
+        self.names = {name: Path(method.model).name for name, method in methods.items()}
         if methods and str(folder) not in sys.path:
             sys.path.append(str(folder))  # where the modules that they name may be
         shared = _data_options(spec, trains=data is not None)
@@ -77,9 +77,13 @@ class LoadedMethods:
             labels = cell | {"method": name, "seed": seed, "architecture": self.names[name]}
             with _concerning(name, seed):
                 inputs = source.load(_CPU)
-                classes = _classes(inputs, shared, index)
+                sources, classes = Sources.of(options.files, inputs.model), _classes(inputs, shared, index)
                 trial = loaded_trial(labels, source, inputs, _possible(wanted, inputs), index, _CPU, classes)
-            notes = [note for note in inputs.notes if note not in inputs.test_data.examples.notes]
+            notes = [note for note in inputs.notes if not (shared.source and note in shared.source.notes)]
+            if inputs.schema and wanted.protocol:
+                threats = wanted.protocol.threats
+                common = shared.schema.describe(threats) if self.data and shared.schema else ()
+                notes += [line for line in inputs.schema.describe(threats) if line not in common]
             if not (inputs.schema or inputs.test.input_shape == shared.test.input_shape):
                 notes.append(
                     f"It is attacked on inputs of shape {inputs.test.input_shape}, as it takes them."
@@ -89,7 +93,9 @@ class LoadedMethods:
                     f"Seeds {twin} and {seed} are the very same model, so its intervals are too narrow."
                 )
             self.notes += [f"{name}: {note}" for note in notes]
-            yield replace(trial, has_pictures=_features(inputs.schema) == _features(shared.schema))
+            yield replace(
+                trial, sources=sources, has_pictures=_features(inputs.schema) == _features(shared.schema)
+            )
 
 
 @contextmanager
@@ -146,7 +152,7 @@ def _classes(inputs: EvalInputs, shared: TestSet, index: Tensor) -> tuple[int, .
             f"{len(inputs.test):,} of its own. {' '.join(own.notes)} Give a test set that no model was trained on."
         )
     pairs = torch.stack([inputs.test.y, shared.test.y], 1).unique(dim=0).tolist()
-    found, outputs = dict(pairs), range(len(inputs.classes))
+    found, outputs = dict(pairs), range(max(len(inputs.classes), inputs.description.classes))
     if not len(pairs) == len(found) == len(set(found.values())):
         raise InputError("each class of the data needs an output of its own, in every model alike")
     if all(output == number for output, number in pairs):

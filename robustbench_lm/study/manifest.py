@@ -57,7 +57,7 @@ def study_manifest(plan: Plan, command: str, every: Sequence[AnyTrial], store: S
         command=command,
         config=_resolved(plan),
         methods=list(plan.methods),
-        seeds=list(config.seeds),
+        seeds=list(dict.fromkeys(trial.labels["seed"] for trial in every)),
         datasets=named_datasets(plan),
         protocol=protocol_metadata(
             config.evaluate.suite, plan.protocol, measured, transfer=config.evaluate.transfer

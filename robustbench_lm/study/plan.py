@@ -171,7 +171,7 @@ def _with_test_set(plan: Plan, name: str, spec: Spec, model: Spec, metrics: dict
     test, examples, classes = first.test, first.test_data.examples, len(first.classes)
     plan, index = _with_keyed_suite(plan, test), test.sample(plan.config.evaluate.examples)
     plan.datasets[name], plan.identities[name], columns = describe_loaded(first, index, plan.protocol)
-    plan.notes.extend(f"{name}: {note}" for note in (*examples.notes, *columns))
+    plan.notes.extend(f"{name}: {note}" for note in (*examples.notes, *columns[:1]))
     cell = {"dataset": name, "model": _NO_MODEL, "noise_type": "none", "label_noise": 0.0, "train_size": None}
     measured = _measured(Keyer(test, classes), metrics, model)
     _add_loaded(plan, loading, cell, TestSet(test, classes, first.schema, examples), plan.protocol, measured)

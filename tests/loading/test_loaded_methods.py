@@ -198,6 +198,7 @@ def test_estimators_stand_beside_a_trained_network_on_a_table(study, assess, tes
         }
     )
     assert run.manifest.failures == []
+    assert any("If it was trained on that file" in note for note in run.manifest.notes) != test_file
     if not test_file:
         for name, part in zip(
             ("train", "test"), four_to_one(torch.tensor((y[:150] == "yes").to_numpy()).long()), strict=True
@@ -250,3 +251,33 @@ def test_welchs_test_agrees_with_scipy():
             assert (found.p, found.low, found.high) == pytest.approx(
                 (expected.pvalue, *expected.confidence_interval())
             )
+
+
+OUTPUTS = """import torch
+
+class Logit(torch.nn.Module):
+    def forward(self, x):
+        return x.sum(1, keepdim=True) - 1.5
+
+class Named(Logit):
+    def forward(self, x):
+        return {"logits": torch.cat([-super().forward(x), super().forward(x)], 1)}
+
+def label(x):
+    return (x.sum(1) > 1.5).astype(int)
+"""
+
+
+@pytest.mark.parametrize("threats", [{"linf": 0.05}, {}])
+def test_any_kind_of_output_is_scored_on_the_whole_split(study, threats):
+    random = np.random.default_rng(0)
+    x = random.random((200, 3), np.float32)
+    y = (x.sum(1) + random.normal(0, 0.3, 200) > 1.5).astype(int)
+    np.savez("test.npz", x=x, y=y)
+    Path("forms.py").write_text(OUTPUTS)
+    methods = {name: {"model": f"forms.py:{name}"} for name in ("Logit", "Named", "label")}
+    evaluate = EVALUATE | {"threats": threats, "examples": 10}
+    values = study({"dataset": "test.npz", "methods": methods, "evaluate": evaluate}).results
+    values = values.groupby("metric")["value"].agg(list)
+    assert values["clean_accuracy"] == [np.mean((x.sum(1) > 1.5) == y)] * 3
+    assert values["balanced_accuracy"] == pytest.approx([balanced_accuracy_score(y, x.sum(1) > 1.5)] * 3)
