@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from robustbench_lm.attacks import Target
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation.audit import (
     AuditWarning,
@@ -72,7 +73,8 @@ def measure_model(
     batch_size = protocol.batch_size_for(data.input_shape)
 
     def predicted(split: Split) -> Tensor:
-        return with_smaller_batches(partial(predict, model, split), batch_size)
+        scorer = Target(model, description, batch_size) if description else model
+        return with_smaller_batches(partial(predict, scorer, split), batch_size)
 
     on_whole = None if whole is None else predicted(whole) == whole.y.cpu()
     if protocol.norms:
