@@ -15,10 +15,11 @@ from robustbench_lm.losses.calls import logits_at
 from robustbench_lm.models.layers import unwrapped
 from robustbench_lm.registry import register
 
+# These constants were chosen by accuracy on held-out training examples of digits, MNIST and CIFAR-10.
 #: The noise is estimated on this share of each batch, with this weight for the latest one.
-_SUREST, _LATEST = 1 / 8, 0.05
+_SUREST, _LATEST = 1 / 16, 0.05
 #: Wrong labels make the nets less sure, and so are rarer among those examples than among all.
-_CORRECTION = 1.25
+_CORRECTION = 1.5
 #: Untrained nets contradict every label, so the estimate counts in full only after this many steps.
 _SETTLING = 150
 NoiseRate = Share | Literal["estimate", "oracle"]
