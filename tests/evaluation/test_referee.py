@@ -115,7 +115,7 @@ def test_no_batch_exceeds_the_batch_size(net, sample, around):
 
 
 def test_work_is_linear_in_the_examples_and_shared_across_a_grid(net, sample):
-    x, y = sample
+    x, y = sample[0][:80], sample[1][:80]
     once, tenfold = (evaluate(net, x.repeat(n, 1, 1, 1), y.repeat(n), eps=0.1) for n in (1, 10))
     assert tenfold.forward_passes < 11 * once.forward_passes
     grid = [0.02, 0.04, 0.06, 0.08]

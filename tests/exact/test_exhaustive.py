@@ -99,7 +99,8 @@ def assert_exact(model, x, y, norm):
     result = evaluate(model, x, y, norm=norm, eps=BUDGETS[norm], suite="fast", **VALID)
     robust = torch.tensor(truth > np.array(BUDGETS[norm])[:, None])
     assert result.robust.equal(robust) and result.certified.equal(robust)
-    assert {warning.sign for warning in result.warnings} <= {"collapsed"}
+    one_class = len(set(model.predict(x))) == 1
+    assert {warning.sign for warning in result.warnings} <= ({"collapsed"} if one_class else set())
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(MODELS)))
