@@ -1,4 +1,4 @@
-description: FGSM and PGD for comparison, then the race, a gradient-free search and the annealed race. Escalates by itself.
+description: FGSM and PGD for comparison, then multi-targeted PGD and a gradient-free search. Escalates by itself.
 version: 3
 attacks:
   fgsm:

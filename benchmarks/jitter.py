@@ -18,7 +18,7 @@ THREATS = {"linf": 0.2, "l2": 1.3}
 
 
 def without_jitter(folder: Path) -> Path:
-    """Write the suite `standard` without its jittered race and walk."""
+    """Write the suite `standard` without its jittered gradients."""
     suite = read_yaml(shipped("attacks")["standard"])
     del suite["attacks"]["jittered-race"], suite["attacks"]["boundary-walk"]["jitter"]
     YAML(typ="safe").dump(suite, folder / "plain.yaml")

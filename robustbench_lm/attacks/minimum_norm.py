@@ -1,8 +1,7 @@
 """A minimum-norm attack, which follows the decision boundary towards the clean input."""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
@@ -28,8 +27,7 @@ _CLEARLY_CLOSER = 0.97
 _SHORTLISTS = Shortlist(steps=1, keep=4), Shortlist(steps=4, keep=1)
 
 
-@dataclass(frozen=True)
-class _Candidate:
+class _Candidate(NamedTuple):
     """A target class for each example, and a point near the boundary with it."""
 
     target_class: Tensor
@@ -39,10 +37,7 @@ class _Candidate:
 def _nearest(followed: list[tuple[_Candidate, Tensor]], keep: int) -> list[_Candidate]:
     """Keep each example's `keep` nearest candidates, given candidates with their distances."""
     candidates, distances = zip(*followed, strict=True)
-    target_classes, points = (
-        torch.stack([candidate.target_class for candidate in candidates]),
-        torch.stack([candidate.point for candidate in candidates]),
-    )
+    target_classes, points = (torch.stack(column) for column in zip(*candidates, strict=True))
     order = torch.stack(distances).nan_to_num(torch.inf).argsort(dim=0, stable=True)[:keep]
     rows = torch.arange(order.shape[1], device=order.device)
     return [_Candidate(target_classes[place, rows], points[place, rows]) for place in order]
@@ -71,12 +66,8 @@ class _Search:
             for target_class in top_wrong_classes(logits.detach(), self.y, target_classes).T:
                 margin = logit_margin(logits, self.y, target_class)
                 gradient = input_gradient(margin, x, retain_graph=True)
-                candidates.append(
-                    _Candidate(
-                        target_class,
-                        step_to_plane(self.x, margin.detach(), gradient, self.threat, iterations=3),
-                    )
-                )
+                point = step_to_plane(self.x, margin.detach(), gradient, self.threat, iterations=3)
+                candidates.append(_Candidate(target_class, point))
         return candidates
 
     def follow(
@@ -164,16 +155,12 @@ def minimum_norm(
     def search(model: Target, x: Tensor, y: Tensor, threat: Threat, smoothing: float) -> _Search:
         state = _Search(model, x, y, threat)
         candidates = state.first_candidates(target_classes, smoothing)
-        for trial_steps, keep in rounds:
-            candidates = _nearest(
-                [state.follow(candidate, trial_steps, _TRIAL_PULL, smoothing) for candidate in candidates],
-                keep,
-            )
-        last_steps = steps * (_SPARSE_LENGTH if threat.norm.is_sparse else 1)
-        (best,) = _nearest(
-            [state.follow(candidate, last_steps, _LAST_PULL, smoothing) for candidate in candidates], 1
-        )
-        state.cross(best.point)
+        last = Shortlist(steps * (_SPARSE_LENGTH if threat.norm.is_sparse else 1), keep=1)
+        for stage in (*rounds, last):
+            pull = _LAST_PULL if stage is last else _TRIAL_PULL
+            followed = [state.follow(candidate, stage.steps, pull, smoothing) for candidate in candidates]
+            candidates = _nearest(followed, stage.keep)
+        state.cross(candidates[0].point)
         state.bisect_to_other_class()
         return state
 

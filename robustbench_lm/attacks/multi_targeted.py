@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -30,19 +30,19 @@ class MultiTargetedPGD:
     target_classes: how many of the likeliest wrong classes to try.
     reach: a stage goes on while this many times its largest gain would break the next pair.
     round_budget: the most steps that a later stage spends, for each example.
+    patience, restart_budget: chunks of restarts after the stages; more follow while any break, up to the budget.
     narrowing: the power with which the ReLU smoothing falls over a run.
     scale_chunks: whether large inputs may go in chunks of fewer than `SMALLEST_CHUNK` pairs.
-    patience, restart_budget: chunks of restarts after the stages; more follow while any break, up to the budget.
     """
 
     stages: Sequence[Stage]
     target_classes: int = 9
     reach: float = 2.0
     round_budget: int = 30
-    narrowing: int = 2
-    scale_chunks: bool = False
     patience: int = 0
     restart_budget: int = 0
+    narrowing: int = 2
+    scale_chunks: bool = False
 
     def __call__(self, model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         runs = TargetedRuns(model, x, y, threat, self.target_classes)
@@ -118,16 +118,9 @@ def annealed_pgd(
 
     `rounds` are the stages, and the other settings are those of `MultiTargetedPGD`.
     """
-    return MultiTargetedPGD(
-        rounds,
-        target_classes,
-        reach,
-        round_budget,
-        narrowing=4,  # a ramp that starts wide and narrows fast suits more models than any one width does
-        scale_chunks=True,
-        patience=patience,
-        restart_budget=restart_budget,
-    )
+    pgd = MultiTargetedPGD(rounds, target_classes, reach, round_budget, patience, restart_budget)
+    # A ramp that starts wide and narrows fast suits more models than any one width does.
+    return replace(pgd, narrowing=4, scale_chunks=True)
 
 
 @register.attack("jittered-race", norms=["linf", "l2"])

@@ -104,10 +104,8 @@ class Suite:
     def select(self, norm: str, *roles: Role, on_table: bool = False) -> list[SuiteEntry]:
         """The entries with those roles in that norm, in the order in which they run."""
         own = [entry for entry in self.entries if entry.role in roles and norm in entry.norms]
-        added = _FOR_TABLES.items() if on_table and own else ()
-        return [
-            make_entry(name, {"role": role}, built_in=True) for name, role in added if role in roles
-        ] + own
+        added = [name for name, role in _FOR_TABLES.items() if on_table and own and role in roles]
+        return [make_entry(name, {"role": _FOR_TABLES[name]}, built_in=True) for name in added] + own
 
     def without(self, norm: str) -> "Suite":
         """The suite as it would be if that norm did not exist."""
@@ -132,9 +130,8 @@ def make_entry(name: str, given: Any = None, *, built_in: bool = False) -> Suite
     if _TURNS[settings.role].examples == "all" and settings.share < 1:
         raise InputError(f"share: an attack with the role {settings.role} runs on every example")
     norms = tuple(norm for norm in found.traits.norms if norm in settings.norms)
-    traits, given = asdict(found.traits) | {"norms": norms}, tuple(settings.settings)
-    spec = found.resolve(settings.settings)
-    return SuiteEntry(name, spec, settings.role, share=settings.share, given=given, **traits)
+    spec, traits = found.resolve(settings.settings), asdict(replace(found.traits, norms=norms))
+    return SuiteEntry(name, spec, settings.role, share=settings.share, given=(*settings.settings,), **traits)
 
 
 def load_suite(names: str | Path | Iterable[str | Path], folder: Path = Path()) -> Suite:

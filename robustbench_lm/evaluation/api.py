@@ -107,7 +107,7 @@ def evaluate(
     models and trees are always solved exactly, and this only changes their time limit.
 
     `model` may also be a function of NumPy arrays, or an estimator in the style of scikit-learn. `surrogate` is a
-    similar network that lends gradients to a model without any.
+    similar network, whose gradients serve a model without any.
 
     `bounds` are two numbers, by default 0 and 1, or two tensors shaped like one input. `fixed` and `integer` list the
     positions of the features that cannot change and of those that are whole numbers, and `categorical` those of each

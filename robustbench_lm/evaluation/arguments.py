@@ -99,8 +99,8 @@ def checked(
                 container="frame" if is_frame else "array",
                 batch_size=batch_size,
             )
-            lender = None if surrogate is None else UserModel(surrogate, InputSpec())
-            table = fit_to_table(UserModel(model, InputSpec()), lender, _as_examples(rows, labels), setup)
+            other = None if surrogate is None else UserModel(surrogate, InputSpec())
+            table = fit_to_table(UserModel(model, InputSpec()), other, _as_examples(rows, labels), setup)
             model, surrogate, data = table.model, table.surrogate, Split(table.encoding.stream(), unlabelled)
             found = replace(
                 found,

@@ -31,7 +31,7 @@ from robustbench_lm.seeds import derive, seeded
 from robustbench_lm.store import Record, Store, content_key
 from robustbench_lm.threat import LINF
 
-#: Examples race each other within a block of at most this many batches.
+#: Examples compete for an attack's steps within a block of at most this many batches.
 BATCHES_PER_BLOCK = 4
 #: A block that is solved in closed form holds so many values for each example of a batch.
 _VALUES_PER_BATCH = 2**11

@@ -82,8 +82,8 @@ def fit_to_table(
         )
         notes.append(f"{missing:,} missing {what}, and attacks leave them so.")
     with located("the surrogate"):
-        lender = probe.connected(surrogate, layout, setup.container)[0] if surrogate else None
-    return FittedTable(module, lender, encoding, tuple(notes))
+        connected = probe.connected(surrogate, layout, setup.container)[0] if surrogate else None
+    return FittedTable(module, connected, encoding, tuple(notes))
 
 
 def _encoding(model: UserModel, examples: Examples, setup: TableSetup) -> tuple[Encoding, Schema]:

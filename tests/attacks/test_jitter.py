@@ -25,7 +25,7 @@ class Thresholded(nn.Module):
 DISTANCE = brentq(lambda eps: Thresholded()(torch.full((1, 200), eps)).diff().item(), 0.13, 1)
 
 
-def test_the_plain_race_and_walk_are_misled(tmp_path):
+def test_attacks_without_jitter_are_misled(tmp_path):
     (suite := tmp_path / "plain.yaml").write_text(
         "attacks: {race: {role: cascade}, boundary-walk: {role: margin}}"
     )

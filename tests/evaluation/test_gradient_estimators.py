@@ -6,6 +6,9 @@ from disguises import DISGUISES
 from torch import nn
 
 from robustbench_lm import evaluate, measure_margins
+from robustbench_lm.attacks import Target
+from robustbench_lm.attacks.gradient_estimators import BPDA, Averaged, Heads, Jittered, Transferred
+from robustbench_lm.threat import Threat
 
 # Only black-box attacks reach these, and the audit must say so.
 OPAQUE = ("reversed gradient", "reentrant checkpoint", "hidden, scores", "hidden, labels", "int8")
@@ -108,3 +111,19 @@ def test_weak_textbook_attacks_put_the_worst_case_in_doubt_only_when_they_are_al
     assert doubts(evaluate(model, *few, eps=0.08, suite="textbook")) >= {"weak-suite"}
     result = evaluate(model, *few, eps=0.08)
     assert "masked-gradients" in {warning.sign for warning in result.warnings} and not doubts(result)
+
+
+def test_estimators_compose_and_keep_the_models_decisions():
+    torch.manual_seed(0)
+    x, threat, own, head = torch.rand(8, 5), Threat("linf", 0.1), nn.Linear(5, 3), nn.Linear(5, 3)
+    model, surrogate = Target(own, x, 8), Target(nn.Sequential(head, nn.Hardtanh(-1e-6, 1e-6)), x, 8)
+    jittered = Jittered(Transferred(model, Heads(BPDA(surrogate, bridged=False), (0,), 2.0)), threat)
+    y = own(x).argmax(1)
+    other = (y + 1) % 3
+    logits, gradient = Averaged(jittered, threat, 4, 0.2).margin_gradient(x, y, other, smoothing=0.5)
+    assert logits.argmax(1).equal(y) and not head(x).argmax(1).equal(y)
+    assert gradient.allclose(4 * (head.weight[y] - head.weight[other]))
+    # Stored results rest on the seeds that these texts give.
+    assert model.seed_name("race") == "race"
+    text = "race View(heads=(0,), temperature=2.0, bridged=False, borrowed=True, jittered=True)"
+    assert jittered.seed_name("race") == text
