@@ -84,7 +84,7 @@ def as_first_release(folder):
 def test_a_first_release_baseline_outlives_a_stronger_default_walk(evaluate, monkeypatch):
     options = "--suite", "textbook", "--margins", "--examples", 50
     with monkeypatch.context() as patch:
-        patch.setitem(suites._DEFAULT_WALK, "jitter", 0)
+        patch.setitem(suites._DEFAULT_MARGIN, "jitter", 0)
         as_first_release(evaluate("old", *options))
     result = check("old", evaluate("new", *options), strict=True)
     assert result.verdict == "passed" and len(result.findings) == 3, result
