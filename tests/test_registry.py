@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from robustbench_lm import InputError, register
+from robustbench_lm.attacks import load_suite
 from robustbench_lm.registry import _components, component
 from robustbench_lm.study.dry_run import dry_run
 
@@ -81,6 +82,14 @@ def test_a_plug_in_may_take_the_name_of_a_built_in(kind, name, caplog, monkeypat
     assert not component(kind, name).resolve({}).component.built_in
     assert ours.component.built_in and ours == component(kind, name, built_in=True).resolve({})
     assert f"your {kind} {name!r} is used" in caplog.text
+
+
+def test_a_shipped_suite_keeps_its_attack_when_a_plug_in_takes_the_name(monkeypatch):
+    before = load_suite("standard")
+    monkeypatch.setitem(_components, "attack", dict(_components["attack"]))
+    register.attack("race")(lambda: "mine")
+    assert load_suite("standard") == before and load_suite("race").entries[0].spec.build() == "mine"
+    assert all(callable(entry.spec.build()) for entry in load_suite("standard").entries)
 
 
 def test_a_loss_that_averages_is_refused_before_training(study, tiny):

@@ -218,7 +218,7 @@ class Manifest(BaseModel):
     #: By name, the first line of the docstring of each loss that a plug-in registered.
     descriptions: dict[str, str] = {}
     subject: Subject | None = None
-    gaps: Gaps = Field(Gaps(), exclude=True)
+    gaps: Gaps = Field(default=Gaps(), exclude=True)
 
     def without_paths(self) -> "Manifest":
         """The manifest with no absolute path in any text."""

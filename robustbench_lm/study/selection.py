@@ -72,9 +72,9 @@ def _attack(config: Config, protocol: Protocol, metric: str) -> Protocol | None:
     if metric == "robust_accuracy":
         norm, budgets = next(iter(protocol.threats.items()))
         threats = {norm: (tuning.eps or max(budgets),)} if tuning.metric or tuning.eps else protocol.threats
-        return replace(plain, suite=Suite((make_entry("race"),)), threats=threats)
+        return replace(plain, suite=Suite((make_entry("race", built_in=True),)), threats=threats)
     if metric == "median_margin":
-        walk = Suite((make_entry("boundary-walk", {"role": "margin"}),))
+        walk = Suite((make_entry("boundary-walk", {"role": "margin"}, built_in=True),))
         return replace(plain, suite=walk, margins=protocol.margins[:1] or ("l2",))
     return None
 

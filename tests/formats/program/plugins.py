@@ -33,7 +33,7 @@ class Centres(nn.Module):
         self.average = copy.deepcopy(model).requires_grad_(False)
 
     def forward(self, model, x, y, *, progress, index):
-        assert len(index) == len(y) and 0 <= progress < 1
+        assert len(index) == len(y) and 0 <= progress <= 1
         logits, features = forward_with_features(model, x)
         return F.cross_entropy(logits, y, reduction="none") + (features - self.centres[y]).square().mean(1)
 
