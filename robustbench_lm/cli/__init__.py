@@ -29,7 +29,7 @@ def _terminate(*_: object) -> None:
 
 
 def _mark_failed(args: list[str], error: BaseException) -> Path | None:
-    """Mark the run folder that a failed `run` or `eval` was to write, and return the note's path.
+    """Mark the run folder that a failed `run`, `eval` or merger was to write, and return the note's path.
 
     It reads the words itself, allowing for typing errors, since the command line may be what failed.
     """
@@ -37,7 +37,7 @@ def _mark_failed(args: list[str], error: BaseException) -> Path | None:
     from robustbench_lm.results.files import model_name
 
     name, *words = (word for arg in args for word in (arg.split("=", 1) if arg.startswith("-") else [arg]))
-    if name not in ("run", "eval") or get_close_matches("--dry-run", words, cutoff=0.8):
+    if name not in ("run", "eval", "report") or get_close_matches("--dry-run", words, cutoff=0.8):
         return None
     valued = {flag for p in main.commands[name].params if not getattr(p, "is_flag", True) for flag in p.opts}
     sources = [
@@ -48,11 +48,12 @@ def _mark_failed(args: list[str], error: BaseException) -> Path | None:
         meant = {
             w for w in words if w not in valued and get_close_matches(w[: len(option)], [option], cutoff=0.79)
         }
-        return [
-            word for before, word in pairwise(words) if before.startswith("-") and before in {option, *meant}
-        ]
+        meant |= {option, option[1:3]}  # -o for --out
+        return [word for before, word in pairwise(words) if before.startswith("-") and before in meant]
 
     out = next(reversed(after("--out")), None)
+    if name == "report":
+        return mark_failed(meant_folders("merged", out, ()) if out and len(sources) > 1 else [], error)
     if name == "run":
         return mark_failed(meant_folders("run", out, sources), error)
     names = [Path(file).stem for file in after("--weights")] or list(map(model_name, sources))
@@ -79,7 +80,7 @@ class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Insert the command `run` where none is named."""
         if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
-            meant = get_close_matches(args[0], self.commands, n=1, cutoff=0.75)
+            meant = get_close_matches(args[0], self.commands, n=1, cutoff=0.66)
             if meant and not Path(args[0]).exists():
                 error = click.UsageError(f"no command or preset {args[0]!r}. Did you mean {meant[0]!r}?", ctx)
                 _report([*meant, *args[1:]], error)

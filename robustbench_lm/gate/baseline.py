@@ -79,7 +79,8 @@ def _against(side: Side, *, worst: bool) -> tuple[Finding, ...]:
     pairs, limits = [], Limits.parse(0.02, {}, {})
     for group, seeds in side.groups.items():
         other = {seed: _all_wrong(trial) for seed, trial in seeds.items()} if worst else seeds
-        pairs.append(Pair(group, seeds, other, class_sizes=side.class_sizes(group)))
+        one = side.is_one_checkpoint(group)
+        pairs.append(Pair(group, seeds, other, class_sizes=side.class_sizes(group), one_checkpoint=one))
     return decide(checked_drops(pairs, promised(side.run.manifest.protocol, balanced=True), limits), limits)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from robustbench_lm import stats
 from robustbench_lm.errors import InputError
 from robustbench_lm.gate.decision import Drop, Pair, decide, fallen_classes
 from robustbench_lm.gate.metrics import BALANCED_CLEAN, CLEAN, Limits, Metric, promised
@@ -160,7 +161,7 @@ class _Sides:
                 repeated = self._repeated(pair, metrics)
                 # Under one evaluation, results that differ outweigh fingerprints that agree.
                 same = (repeated or self.evaluated_anew) and self._same_model(pair)
-                one = bool(group) and len(old) == 1 and any(group[-1] in m.loaded for m in self.manifests)
+                one = self.old.is_one_checkpoint(group) or self.new.is_one_checkpoint(group)
                 pair = replace(pair, same_model=same, repeated=repeated, one_checkpoint=one)
                 found.append(replace(pair, whole=whole) if self.by_content and not group else pair)
         return found
@@ -186,6 +187,14 @@ class _Sides:
                 f"{change}. If the test set still holds them, give `eval` the option --like BASELINE."
             )
             return old, old
+        labels, sizes = a.label.astype(int), self.old.class_sizes(group)
+        if stats.are_unequal(sizes[sizes > 0]):
+            for label, had in enumerate(np.bincount(labels)):
+                if had and 2 * (kept := np.count_nonzero(labels[rows[:, 0]] == label)) <= had:
+                    self.problems.append(
+                        f"Only {kept:,} of the baseline's {counted(had, 'example')} with the label {label} are in "
+                        "the run, and where classes are unequal it takes over half of each."
+                    )
         if count < max(before, after):
             self.notes.append(f"The {counted(count, 'example')} that both sides have are compared: {change}.")
         return old.take(rows[:, 0]), new.take(rows[:, 1])

@@ -44,6 +44,10 @@ class Side:
         examples = (trial.examples_for(CLEAN.measure) for trial in self.groups[group].values())
         return next((np.bincount(found.label.astype(int)) for found in examples if found), np.ones(1, int))
 
+    def is_one_checkpoint(self, group: Group) -> bool:
+        """Whether the group is a single model that a study loaded."""
+        return bool(group) and len(self.groups[group]) == 1 and group[-1] in self.run.manifest.loaded
+
     def faults(self) -> list[str]:
         """List what is missing or impossible, as sentences."""
         failed, found = self._failures, list[str]()

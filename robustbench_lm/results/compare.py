@@ -8,7 +8,7 @@ import numpy as np
 
 from robustbench_lm import stats
 from robustbench_lm.results.schema import is_share
-from robustbench_lm.results.trials import Measure, Seeds
+from robustbench_lm.results.trials import BALANCED, Measure, Seeds
 
 #: The metrics that count test examples.
 _COUNTS = {f"{kind}_accuracy" for kind in ("clean", "last", "selected", "robust", "certified", "gaussian")}
@@ -56,6 +56,9 @@ class Sample:
         mean = self.over_seeds.mean
         if self.measure.metric in _COUNTS and self.count:
             return stats.share_interval(mean * self.count, self.count)
+        if self.measure.metric in BALANCED and self.step:  # as if every class were as small as the rarest
+            count = round(1 / self.step)
+            return stats.share_interval(mean * count, count)
         if self.measure.metric != "median_margin" or not math.isfinite(mean) or self.outcomes is None:
             return None
         low, high = np.mean([stats.median_interval(row) for row in self.outcomes], axis=0)

@@ -115,7 +115,9 @@ def attempting(folder: Path) -> Iterator[None]:
         raise
 
 
-def meant_folders(kind: Literal["run", "eval"], out: str | Path | None, sources: Sequence[Any]) -> list[Path]:
+def meant_folders(
+    kind: Literal["run", "eval", "merged"], out: str | Path | None, sources: Sequence[Any]
+) -> list[Path]:
     """The run folders that a command may have been meant for, if it failed before it could choose one.
 
     Without `out`, those are the default folders: of an eval with one of the names `sources`, or of a study with one

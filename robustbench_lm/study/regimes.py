@@ -15,6 +15,7 @@ from robustbench_lm.data.label_file import read_labels
 from robustbench_lm.data.matrix_file import read_matrix
 from robustbench_lm.data.regimes import LEFT_OUT, draw, relabelled
 from robustbench_lm.errors import InputError, located, unknown
+from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.plugins import with_dependencies
 from robustbench_lm.registry import component, components
 
@@ -107,7 +108,7 @@ def _resolve(entry: _Wanted, dataset: Dataset) -> Regime:
         kept = given != LEFT_OUT
         rate = int((given != train.y)[kept].sum()) / max(1, int(kept.sum()))
     shown = {
-        key: f"{value:g}" if isinstance(value, float) else str(value)
+        key: f"{value:g}" if isinstance(value, float) else without_absolute_paths(str(value))
         for key in entry.settings
         if key != "rate" and isinstance(value := spec.settings.get(key), float | int | str)
     }
