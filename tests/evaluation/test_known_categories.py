@@ -1,0 +1,73 @@
+"""The categories that an estimator was fitted on keep their spelling, and attacks may choose them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import VotingClassifier
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+
+from robustbench_lm import evaluate
+from robustbench_lm.data.images import ImageFormat
+from robustbench_lm.data.table import TableOptions, read_table
+from robustbench_lm.models.adapters import Predictor
+from robustbench_lm.models.table_model import known_categories
+from robustbench_lm.models.user import InputSpec, UserModel
+
+
+def table(cities):
+    """Only the last city has class 1."""
+    rows = pd.DataFrame({"size": np.linspace(0, 1, 60), "city": cities * 20})
+    return rows, (rows.city == cities[-1]).astype(int)
+
+
+def pipeline(column="city"):
+    encoder = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore"), [column]), remainder="passthrough"
+    )
+    return make_pipeline(encoder, LogisticRegression())
+
+
+PADDED, CODES = [" Bern", " Oslo", " Rome"], ["01", "02", "10"]
+
+
+@pytest.mark.parametrize(
+    ("model", "cities", "given"),
+    [
+        (CalibratedClassifierCV(pipeline(), cv=2), PADDED, pd.DataFrame),
+        (VotingClassifier([("a", pipeline()), ("b", pipeline())], voting="soft"), CODES, pd.DataFrame),
+        (pipeline(1), PADDED, np.asarray),
+    ],
+)
+def test_a_wrapped_or_unnamed_encoder_gets_its_own_spelling(tmp_path, model, cities, given):
+    rows, y = table(cities)
+    rows.assign(label=y).to_csv(tmp_path / "rows.csv", index=False)
+    known = known_categories(UserModel(Predictor(model.fit(given(rows), y)), InputSpec()))
+    examples, _ = read_table(tmp_path / "rows.csv", "test", TableOptions(known=known), ImageFormat())
+    assert examples.rows.city.tolist() == rows.city.tolist()
+
+
+@pytest.mark.parametrize("dummies", [False, True])
+def test_attacks_choose_a_category_that_only_the_model_knows(dummies):
+    rows, y = table(["Bern", "Oslo", "Rome"])
+    model = LogisticRegression().fit(pd.get_dummies(rows), y) if dummies else pipeline().fit(rows, y)
+    found = evaluate(model, rows[y == 0], y[y == 0], eps=1, fixed=["size"])
+    assert (found.clean_accuracy, found.robust_accuracy) == (1, [0])
+    assert set(found.adversarial.city) == {"Rome"}
+
+
+def test_an_imputers_word_for_a_missing_value_is_no_category():
+    rows, y = table(["Bern", "Oslo", "Rome"])
+    steps = SimpleImputer(strategy="constant", fill_value="unknown"), OneHotEncoder(), LogisticRegression()
+    model = make_pipeline(*steps).fit(rows[["city"]].where(y == 0), y)
+    assert evaluate(model, rows[y == 0], y[y == 0], eps=1).robust_accuracy == [1]
+
+
+def test_a_column_of_text_that_is_missing_in_every_tested_row_holds_no_dates():
+    rows, y = table(["Bern", "Oslo", "Rome"])
+    rows["city"] = rows.city.where(y == 0)
+    assert evaluate(pipeline().fit(rows, y), rows[y == 1], y[y == 1], eps=0.1).robust_accuracy == [1]
