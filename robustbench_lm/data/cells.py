@@ -53,23 +53,24 @@ def with_types(
         def place(position: int, name: str = name, codes: np.ndarray = codes) -> str:
             return table.place(table.frame.index[np.argmax(codes == position)], name)
 
-        texts = [category for category in known.get(column_key(name), ()) if isinstance(category, str)]
+        named = [category for category in known.get(column_key(name), ()) if isinstance(category, str)]
+        texts = named or [category for category in known.get("", ()) if isinstance(category, str)]
         spelt = dict(zip(_trimmed(texts), texts, strict=True))
         present = cells[~cells.str.lower().isin(NO_NUMBER)]
         plain = present.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-")
         numbers = pd.to_numeric(plain, errors="coerce")
-        if not spelt and numbers.notna().all():
+        if not named and numbers.notna().all():
             marks.note(present, place)
             # Python's own conversion is exact in the last digit, and that of `to_numeric` is not.
             values = numbers if numbers.dtype.kind in "iu" else plain.astype(object).astype(float)
-        elif not spelt and present.str.lower().isin(["true", "false"]).all():
+        elif not named and present.str.lower().isin(["true", "false"]).all():
             values = present.str.lower() == "true"
         else:
-            absent = {""} if column_key(name) in categorical and not spelt else _MISSING - spelt.keys()
+            absent = {""} if column_key(name) in categorical and not named else _MISSING - spelt.keys()
             exact = distinct.isin(texts)
             values = pd.Series(distinct).where(exact, cells.map(lambda c, spelt=spelt: spelt.get(c, c)))
             values = values[~cells.isin(absent)]
-            if not spelt and (fault := _fault(present, numbers.notna(), len(codes), place)):
+            if not named and (fault := _fault(present, numbers.notna(), len(codes), place)):
                 faults[name] = fault
         columns[name] = values.reindex(cells.index).take(codes).set_axis(table.frame.index)
     marks.check()

@@ -221,7 +221,7 @@ def _inherited(earlier: Column | None, values: pd.Series) -> Kind | None:
 def _kind(values: pd.Series, fault: str | None, column: Column, *, takes_it: bool) -> Kind:
     """What the rows say that a column is."""
     present = values.dropna()
-    if column_key(column.name) in ROW_NAMES and not takes_it:
+    if (column_key(column.name) in ROW_NAMES and not takes_it) or (present.empty and not is_numeric(values)):
         return "passed"
     if isinstance(values.dtype, pd.CategoricalDtype) or pd.api.types.infer_dtype(values) == "boolean":
         return "category"

@@ -130,7 +130,10 @@ class TableProbe:
         except InputError as error:
             given = f"{len(features)} columns ({in_words(features)})"
             message = str(error).replace(f"inputs of shape {self.encoding.shape}", given)
-            return InputError(f"{message} Leave out columns that are no features with --ignore.")
+            return InputError(
+                f"{message} Leave out columns that are no features with --ignore. "
+                "If the rows lack a category, give --train-data."
+            )
         return self._failing_row(module, self.rows)
 
     def _check(self, module: nn.Module) -> None:

@@ -1,6 +1,6 @@
 """Fit a model and a table to each other, for `eval` and `evaluate` alike."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,15 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from robustbench_lm.data.columns import MAX_CATEGORIES, as_trained, infer_schema, is_numeric, numbers_of
+from robustbench_lm.data.columns import (
+    MAX_CATEGORIES,
+    as_trained,
+    category_key,
+    category_of,
+    infer_schema,
+    is_numeric,
+    numbers_of,
+)
 from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.data.examples import Examples
 from robustbench_lm.data.table import TableOptions
@@ -89,7 +97,8 @@ def fit_to_table(
 def _encoding(model: UserModel, examples: Examples, setup: TableSetup) -> tuple[Encoding, Schema]:
     """The table's encoding, and the schema by which a model that does not name its inputs lays them out."""
     frame, declared, own, estimator = examples.rows, setup.declared, trained_on(model), estimator_of(model)
-    columns = {feature.name: feature.column for feature in named_features(feature_names(model), frame)}
+    features = named_features(feature_names(model), frame)
+    columns = {feature.name: feature.column for feature in features}
     numbers = set(map(column_key, (*declared.integer, *declared.continuous)))
     coded = [columns[name] for name in category_columns(estimator) if name in columns]
     few = [
@@ -114,6 +123,13 @@ def _encoding(model: UserModel, examples: Examples, setup: TableSetup) -> tuple[
         schema = schema.with_columns(
             _as_in_training(column, own.find(column.name)) for column in schema.columns
         )
+    elif not setup.training:
+        known = known_categories(model)
+        for key, category in ((column_key(f.column), f.category) for f in features if f.category):
+            known[key] = [*known.get(key, ()), category]
+        schema = schema.with_columns(
+            _with_known(column, known.get(column_key(column.name), ())) for column in schema.columns
+        )
     if setup.bounds:
         schema = _bounded(schema, examples, setup.bounds)
     if needs_categories(estimator) and columns:
@@ -130,6 +146,17 @@ def _as_in_training(column: Column, own: Column | None) -> Column:
         if own.categories and column.categories
         else column
     )
+
+
+def _with_known(column: Column, known: Sequence[Any]) -> Column:
+    """Add the categories that the model was fitted on and the tested rows lack, since an attack may choose them too."""
+    own = set(map(category_key, column.categories))
+    text = any(isinstance(category, str) for category in column.categories)
+    fitted = {category_key(c): category_of(c) for c in known if pd.notna(c) and isinstance(c, str) == text}
+    more = [category for key, category in fitted.items() if key not in own and key != "nan"]
+    if not own & set(fitted) or len(own) + len(more) > MAX_CATEGORIES:
+        return column
+    return column.but(categories=(*column.categories, *more))
 
 
 def _bounded(schema: Schema, examples: Examples, bounds: tuple[Any, Any]) -> Schema:

@@ -1,6 +1,7 @@
 """What a user's model tells about the table that it was fitted on."""
 
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 from robustbench_lm.models.adapters import Predictor
@@ -24,8 +25,10 @@ def trained_on(model: UserModel) -> Schema | None:
 
 
 def known_categories(model: UserModel) -> dict[str, Sequence[Any]]:
-    """The categories that it was fitted on, by `column_key`, as far as it tells."""
-    found: dict[str, Sequence[Any]] = dict(_encoded(estimator_of(model), ()))
+    """The categories that it was fitted on, by `column_key`, as far as it tells. Unnamed columns share ""."""
+    encoded = list(_encoded(estimator_of(model), ()))
+    found: dict[str, Sequence[Any]] = dict(encoded)
+    found[""] = [category for name, categories in encoded if not name for category in categories]
     found |= category_columns(estimator_of(model))
     if schema := trained_on(model):
         found |= {column.name: column.categories for column in schema.columns if column.categories}
@@ -33,15 +36,21 @@ def known_categories(model: UserModel) -> dict[str, Sequence[Any]]:
 
 
 def _encoded(estimator: Any, names: Sequence[str]) -> Iterator[tuple[str, list[Any]]]:
-    """Walk a pipeline, and yield each column that an encoder takes, with its categories."""
+    """Walk a pipeline or a wrapper, and yield each column that an encoder takes, with its categories."""
     names = list(getattr(estimator, "feature_names_in_", names))
-    if names and len(categories := getattr(estimator, "categories_", ())) == len(names):
-        yield from zip(names, map(list, categories), strict=True)
-    for key in ("best_estimator_", "estimator_"):
+    categories = list(map(list, getattr(estimator, "categories_", ())))
+    yield from zip(names if len(names) == len(categories) else repeat(""), categories, strict=False)
+    for key in ("best_estimator_", "estimator_", "estimator"):
         if hasattr(estimator, key):
             yield from _encoded(getattr(estimator, key), names)
-    for _, part, *_ in getattr(estimator, "transformers_", ()):
-        yield from _encoded(part, ())
+    for key in ("transformers_", "transformer_list", "calibrated_classifiers_", "estimators_"):
+        for part in getattr(estimator, key, ()):
+            yield from _encoded(part[1] if isinstance(part, tuple) else part, ())
+    fillings: list[Any] = []  # an imputer's word for a missing value is no category of the table
     for _, step in getattr(estimator, "steps", ()):
-        yield from _encoded(step, names)
+        for name, found in _encoded(step, names):
+            yield name, [c for c in found if not (isinstance(c, str) and c in fillings)]
+        fillings += (
+            list(getattr(step, "statistics_", ())) if getattr(step, "strategy", None) == "constant" else []
+        )
         names = [] if hasattr(step, "transformers_") else names
