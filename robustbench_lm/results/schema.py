@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, SupportsFloat
+from typing import Annotated, Any, Literal, SupportsFloat
 
 import pandas as pd
 from pydantic import BaseModel, Field
@@ -218,7 +218,7 @@ class Manifest(BaseModel):
     #: By name, the first line of the docstring of each loss that a plug-in registered.
     descriptions: dict[str, str] = {}
     subject: Subject | None = None
-    gaps: Gaps = Field(default=Gaps(), exclude=True)
+    gaps: Annotated[Gaps, Field(exclude=True)] = Gaps()
 
     def without_paths(self) -> "Manifest":
         """The manifest with no absolute path in any text."""
