@@ -185,7 +185,12 @@ def export_checkpoint(checkpoint: Path, path: Path) -> InputSpec:
         program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     except Exception as error:
         raise InputError(f"{checkpoint}: torch.export cannot trace this model: {describe(error)}") from error
+    # Stack traces hold absolute paths, and so may the settings, which only a checkpoint needs.
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+    kept = {key: value for key, value in metadata.items() if key not in ("settings", "remodelling")}
     content = io.BytesIO()
-    torch.export.save(program, content, extra_files={_METADATA: json.dumps({"format": FORMAT, **metadata})})
+    torch.export.save(program, content, extra_files={_METADATA: json.dumps({"format": FORMAT, **kept})})
     write_atomically(path, content.getvalue())
     return input_spec
