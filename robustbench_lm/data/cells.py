@@ -37,15 +37,15 @@ _FORMATTED = re.compile(r"['(]?[-+]?[$€£¥]?\s?[-+]?\d[\d.,'\u2019\s]*[%$€�
 
 def with_types(
     table: TableFile, names: Sequence[str], known: Mapping[str, Sequence[Any]], categorical: Collection[str]
-) -> tuple[pd.DataFrame, dict[str, str]]:
-    """The columns `names` as numbers, booleans or text; and what is amiss with those that look like numbers.
+) -> tuple[pd.DataFrame, dict[str, str], dict[str, dict[str, str]]]:
+    """The columns `names` as numbers, booleans or text, with the `faults` and the `as_written` of `Examples`.
 
     `known` holds the categories that the model knows, by `column_key`, and their spelling wins. In a column that the
     user declared `categorical`, NA is a category.
     """
     if table.typed:
-        return table.frame[list(names)], {}
-    columns, faults, marks = {}, {}, _DecimalMarks(table.delimiter)
+        return table.frame[list(names)], {}, {}
+    columns, faults, as_written, marks = {}, {}, {}, _DecimalMarks(table.delimiter)
     for name in names:
         codes, distinct = table.frame[name].factorize()
         cells = _trimmed(distinct)
@@ -72,9 +72,12 @@ def with_types(
             values = values[~cells.isin(absent)]
             if not named and (fault := _fault(present, numbers.notna(), len(codes), place)):
                 faults[name] = fault
+            padded = {new: distinct[at] for at, new in values.items() if new != distinct[at]}
+            if padded and values.is_unique and not values.isin(texts).any():
+                as_written[name] = padded
         columns[name] = values.reindex(cells.index).take(codes).set_axis(table.frame.index)
     marks.check()
-    return pd.DataFrame(columns, table.frame.index), faults
+    return pd.DataFrame(columns, table.frame.index), faults, as_written
 
 
 def _trimmed(texts: Sequence[str]) -> pd.Series:

@@ -59,6 +59,8 @@ class Examples:
     frame: pd.DataFrame | None = None
     #: What is amiss with those of its columns that look like numbers, and are text.
     faults: dict[str, str] = field(default_factory=dict)
+    #: For its columns of text that lost padding, which a model may expect: how the file spells each such value.
+    as_written: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property
     def rows(self) -> pd.DataFrame:

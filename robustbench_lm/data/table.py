@@ -71,7 +71,7 @@ def read_table(
     rows, notes = _rows_of(part, table, split) if split else (table.frame.index, ())
     files = [name for name in names if Path(first[name]).suffix.lower() in SUFFIXES]
     categorical = {column_key(group[0]) for group in options.categorical}
-    frame, faults = with_types(table, names, options.known, categorical)
+    frame, faults, as_written = with_types(table, names, options.known, categorical)
     if files and _lists_images(table, frame, files, path.parent, of_images):
         examples = _images(table, rows, files[0], label, path.parent, image_format)
         unused = [name for name in names if name != files[0]]
@@ -82,7 +82,7 @@ def read_table(
         examples = _rows(table, frame, faults, label, files).take(
             torch.tensor(table.frame.index.get_indexer(rows))
         )
-    return replace(examples, notes=examples.notes + notes), len(rows) == len(frame)
+    return replace(examples, notes=examples.notes + notes, as_written=as_written), len(rows) == len(frame)
 
 
 def _split_column(table: TableFile, first: Mapping[str, str]) -> str | None:

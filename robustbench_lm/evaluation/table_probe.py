@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from robustbench_lm.models.table_input import (
     TableInput,
     in_words,
     layouts,
+    layouts_with_more_categories,
     named_features,
     one_hot,
 )
@@ -37,6 +40,7 @@ from robustbench_lm.threat.columns import Schema, column_key, listed
 _SAMPLE, _TRIED, _CHECKED_AT_ONCE = 256, 16, 4096
 #: How much better, as a log-likelihood, the predictions must explain the labels for a later layout to win.
 _EVIDENCE = 5
+_MOST_OTHER_LAYOUTS = 100
 
 
 class TableProbe:
@@ -55,17 +59,19 @@ class TableProbe:
         self.rows = np.resize(rows, max(len(rows), _TRIED))
         self.x = encoding.encode(self.rows)
 
-    def connected(self, model: UserModel, layout: Schema, first: Container) -> tuple[nn.Module, list[str]]:
-        """The model behind the form in which it takes the rows, and notes. Of several, the labels tell which it is."""
+    def connected(
+        self, model: UserModel, layout: Schema, first: Container, *, complete: bool
+    ) -> tuple[nn.Module, list[str]]:
+        """The model behind the form in which it takes the rows, and notes. Of several, the labels tell which it is.
+
+        `complete` says that `layout` is the training table's, and so has every category.
+        """
         candidates = list(self._candidates(model, layout, first))
         running: list[tuple[float, str, list[Feature], nn.Module]] = []
         for way, features, modules in candidates:
-            for module in modules:
-                if (scores := attempt(partial(self._first_scores, module))) is not None:
-                    handicap = _EVIDENCE if running else 0
-                    running.append(
-                        (_evidence(scores, self.examples.y[self.rows]) - handicap, way, features, module)
-                    )
+            for module in map(self._best_spelt, modules):
+                if (fit := self._fit(module)) > -np.inf:
+                    running.append((fit - (_EVIDENCE if running else 0), way, features, module))
                     break
         if not running:
             raise self._failure(candidates[0][2][0], candidates[0][1])
@@ -73,12 +79,38 @@ class TableProbe:
         self._check(module)
         if feature_names(model) or trained_on(model):
             return module, []
+        if not complete and any(feature.category for feature in features):
+            self._check_complete(module, layouts_with_more_categories(layout, len(features)))
         notes = [f"The model is given {len(features)} columns, in this order: {in_words(features)}."]
         if len(running) > 1:
             notes.append(
                 f"It gets the categories {way}, since no other layout that it runs on fits the labels better."
             )
         return module, notes
+
+    def _fit(self, module: nn.Module) -> float:
+        scores = attempt(partial(self._first_scores, module))
+        return -np.inf if scores is None else _evidence(scores, self.examples.y[self.rows])
+
+    def _best_spelt(self, module: nn.Module) -> nn.Module:
+        """Give the model text with its padding, as pandas reads it, unless it fits the labels better without."""
+        if not (self.examples.as_written and isinstance(feed := getattr(module, "feed", None), TableInput)):
+            return module
+        return max(_fed(module, replace(feed, spelling=self.examples.as_written)), module, key=self._fit)
+
+    def _check_complete(self, module: nn.Module, others: Iterator[list[Feature]]) -> None:
+        """Refuse a layout that has the model's width by coincidence, since one of the `others` fits much better."""
+        fit, tried = self._fit(module), list(islice(others, _MOST_OTHER_LAYOUTS))
+        for features in tried:
+            if isinstance(module, OnTable):
+                other: nn.Module = OnTable(module.model, self.encoding, features)
+            else:
+                other = _fed(module, replace(module.feed, features=features))  # type: ignore[type-var]
+            if self._fit(other) > fit + _EVIDENCE + np.log(len(tried)):
+                raise InputError(
+                    "the model does not name its columns, and seems to have dummies for a category that these rows "
+                    "lack. Give the table that it was fitted on, with --train-data (`train_data=` in Python)."
+                )
 
     def _candidates(
         self, model: UserModel, layout: Schema, first: Container
@@ -199,7 +231,7 @@ class TableProbe:
         return {name: limits[at] for at, name in names.items() if fails({at: beyond[at]})}, listing
 
 
-def _fed(predictor: Predictor, feed: TableInput) -> Predictor:
+def _fed(predictor: nn.Module, feed: Any) -> nn.Module:
     fed = copy(predictor)
     fed.feed = feed
     return fed

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,8 @@ def fit_to_table(
     """Settle the schema and the form in which each model takes the rows, and check that it gets them as they are."""
     encoding, layout = _encoding(model, examples, setup)
     probe = TableProbe(encoding, examples, setup.attacked, setup.batch_size)
-    module, notes = probe.connected(model, layout, setup.container)
+    connect = partial(probe.connected, layout=layout, first=setup.container, complete=bool(setup.training))
+    module, notes = connect(model)
     limits, listing = probe.refused(module, known_categories(model))
     if listing:
         declared = replace(
@@ -90,7 +92,7 @@ def fit_to_table(
         )
         notes.append(f"{missing:,} missing {what}, and attacks leave them so.")
     with located("the surrogate"):
-        connected = probe.connected(surrogate, layout, setup.container)[0] if surrogate else None
+        connected = connect(surrogate)[0] if surrogate else None
     return FittedTable(module, connected, encoding, tuple(notes))
 
 

@@ -1,10 +1,10 @@
 """Give a model a table's rows in the form that it takes: a frame, an array or a tensor, one-hot or not."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, field
+from itertools import combinations_with_replacement, groupby
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from robustbench_lm.data.columns import category_key
+from robustbench_lm.data.columns import category_key, is_numeric
 from robustbench_lm.data.encoding import Encoding
 from robustbench_lm.data.examples import class_key
 from robustbench_lm.errors import InputError
@@ -48,7 +48,9 @@ def named_features(names: Sequence[str], frame: pd.DataFrame) -> list[Feature]:
         dummies = {
             name: key if key in own else similar.get(class_key(key), key) for name, key in dummies.items()
         }
-        if own & set(dummies.values()):
+        # `drop_first` leaves no dummy for the first category, which may be the only one in these rows.
+        dropped = len(own) == 1 and not is_numeric(frame[column]) and min(own) < min(dummies.values())
+        if dropped or own & set(dummies.values()):
             found |= {name: Feature(name, column, key) for name, key in dummies.items()}
     for name in (name for name in names if name not in found):
         raise InputError(f"the model takes the column {name!r}, which is not among the features")
@@ -63,7 +65,7 @@ def _loose(name: str) -> str:
 def layouts(schema: Schema) -> dict[str, list[Feature]]:
     """The usual ways to lay out a table for a model that does not name its inputs, each with its description."""
     columns = [column for column, _ in schema.placed()]
-    coded = {c.name: c for c in columns if c.categories and not isinstance(c.categories[0], bool)}
+    coded = {column.name: column for column in _coded(schema)}
 
     def features(ordered: list[Column], first: int = 0) -> list[Feature]:
         return [
@@ -78,6 +80,23 @@ def layouts(schema: Schema) -> dict[str, list[Feature]]:
         "as they are": [Feature(column.name, column.name) for column in columns],
     }
     return {way: found for way, found in ways.items() if way == next(w for w in ways if ways[w] == found)}
+
+
+def layouts_with_more_categories(schema: Schema, width: int) -> Iterator[list[Feature]]:
+    """The layouts of that width that `drop_first` gives if the model knows categories which the `schema` lacks."""
+    coded = _coded(schema)
+    others = [Feature(column.name, column.name) for column, _ in schema.placed() if column not in coded]
+    lacking = width - len(others) - sum(len(column.categories) - 1 for column in coded)
+    places = [(column.name, at) for column in coded for at in range(len(column.categories), -1, -1)]
+    for chosen in combinations_with_replacement(places, lacking) if lacking > 0 else ():
+        groups = {column.name: one_hot(column) for column in coded}
+        for name, at in chosen:
+            groups[name].insert(at, Feature(f"{name}_", name, "(any other)"))
+        yield others + [feature for group in groups.values() for feature in group[1:]]
+
+
+def _coded(schema: Schema) -> list[Column]:
+    return [c for c, _ in schema.placed() if c.categories and not isinstance(c.categories[0], bool)]
 
 
 def in_words(features: Sequence[Feature]) -> str:
@@ -97,6 +116,8 @@ class TableInput:
     encoding: Encoding
     features: Sequence[Feature]
     container: Container
+    #: For some columns, other spellings of their text.
+    spelling: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     def __call__(self, points: np.ndarray) -> Any:
         return self.of(self.encoding.decode(points))
@@ -107,7 +128,9 @@ class TableInput:
         else:
             runs = groupby(self.features, lambda feature: feature.column)
             frame = pd.concat([_part(rows[column], list(run)) for column, run in runs], axis=1)
-        if self.container == "categories":
+        if self.spelling:
+            frame = frame.replace(self.spelling)
+        elif self.container == "categories":
             texts = (c for c in self.encoding.schema.columns if any(isinstance(k, str) for k in c.categories))
             frame = frame.astype(
                 {c.name: pd.CategoricalDtype(c.categories) for c in texts if c.name in frame}
