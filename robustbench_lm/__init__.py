@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from robustbench_lm.report import write_report
     from robustbench_lm.results.folder import Run, read_run
     from robustbench_lm.study.run import run
+    from robustbench_lm.threat_models import ThreatModel
 
 __version__ = "0.2.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "InputError",
     "Margins",
     "Run",
+    "ThreatModel",
     "check",
     "evaluate",
     "load_checkpoint",
@@ -43,6 +45,7 @@ _HOMES = {
     "report": ("write_report",),
     "results.folder": ("Run", "read_run"),
     "study.run": ("run",),
+    "threat_models": ("ThreatModel",),
 }
 
 

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import inspect
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 Kind = Literal[
     "loss",
     "attack",
+    "threat",
     "model",
     "dataset",
     "regime",
@@ -167,6 +169,12 @@ def _registering(kind: Kind, name: str, version: int, **fields: Any) -> Callable
 
     def add(factory: F) -> F:
         taken = _components[kind].get(name)
+        if (
+            kind == "threat"
+            and not _is_ours(factory)
+            and (name in NORMS or not re.fullmatch(r"[\w.-]+", name))
+        ):
+            raise InputError(f"a threat's name has letters, digits, - and _, and is not a norm's: {name!r}")
         if taken and taken.built_in != _is_ours(factory):
             _log.warning("Warning: your %s %r is used in place of the built-in one of that name.", kind, name)
         elif taken and not taken.built_in:
@@ -233,6 +241,10 @@ class Register:
         """Register an attack. The factory returns `attack(model, x, y, *, threat)`, giving a point per example."""
         traits = Traits(tuple(norms), minimum_norm, gradient_free, smooths_gradients)
         return _registering("attack", name, version, traits=traits)
+
+    def threat(self, name: str, *, version: int = 1) -> Callable[[F], F]:
+        """Register a threat: a subclass of `ThreatModel`, or a factory that returns an instance of one."""
+        return _registering("threat", name, version)
 
     def model(self, name: str, *, version: int = 1) -> Callable[[F], F]:
         """Register a model. The factory returns `build(input_shape, classes)`, giving a module with logits."""

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from scipy import special  # scipy.stats takes a second to import, and the gate has three
 
 ALPHA = 0.05
+#: The chance that the certified radius of one example is too large, for a smoothed classifier.
+SMOOTHING_ALPHA = 0.001
 Z = float(special.ndtri(1 - ALPHA / 2))
 Verdict = Literal["better", "worse", "inconclusive"]
 _SIGN_FLIPS = 20_000

@@ -120,6 +120,14 @@ class Averaged(GradientEstimator):
         return self.logits(x), sum(gradients, torch.zeros_like(x))
 
 
+class BlackBox(GradientEstimator):
+    """The model with its gradients declared useless, for an attack that can also search without them."""
+
+    def __init__(self, inner: Target) -> None:
+        super().__init__(inner)
+        self.has_gradients = False
+
+
 def find_estimators(model: Target, x: Tensor, threat: Threat) -> list[Target]:
     """List the gradient estimators of `model` that differ around the few inputs `x` [N, ...]. A black box has none.
 

@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -25,6 +26,18 @@ from robustbench_lm.models.probe import (
 )
 from robustbench_lm.seeds import seeded
 from robustbench_lm.threat import L2, Threat
+
+_fresh = ContextVar("fresh draws", default=False)
+
+
+@contextmanager
+def fresh_draws() -> Iterator[None]:
+    """Let a random model draw anew on each call. Outside the block, a `Target` gives it the same draw every time."""
+    token = _fresh.set(True)
+    try:
+        yield
+    finally:
+        _fresh.reset(token)
 
 
 @dataclass
@@ -108,7 +121,8 @@ class Target(nn.Module):
     def _call(self, x: Tensor) -> Tensor:
         self.passes.count_forward(len(x))
         # A model that seeds the global generators would give every restart of an attack the same numbers.
-        with seeded(0, "model", device=x.device) if self.description.draws_numbers else nullcontext():
+        fixed = self.description.draws_numbers and not _fresh.get()
+        with seeded(0, "model", device=x.device) if fixed else nullcontext():
             out = self.model(
                 x.to(self.description.device, self.description.dtype, copy=True)
             )  # a copy, as it may normalise in place

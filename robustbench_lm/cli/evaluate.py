@@ -26,10 +26,22 @@ def _numbers(_context: click.Context, option: click.Parameter, text: str | None)
     with located(option.opts[0]):
         # `0,03` would otherwise be read as the two numbers 0 and 3.
         if (text and re.search(r"(?<![\d./])\d+,0\d", text)) or (
-            option.name == "eps" and re.fullmatch(r"0,\d+", text or "")
+            option.name in ("eps", "threats") and re.fullmatch(r"0,\d+", text or "")
         ):
             raise InputError(f"write decimals with a point, not as in {text!r}; commas separate values")
         return tuple(map(parse_number, words))
+
+
+def _threats(
+    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> tuple[tuple[str, tuple[float, ...]], ...]:
+    found = []
+    for text in texts:
+        name, _, levels = text.partition("=")
+        if not (numbers := _numbers(context, option, levels)):
+            raise InputError(f"--threat: write NAME=LEVELS, as in rotation=10,30, not {text!r}")
+        found.append((name.strip(), numbers))
+    return tuple(found)
 
 
 def _whole(_context: click.Context, option: click.Parameter, number: int | None) -> int | None:
@@ -136,6 +148,27 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 )
 @click.option("--norm", type=click.Choice(NORMS, case_sensitive=False), default="linf", show_default=True)
 @click.option("--eps", callback=_numbers, metavar="LIST", help="Budgets, as in 0.05,8/255.")
+@click.option(
+    "--threat",
+    "threats",
+    multiple=True,
+    callback=_threats,
+    metavar="NAME=LEVELS",
+    help="Any threat of `run-bench list threats`, as in rotation=10,30. Repeatable.",
+)
+@click.option(
+    "--smooth",
+    type=float,
+    metavar="SIGMA",
+    help="Measure the model's vote under Gaussian noise of this deviation. --certify then gives its L2 radius.",
+)
+@click.option(
+    "--draws",
+    type=click.IntRange(1),
+    metavar="N",
+    help="For a random model, the draws with which a vote starts; and the most for a smoothed model's certificate.  "
+    "[default: 16; 100,000]",
+)
 @click.option("--weights", type=_FILE, help="A safetensors file, or a torch state dict or checkpoint.")
 @click.option("--weights-key", metavar="KEY", help="Which weights, where the file holds several sets.")
 @click.option("--surrogate", metavar="MODEL", help="A similar network that lends its gradients.")

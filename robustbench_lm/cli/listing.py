@@ -10,7 +10,13 @@ import click
 
 from robustbench_lm.cli.shared import plugin_option
 
-_KINDS = {"losses": "loss", "attacks": "attack", "models": "model", "datasets": "dataset"}
+_KINDS = {
+    "losses": "loss",
+    "attacks": "attack",
+    "threats": "threat",
+    "models": "model",
+    "datasets": "dataset",
+}
 _KINDS |= {"regimes": "regime", "metrics": "metric", "optimizers": "optimizer", "schedules": "schedule"}
 _KINDS |= {"augmentations": "augmentation", "trackers": "tracker"}
 _FOLDERS = {"suites": "attacks", "presets": "configs"}

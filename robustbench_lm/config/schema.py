@@ -17,9 +17,9 @@ from pydantic import (
 from pydantic import field_validator as on_field
 from pydantic import model_validator as on_model
 
-from robustbench_lm.config.settings import Settings, Several
+from robustbench_lm.config.settings import Settings, Several, validate
 from robustbench_lm.config.training import TrainSettings
-from robustbench_lm.errors import InputError
+from robustbench_lm.errors import InputError, located
 from robustbench_lm.threat import NORMS, NormName, check_eps
 
 Rate = Annotated[float, Field(ge=0, le=1)]
@@ -216,12 +216,25 @@ class TuningSettings(Settings):
     tune: Grid = {}
 
 
+class _Levels(Settings):
+    levels: Annotated[Several[float], AfterValidator(lambda given: tuple(sorted(given)))]
+
+
 class Threats(Settings):
-    """The budgets at which robust accuracy is measured, for each norm."""
+    """The levels at which robust accuracy is measured. Any key but the norms is a registered threat's name."""
 
     linf: Several[float] = ()
     l2: Several[float] = ()
     l1: Several[float] = ()
+    registered: dict[str, tuple[float, ...]] = {}
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        given = gather_settings(given, set(cls.model_fields), under="registered")
+        for name, levels in given["registered"].items() if isinstance(given, Mapping) else ():
+            with located(f"evaluate.threats.{name}"):
+                given["registered"][name] = validate(_Levels, {"levels": levels}).levels
+        return given
 
     @on_field(*NORMS)
     @classmethod
@@ -242,6 +255,10 @@ class PairsFile(Settings):
 
 
 Measure = Literal["features", "verification", "layer-margins"]
+
+
+def _as_text(path: Any) -> Any:
+    return str(path) if isinstance(path, PurePath) else path
 
 
 def default_batch_size(input_shape: Sequence[int]) -> int:
@@ -265,6 +282,17 @@ class EvaluateSettings(Settings):
     pairs: PairsFile | None = None
     certify: bool = False
     exact_seconds: PositiveFloat | None = None
+    smooth: PositiveFloat | None = None
+    draws: PositiveInt | None = None
+    #: Further test data by name: a file or folder.
+    test_sets: dict[Annotated[str, BeforeValidator(str)], Annotated[str, BeforeValidator(_as_text)]] = {}
+
+    @property
+    def levels(self) -> dict[str, tuple[float, ...]]:
+        """Every threat that is asked for, with its levels. `gaussian_noise` asks for the threat `gaussian`."""
+        found = self.threats.by_norm() | self.threats.registered
+        found["gaussian"] = tuple(sorted({*found.get("gaussian", ()), *self.gaussian_noise}))
+        return {name: levels for name, levels in found.items() if levels}
 
 
 def named_methods(given: Any) -> Any:
@@ -348,8 +376,6 @@ class Config(Settings):
             raise ValueError(f"methods.{baseline}: the baseline is needed in every regime")
         if self.tuning.eps and self.tuning.metric not in (None, "robust_accuracy"):
             raise ValueError("tuning.eps goes with tuning.metric: robust_accuracy")
-        if (
-            self.tuning.eps or self.tuning.metric == "robust_accuracy"
-        ) and not self.evaluate.threats.by_norm():
+        if (self.tuning.eps or self.tuning.metric == "robust_accuracy") and not self.evaluate.levels:
             raise ValueError("tuning.metric: robust_accuracy needs at least one eps in evaluate.threats")
         return self

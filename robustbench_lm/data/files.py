@@ -81,7 +81,7 @@ def _read_part(path: Path, part: Part, options: ReadOptions) -> Examples | None:
     if path.is_dir():
         return read_folder(path, part, options.image_format)
     with located(path):
-        if path.suffix.lower() != ".npz":
+        if path.suffix.lower() not in (".npz", ".npy"):
             raise InputError(
                 "expected an .npz archive, a .csv, .tsv, .csv.gz, .xlsx or .parquet table, or a folder of images"
             )

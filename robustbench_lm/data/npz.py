@@ -1,4 +1,4 @@
-"""Examples from a NumPy archive."""
+"""Examples from a NumPy archive, or from an array with a `labels.npy` beside it."""
 
 import zlib
 from pathlib import Path
@@ -9,8 +9,10 @@ import torch
 
 from robustbench_lm.data.examples import Examples, Layout, Part, merged_spellings, numbered
 from robustbench_lm.data.split import as_labels, as_tensor
-from robustbench_lm.errors import InputError
+from robustbench_lm.errors import InputError, describe
 
+#: In the layout of CIFAR-10-C, each .npy file holds the test set at so many severities, one after the other.
+LABELS, SEVERITIES = "labels.npy", 5
 _PAIRS = (("x", "y"), ("images", "labels"))
 _PATTERNS = {
     "train": ("{}_train", "train_{}"),
@@ -21,7 +23,7 @@ _PATTERNS = {
 
 def read_archive(path: Path, part: Part, shape: tuple[int, ...] | None = None) -> Examples | None:
     """That part of the archive, or None if it has no such part. Inputs already of `shape` stay as they are."""
-    if (arrays := _arrays(path, part)) is None:
+    if (arrays := (_beside_labels if path.suffix.lower() == ".npy" else _arrays)(path, part)) is None:
         return None
     stored, y = arrays
     arranged = stored if stored.shape[1:] == shape else _channels_first(stored)
@@ -44,6 +46,28 @@ def read_archive(path: Path, part: Part, shape: tuple[int, ...] | None = None) -
         merged_spellings(labels),
         None if arranged is stored else layout,
     )
+
+
+def _beside_labels(path: Path, part: str) -> tuple[np.ndarray, np.ndarray] | None:
+    if part != "whole":
+        return None
+    labels, x = labels_beside(path), _array(path)
+    # Some copies of that layout list the labels once for all severities.
+    return x, np.tile(labels, SEVERITIES) if x.shape[:1] == (SEVERITIES * len(labels),) else labels
+
+
+def labels_beside(path: Path) -> np.ndarray:
+    if not path.with_name(LABELS).is_file():
+        raise InputError(f"an .npy file needs its labels in a {LABELS} beside it")
+    return np.atleast_1d(_array(path.with_name(LABELS)))
+
+
+def _array(path: Path) -> np.ndarray:
+    try:
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError, EOFError, MemoryError) as error:
+        raise InputError(f"{path.name} cannot be read as a plain array: {describe(error)}") from None
 
 
 def _arrays(path: Path, part: str) -> tuple[np.ndarray, np.ndarray] | None:

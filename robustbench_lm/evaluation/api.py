@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,13 @@ from robustbench_lm.attacks import load_suite
 from robustbench_lm.errors import InputError
 from robustbench_lm.evaluation.arguments import checked
 from robustbench_lm.evaluation.audit import AuditWarning
+from robustbench_lm.evaluation.classifier import switched_off
 from robustbench_lm.evaluation.evaluator import measure_model
 from robustbench_lm.evaluation.protocol import Protocol
-from robustbench_lm.threat import Box, NormName, check_norm, parse_number
+from robustbench_lm.evaluation.smoothing import l2_share
+from robustbench_lm.stats import SMOOTHING_ALPHA
+from robustbench_lm.threat import Box, NormName, check_norm, parse_number, threat_and_norm
+from robustbench_lm.threat_models import threat_name
 
 SuiteNames = str | Path | Iterable[str | Path]
 #: Features by their positions, or a data frame's columns by their names.
@@ -27,9 +32,10 @@ Columns = Iterable[int | str]
 class Evaluation:
     """What the attacks found on N examples. Tensors are on the device of `x`."""
 
-    norm: NormName
+    threat: str
+    #: The threat's levels.
     eps: tuple[float, ...]
-    #: bool [len(eps), N]: classified correctly, and no attack succeeded.
+    #: bool [len(eps), N]: classified correctly, and no attack succeeded. For a mean of threats, the share of them.
     robust: Tensor = field(repr=False)
     #: Like x: the closest adversarial example found within the largest eps, else the clean input.
     adversarial: Any = field(repr=False)
@@ -43,8 +49,23 @@ class Evaluation:
     backward_passes: int
     #: bool [len(eps), N]: proved robust. None where nothing was proved, as for a network without `certify`.
     certified: Tensor | None = field(default=None, repr=False)
-    #: For a data frame: what each column was taken for, and how far eps lets it move.
+    #: What was done to the model, and for a data frame what each column was taken for and how far it may move.
     notes: tuple[str, ...] = field(default=(), repr=False)
+    #: For a mean of threats, each one's `robust`.
+    by_threat: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    #: For corruptions: the accuracy at each severity alone, whatever happens at milder ones.
+    corrupted_accuracy: list[float] | None = field(default=None, repr=False)
+    #: For a random model, whose other figures are those of its vote.
+    single_draw_accuracy: float | None = field(default=None, repr=False)
+    #: For a smoothed classifier's certificates: bool [N], where it abstains; each L2 radius [N]; and their confidence.
+    abstained: Tensor | None = field(default=None, repr=False)
+    radius: Tensor | None = field(default=None, repr=False)
+    confidence: float | None = field(default=None, repr=False)
+
+    @property
+    def norm(self) -> str | None:
+        """The threat, if it is a norm."""
+        return threat_and_norm(self.threat)["norm"]
 
     @property
     def clean_accuracy(self) -> float:
@@ -84,7 +105,8 @@ def evaluate(
     x: Any,
     y: Any = None,
     *,
-    norm: str = "linf",
+    norm: str | None = None,
+    threat: str | None = None,
     eps: float | str | Iterable[float | str],
     suite: SuiteNames = "standard",
     seed: int = 0,
@@ -99,8 +121,15 @@ def evaluate(
     train_data: Any = None,
     threshold: float | None = None,
     surrogate: nn.Module | None = None,
+    draws: int | None = None,
+    smooth: float | None = None,
 ) -> Evaluation:
     """Attack `model` on the inputs `x` [N, ...], which lie within `bounds`, with labels `y` [N].
+
+    `threat` names any registered threat, and `eps` then holds its levels. By default it is the `norm` linf.
+
+    A model that is random is scored by its majority vote, which starts with `draws` draws. With `smooth`, the model is
+    put behind Gaussian noise of that deviation, and `certify` then gives Cohen et al.'s certificate.
 
     `x` may instead be a torch Dataset of (input, label) pairs, with `y` left out. `certify` also proves what it
     can. `exact_seconds` implies it, and gives a solver that long for each example and eps left open. Linear
@@ -118,32 +147,60 @@ def evaluate(
 
     It runs on the model's device. The model, its gradients and the global random state are left as they were.
     """
-    known, grid = check_norm(norm), _budgets(eps)
+    if norm and threat and norm != threat:
+        raise InputError(f"give a norm or a threat, not both {norm} and {threat}")
+    name, grid = threat_name(threat) if threat else check_norm(norm or "linf"), _budgets(eps)
     columns = {"fixed": fixed, "integer": integer, "continuous": continuous, "categorical": categorical}
+    notes = switched_off(model) if isinstance(model, nn.Module) else []
     model, description, given = checked(
         model, x, y, bounds, columns, train_data, threshold, surrogate, batch_size
     )
     data, box, constraints = given.data, given.bounds, given.constraints
+    voting: dict[str, Any] = {"constraints": constraints, "draws": draws, "smooth": smooth}
     protocol = Protocol(
-        load_suite(suite), {known: grid}, (), box, batch_size, certify, exact_seconds, constraints=constraints
+        load_suite(suite), {name: grid}, (), box, batch_size, certify, exact_seconds, **voting
     )
     found = measure_model(model, data, protocol, seed=seed, description=description)
-    device, budgets = data.x.device, torch.tensor(grid, dtype=torch.float64)[:, None]
-    beyond = (found.distance[known] > max(grid)).to(device)
-    adversarial = found.adversarial[known].to(device).clone()
-    adversarial[beyond] = data.inputs(beyond)
-    return Evaluation(
-        norm=known,
+    device, levels = data.x.device, torch.tensor(grid, dtype=torch.float64)[:, None]
+    each = {member: (distance > levels).to(device) for member, distance in found.distance.items()}
+    robust = each[name] if name in each else torch.stack(list(each.values())).double().mean(0)
+    least, source = torch.stack(list(found.distance.values())).min(0)
+    adversarial = data.inputs().clone()
+    for number, points in enumerate(found.adversarial.values()):
+        chosen = (source == number) & (least <= max(grid))
+        adversarial[chosen.to(device)] = points[chosen].to(device)
+    certified = (found.lower[name] > levels).to(device) if found.lower else None
+    fitted = protocol.fitted(data.input_shape).get(name)
+    if fitted and fitted.exhaustive and found.single_draw_accuracy is None:
+        certified = robust
+    evaluation = Evaluation(
+        threat=name,
         eps=grid,
-        robust=(found.distance[known] > budgets).to(device),
+        robust=robust,
         adversarial=given.like_x(adversarial),
         correct=found.prediction.to(device) == data.y,
-        by_attack={name: (distance > budgets).to(device) for (name, _), distance in found.alone.items()},
+        by_attack={attack: (distance > levels).to(device) for (attack, _), distance in found.alone.items()},
         warnings=[*found.warnings, *given.advice],
         forward_passes=found.forwards,
         backward_passes=found.backwards,
-        certified=(found.lower[known] > budgets).to(device) if found.lower else None,
-        notes=given.notes({known: grid}),
+        certified=certified,
+        notes=(*notes, *given.notes({name: grid})),
+        by_threat={} if name in each else each,
+        corrupted_accuracy=[
+            fmean(found.at_level[member, level].double().mean() for member in each) for level in grid
+        ]
+        if found.at_level
+        else None,
+        single_draw_accuracy=found.single_draw_accuracy,
+    )
+    if found.abstained is None:
+        return evaluation
+    radius = found.lower[name] / l2_share(name, math.prod(data.input_shape))
+    return replace(
+        evaluation,
+        abstained=found.abstained.to(device),
+        radius=radius.to(device),
+        confidence=1 - SMOOTHING_ALPHA,
     )
 
 
@@ -166,17 +223,18 @@ def measure_margins(
     train_data: Any = None,
     threshold: float | None = None,
     surrogate: nn.Module | None = None,
+    draws: int | None = None,
+    smooth: float | None = None,
 ) -> Margins:
     """Find each example's closest misclassified point. The arguments are those of `evaluate`."""
-    known = check_norm(norm)
+    known, notes = check_norm(norm), switched_off(model) if isinstance(model, nn.Module) else []
     columns = {"fixed": fixed, "integer": integer, "continuous": continuous, "categorical": categorical}
     model, description, given = checked(
         model, x, y, bounds, columns, train_data, threshold, surrogate, batch_size
     )
     data, box, constraints = given.data, given.bounds, given.constraints
-    protocol = Protocol(
-        load_suite(suite), {}, (known,), box, batch_size, certify, exact_seconds, constraints=constraints
-    )
+    voting: dict[str, Any] = {"constraints": constraints, "draws": draws, "smooth": smooth}
+    protocol = Protocol(load_suite(suite), {}, (known,), box, batch_size, certify, exact_seconds, **voting)
     found, device = measure_model(model, data, protocol, seed=seed, description=description), data.x.device
     upper = found.distance[known].float().to(device)
     return Margins(
@@ -190,7 +248,7 @@ def measure_margins(
         warnings=[*found.warnings, *given.advice],
         forward_passes=found.forwards,
         backward_passes=found.backwards,
-        notes=given.notes({known: ()}),
+        notes=(*notes, *given.notes({known: ()})),
     )
 
 

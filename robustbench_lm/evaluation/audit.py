@@ -1,7 +1,7 @@
 """Warnings that a robustness result is too good (after Carlini et al. 2019 and Athalye et al. 2018)."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,9 +13,9 @@ from robustbench_lm.attacks.gradient_check import TRUSTED
 from robustbench_lm.errors import EvaluationError
 from robustbench_lm.signs import doubts_worst_case
 from robustbench_lm.stats import near_chance, quantile, share_interval
-from robustbench_lm.threat import LINF, format_eps
+from robustbench_lm.threat import LINF, format_eps, threat_and_norm
 
-#: Counts for a norm and eps; with eps None, for the norm; with both None, for the model.
+#: Counts for a threat and level; with the level None, for the threat; with both None, for the model.
 Evidence = dict[tuple[str | None, float | None], Counter[str]]
 
 # A warning is raised when the share of examples that show it is above its limit with 95% confidence.
@@ -26,6 +26,7 @@ BLACK_BOX = 0.01
 UNCONVERGED = 0.01
 UNTRANSFERRED = 0.01
 UNLIMITED = 0.05
+CLOSE_VOTES = 0.03
 ONE_CLASS = 0.98
 #: The share of examples that a solver may leave open, before the worst case is in doubt.
 UNDECIDED = 0.01
@@ -34,12 +35,19 @@ NOT_CERTIFIED, NO_EXACT_STEP = "not-certified", "no-exact-step"
 
 @dataclass(frozen=True)
 class AuditWarning:
-    """A warning code, `sign`, and its explanation. `norm` and `eps` say which metrics it affects; None means all."""
+    """A warning code, `sign`, and its explanation. `threat` and `eps` say which metrics it affects; None means all.
+
+    `norm` repeats a threat that is a norm.
+    """
 
     sign: str
     message: str
     norm: str | None = None
     eps: float | None = None
+    threat: str | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(threat_and_norm(self.threat or self.norm))
 
     @property
     def doubts_worst_case(self) -> bool:
@@ -77,7 +85,9 @@ def _audit_gradients(at: str, norm: str, eps: float | None, counts: Counter[str]
         yield AuditWarning("unreliable-gradients", message, norm, eps)
 
 
-def black_box(warnings: list[AuditWarning], *, on_table: bool) -> list[AuditWarning]:
+def black_box(
+    warnings: list[AuditWarning], threats: Sequence[str | None], *, on_table: bool
+) -> list[AuditWarning]:
     """Say that a model has no gradients at all, in place of the warnings that only follow from that.
 
     A network is seldom like a model of tables, and the search among rows does better than its gradients.
@@ -89,7 +99,38 @@ def black_box(warnings: list[AuditWarning], *, on_table: bool) -> list[AuditWarn
     if not on_table:
         message += " Lend it the gradients of a similar network with --surrogate (surrogate=)."
     implied = {"unreliable-gradients", "black-box-beats-white-box", "probability-output"}
-    return [AuditWarning("black-box", message), *(found for found in warnings if found.sign not in implied)]
+    said = [AuditWarning("black-box", message, threat) for threat in threats]
+    return said + [found for found in warnings if found.sign not in implied]
+
+
+def audit_search(threat: str, level: float, counts: Counter[str]) -> Iterator[AuditWarning]:
+    """Yield the warnings on the attack of a threat that is no norm."""
+    return _audit_gradients(f"At {threat} {format_eps(level)}", threat, level, counts)
+
+
+def audit_votes(threat: str, level: float, counts: Counter[str], examples: int) -> Iterator[AuditWarning]:
+    if _clearly_above(counts["close"], examples, CLOSE_VOTES):
+        message = (
+            f"At {threat} {format_eps(level)}, {counts['close']} of {examples} examples have a point on which the "
+            "model's draws are split about evenly. They count as robust, although a vote there can go either way."
+        )
+        yield AuditWarning("close-votes", message, threat, level)
+
+
+def audit_random(
+    single: float, first: int, most: int, sigma: float | None, *, certify: bool
+) -> Iterator[AuditWarning]:
+    """Say that the figures are those of a vote. `single` is the accuracy of one draw."""
+    cause = f"smoothed with Gaussian noise of deviation {sigma:g}" if sigma else "random at inference"
+    yield AuditWarning(
+        "random-model",
+        f"The model is {cause}, so it is scored by its majority vote: of {first} draws, and up to {most:,} where "
+        f"that is close. A single draw is {single:.1%} accurate without any attack.",
+    )
+    if certify and not sigma:
+        yield AuditWarning(
+            NOT_CERTIFIED, "Not certified: the model is random. Smoothing it would give a certificate."
+        )
 
 
 def audit_solver(

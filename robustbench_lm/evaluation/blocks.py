@@ -2,28 +2,33 @@
 
 import math
 import time
-from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robustbench_lm.attacks import Target
 from robustbench_lm.attacks.gradient_estimators import Transferred, find_estimators
+from robustbench_lm.attacks.random_models import Expectation
 from robustbench_lm.attacks.target import Passes
 from robustbench_lm.data import Split
 from robustbench_lm.data.stream import release_freed_memory
 from robustbench_lm.errors import EvaluationError, InputError, is_out_of_memory, located
-from robustbench_lm.evaluation.audit import AuditWarning, Evidence
+from robustbench_lm.evaluation.block_work import BlockWork
 from robustbench_lm.evaluation.cascade import Cascade
 from robustbench_lm.evaluation.certification import check_bracket, find_certifier
+from robustbench_lm.evaluation.claims import try_threat
+from robustbench_lm.evaluation.classifier import target_for
 from robustbench_lm.evaluation.context import work_device
 from robustbench_lm.evaluation.measures import margin_estimates
 from robustbench_lm.evaluation.outputs import probe_size
 from robustbench_lm.evaluation.protocol import Protocol
+from robustbench_lm.evaluation.referee import Referee
+from robustbench_lm.evaluation.smoothing import SmoothingCertifier
+from robustbench_lm.evaluation.tally import Keep, PerExample, Tally
 from robustbench_lm.evaluation.transfer import Transfer
 from robustbench_lm.models.adapters import WithSurrogate
 from robustbench_lm.models.probe import Description
@@ -37,72 +42,6 @@ BATCHES_PER_BLOCK = 4
 _VALUES_PER_BATCH = 2**11
 #: Work that took fewer seconds is done again after an interruption.
 _WORTH_SAVING = 0.5
-
-
-@dataclass(frozen=True)
-class PerExample:
-    """What the attacks found on N examples, on the CPU. One is robust at eps exactly if its distance exceeds eps."""
-
-    prediction: Tensor
-    distance: dict[str, Tensor] = field(default_factory=dict)  # by norm, over every attack
-    alone: dict[tuple[str, str], Tensor] = field(default_factory=dict)  # by compared attack and norm
-    estimate: dict[str, Tensor] = field(default_factory=dict)
-    adversarial: dict[str, Tensor] = field(default_factory=dict)  # of the first `keep` examples
-    adversarial_prediction: dict[str, Tensor] = field(default_factory=dict)
-    #: Radii proved safe: certified at eps exactly if they exceed eps. Empty if nothing was proved.
-    lower: dict[str, Tensor] = field(default_factory=dict)
-
-
-@dataclass
-class Tally:
-    """The finished blocks, which cover the first `done` examples."""
-
-    blocks: list[PerExample] = field(default_factory=list)
-    evidence: Evidence = field(default_factory=lambda: defaultdict(Counter))
-    attacks_run: set[str] = field(default_factory=set)
-    #: Why nothing can be proved, or why there is no exact step.
-    unproved: list[AuditWarning] = field(default_factory=list)
-
-    @property
-    def done(self) -> int:
-        return sum(len(block.prediction) for block in self.blocks)
-
-    def joined(self) -> PerExample:
-        def join(parts: list[Any]) -> Any:
-            if isinstance(parts[0], Tensor):
-                return torch.cat(parts).cpu()
-            # A block without proofs has discredited those of the others.
-            return {key: join([part[key] for part in parts]) for key in parts[0]} if all(parts) else {}
-
-        return PerExample(
-            *(join([getattr(block, f.name) for block in self.blocks]) for f in fields(PerExample))
-        )
-
-    def as_record(self, batch_size: int) -> Record:
-        columns = dict(vars(self.joined()))
-        arrays = {"prediction": columns.pop("prediction").numpy()}
-        # Records sort their arrays by name, and the order of these decides that of the results' rows.
-        keys = [(name, key) for name, values in columns.items() for key in values]
-        arrays |= {str(number): columns[name][key].numpy() for number, (name, key) in enumerate(keys)}
-        state = {
-            "keys": keys,
-            "evidence": list(self.evidence.items()),
-            "attacks_run": sorted(self.attacks_run),
-        }
-        return Record(state | {"unproved": list(map(vars, self.unproved)), "batch_size": batch_size}, arrays)
-
-    @classmethod
-    def from_record(cls, record: Record) -> "Tally":
-        state, block = record.metadata, PerExample(torch.from_numpy(record.arrays["prediction"]))
-        for number, (name, key) in enumerate(state["keys"]):
-            values = torch.from_numpy(record.arrays[str(number)])
-            getattr(block, name)[key if isinstance(key, str) else tuple(key)] = values
-        evidence = defaultdict(
-            Counter, {tuple(where): Counter(counts) for where, counts in state["evidence"]}
-        )
-        return cls(
-            [block], evidence, set(state["attacks_run"]), [AuditWarning(**w) for w in state["unproved"]]
-        )
 
 
 @dataclass(frozen=True)
@@ -133,12 +72,15 @@ class Attacker:
         *,
         batch_size: int,
         seed: int,
-        keep: int | None,
+        keep: Keep | None,
         transfer: Transfer | None,
         unfinished: Unfinished | None,
         description: Description | None,
+        earlier: Tally | None = None,
     ) -> None:
-        self.description = description
+        """`earlier` is a finished evaluation of the same model and examples, whose steps are not taken again."""
+        self.description, self.earlier = description, earlier
+        self.threats = protocol.fitted(data.input_shape)
         self.model, self.data, self.protocol, self.batch_size = model, data, protocol, batch_size
         self.seed, self.keep, self.transfer, self.unfinished = seed, keep, transfer, unfinished
         self.device, self.passes, self.tally = work_device(model, data.y.device), Passes(), Tally()
@@ -202,7 +144,7 @@ class Attacker:
         )
         model, surrogate = WithSurrogate.split(self.model)
         with seeded(self.seed, "evaluation", device=self.device):
-            self.target = Target(model, known or self.probe, self.batch_size, self.passes)
+            self.target = target_for(model, known or self.probe, self.protocol, self.batch_size, self.passes)
             _check_labels(self.data.y, self.target.classes)
             shrink = max(1, self._prepared_for // self.batch_size)
             self.certifier = find_certifier(self.target, self.probe, self.protocol, shrink)
@@ -210,23 +152,31 @@ class Attacker:
                 self.solves and not self.protocol.batch_size
             ):  # since a call costs an estimator more than many rows
                 self.target.batch_size = self._largest_block()
-            self.estimators = [] if self.solves else find_estimators(self.target, self.probe, space)
+            searches = any(threat.searches for threat in self.threats.values())
+            uses_gradients = not self.solves and bool(self.protocol.norms or searches)
+            self.estimators = find_estimators(self.target, self.probe, space) if uses_gradients else []
             if surrogate is not None:
                 with located("the surrogate"):
-                    other = Target(
-                        surrogate, (known and known.surrogate) or self.probe, self.batch_size, self.passes
-                    )
+                    lent = (known and known.surrogate) or self.probe
+                    other = target_for(surrogate, lent, self.protocol, self.batch_size, self.passes)
                     found = find_estimators(other, self.probe, space)
                     if not found or other.classes != self.target.classes:
                         cause = f"{other.classes} classes, and the model has {self.target.classes}"
                         raise InputError(f"it has {cause if found else 'no gradients to lend'}")
                 self.estimators += (Transferred(self.target, estimator) for estimator in found)
+            #: The model as attacks query it.
+            self.attacked = self.target
+            if self.target.description.random:
+                self.attacked = Expectation(self.target, self.probe, self.protocol.draws)
+                self.estimators = [
+                    Expectation(one, self.probe, self.protocol.draws) for one in self.estimators
+                ]
         self._prepared_for = self.batch_size
 
     def _attack(self, size: int) -> None:
         start, tally, calls, saved = self.tally.done, self.tally, count(), []
 
-        def remembered(attack: Callable[[], Tensor]) -> Tensor:
+        def remembered(attack: Callable[[], Any]) -> Any:
             release_freed_memory((size, *self.data.input_shape))
             if not self.unfinished:
                 return attack()
@@ -237,53 +187,88 @@ class Attacker:
             points = attack()
             if isinstance(points, Tensor) and time.monotonic() - began > _WORTH_SAVING:
                 saved.append(name)
-                self.unfinished.put(Record({}, {"points": points.detach().float().cpu().numpy()}), *name)
+                self.unfinished.put(Record({}, {"points": _storable(points)}), *name)
             return points
 
         rows, seed = slice(start, start + size), derive(self.seed, "block", start)
         x, y = self.data.inputs(rows).to(self.device, copy=True), self.data.y[rows].to(self.device, copy=True)
+        earlier = self.earlier.blocks[0].block(rows, self.device) if self.earlier else None
         with seeded(seed, "evaluation", device=self.device):
-            cascade = Cascade(
-                self.target,
-                self.estimators,
-                x,
-                y,
-                self.protocol,
-                seed=seed,
-                transfer=self.transfer,
-                remembered=remembered,
-            )
-            tally.blocks.append(
-                self._measure(cascade, None if self.keep is None else max(0, self.keep - start))
-            )
-        for where, counts in cascade.evidence.items():
-            tally.evidence[where].update(counts)
-        tally.attacks_run |= cascade.attacks_run
+            referee = Referee(self.target, x, y, self._names(), self.protocol.draws)
+            work = BlockWork(referee, self.attacked, self.estimators, self.protocol, seed, remembered)
+            if self.earlier and earlier:
+                work.resume(earlier, self.earlier.steps)
+            tally.blocks.append(self._measure(work, earlier, start))
+        tally.note(work.evidence, work.steps, work.attacks_run)
+        if self.keep:
+            tally.blocks[:] = [self._thinned(tally.joined(), self.keep)]
         if self.certifier and self.certifier.findings:
             tally.unproved = self.certifier.findings
         if self.unfinished and (saved or time.monotonic() - self._saved_at > _WORTH_SAVING):
-            self.unfinished.put(tally.as_record(self.batch_size))
+            record = tally.as_record()
+            self.unfinished.put(Record(record.metadata | {"batch_size": self.batch_size}, record.arrays))
             self._saved_at = time.monotonic()
             for name in saved:
                 self.unfinished.discard(*name)
 
-    def _measure(self, cascade: Cascade, keep: int | None) -> PerExample:
-        referee, certifier, norms = cascade.referee, self.certifier, self.protocol.margins
+    def _names(self) -> list[str]:
+        """The threats that have results by example."""
+        return [*self.protocol.norms, *(name for name, threat in self.threats.items() if not threat.members)]
+
+    def _measure(self, work: BlockWork, earlier: PerExample | None, start: int) -> PerExample:
+        referee, certifier, norms = work.referee, self.certifier, self.protocol.margins
         lower = certifier.before_attacks(referee, self.on_solved) if certifier else {}
+        cascade = Cascade(work, self.transfer)
         cascade.run(lower, certifier.known if certifier else {})
+        for name, threat in self.threats.items():
+            try_threat(work, name, threat)
+        work.confirm()
+        cascade.finish(lower, certifier.known if certifier else {})
         if certifier:
             lower = certifier.after_attacks(referee, lower)
         for norm, radii in lower.items():
             check_bracket(radii, referee.distance[norm], norm)
-        estimate, model = {}, self.target if self.target.has_gradients else [*self.estimators, self.target][0]
-        if norms:
+        estimate = earlier.estimate if earlier else {}
+        model = self.attacked if self.attacked.has_gradients else [*self.estimators, self.attacked][0]
+        if not estimate.keys() >= set(norms):
             both = model.in_batches(lambda x, y: margin_estimates(model, x, y, norms), referee.x, referee.y)
             estimate = dict(zip(norms, both.T, strict=True))
-        adversarial = {
-            norm: points[:keep].to("cpu", copy=True) for norm, points in referee.adversarial.items()
+        kept = {name: torch.arange(len(referee.x), device=self.device) for name in referee.distance}
+        if self.keep:
+            kept = {
+                name: (points != referee.x).flatten(1).any(1).nonzero()[:, 0]
+                for name, points in referee.adversarial.items()
+            }
+        return PerExample(
+            referee.prediction,
+            referee.distance,
+            work.alone,
+            estimate,
+            referee.adversarial_prediction,
+            lower,
+            work.at_level,
+            work.margin_left,
+            certifier.abstained if isinstance(certifier, SmoothingCertifier) else None,
+            {name: referee.adversarial[name][rows].cpu() for name, rows in kept.items()},
+            {name: rows + start for name, rows in kept.items()},
+        )
+
+    def _thinned(self, found: PerExample, keep: Keep) -> PerExample:
+        chosen = {
+            name: keep.among(
+                rows, found.distance[name], max(self.protocol.threats.get(name, ()), default=math.inf)
+            )
+            for name, rows in found.kept.items()
         }
-        found = PerExample(referee.prediction, referee.distance, cascade.alone, estimate, adversarial)
-        return replace(found, adversarial_prediction=referee.adversarial_prediction, lower=lower)
+        return replace(
+            found,
+            adversarial={name: found.adversarial[name][at] for name, at in chosen.items()},
+            kept={name: found.kept[name][at] for name, at in chosen.items()},
+        )
+
+
+def _storable(claims: Tensor) -> np.ndarray:
+    return (claims.float() if claims.dtype == torch.bfloat16 else claims).detach().cpu().numpy()
 
 
 def _check_labels(y: Tensor, classes: int) -> None:

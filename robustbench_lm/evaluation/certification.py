@@ -10,6 +10,7 @@ from robustbench_lm.errors import EvaluationError
 from robustbench_lm.evaluation.audit import AuditWarning
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.referee import Referee
+from robustbench_lm.evaluation.smoothing import SmoothingCertifier
 from robustbench_lm.evaluation.solved import ExactCertifier
 from robustbench_lm.evaluation.traced import TracedCertifier
 from robustbench_lm.models.adapters import predictor_of
@@ -35,6 +36,14 @@ class Certifier(typing.Protocol):
 
 def find_certifier(model: Target, x: Tensor, protocol: Protocol, shrink: int = 1) -> Certifier | None:
     """An estimator is always solved if it can be, since that is faster than attacking it. Bounds are asked for."""
+    if not protocol.norms:
+        return None
+    if model.description.random:
+        return (
+            SmoothingCertifier(model, protocol, protocol.smooth)
+            if protocol.smooth and protocol.certify
+            else None
+        )
     predictor = predictor_of(model.model)
     if predictor and hasattr(predictor.owner, "predict"):
         exact = ExactCertifier(model, predictor, protocol)

@@ -1,5 +1,7 @@
 """Measures that need no attack: accuracy, first-order margins, and the geometry of the features."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -19,25 +21,24 @@ from robustbench_lm.threat import get_norm
 
 TARGET_CLASSES = 10
 PAIRS = 3000
+Change = Callable[[Tensor], Tensor]
 
 
-def predict(model: nn.Module, data: Split, batch_size: int, *, sigma: float = 0.0) -> Tensor:
-    """Predicted classes [N], on the CPU. Noise of deviation `sigma` is the same for every model."""
-    device, random, predictions = device_of(model, data.y.device), generator(0, "gaussian noise"), []
+def predict(model: nn.Module, data: Split, batch_size: int, change: Change | None = None) -> Tensor:
+    """Predicted classes [N], on the CPU. Each batch first goes through any `change`."""
+    device, predictions = device_of(model, data.y.device), []
     with eval_mode(model), torch.no_grad():
         for start in range(0, len(data), batch_size):
             x = data.inputs(slice(start, start + batch_size)).to(device)
-            if sigma:
-                x = (x + sigma * torch.randn(x.shape, generator=random).to(device)).clamp_(0, 1)
-            logits = model(x)
+            logits = model(change(x) if change else x)
             if logits.isnan().any():
                 raise EvaluationError("diverged: the model gives NaN outputs")
             predictions.append(logits.argmax(1).cpu())
     return torch.cat(predictions)
 
 
-def accuracy(model: nn.Module, data: Split, batch_size: int, *, sigma: float = 0.0) -> float:
-    return int((predict(model, data, batch_size, sigma=sigma) == data.y.cpu()).sum()) / len(data)
+def accuracy(model: nn.Module, data: Split, batch_size: int, change: Change | None = None) -> float:
+    return int((predict(model, data, batch_size, change) == data.y.cpu()).sum()) / len(data)
 
 
 def margin_estimates(model: Target, x: Tensor, y: Tensor, norms: tuple[str, ...]) -> Tensor:

@@ -54,7 +54,7 @@ def union_accuracy() -> Callable[..., Tensor | None]:
     """The share of examples that are robust under every threat at once."""
 
     def metric(margin_upper: Mapping[str, Tensor], threats: Threats) -> Tensor | None:
-        robust = [margin_upper[norm] > max(budgets) for norm, budgets in threats.items()]
+        robust = [margin_upper[name] > max(levels) for name, levels in threats.items()]
         return torch.stack(robust).all(0) if robust else None
 
     return metric
@@ -89,7 +89,7 @@ def wrong_label_auc() -> Callable[..., float | None]:
 
 @dataclass(frozen=True)
 class Attacked:
-    """The attacked test examples, and by norm each one's distance to the closest adversarial example found."""
+    """The attacked test examples, and by threat each one's distance to the closest adversarial example found."""
 
     examples: Split
     distance: Mapping[str, Tensor]
@@ -126,11 +126,16 @@ class Metrics:
         return cls(lambda: model, sample.y.device, sample, training, attacked)
 
     def compute(self, spec: Spec) -> list[dict[str, Any]]:
-        """Each `value`, with the number `n` of examples behind it and any `attack`, `norm` and `eps`."""
+        """Each `value`, with the number `n` of examples behind it and any `attack`, `threat` and `eps`."""
         with located(f"metric {spec.name}"), seeded(self.seed, "metric", device=self.device):
             hook = Hook(spec.build(), "it", _KEYWORDS)
             found = [(where, self._call(hook, where)) for where in self._places(set(hook.keywords))]
         return [where | result for where, result in found if result]
+
+    @staticmethod
+    def sees_attacks(spec: Spec) -> bool:
+        with located(f"metric {spec.name}"), seeded(0, "metric"):
+            return not {"robust", *_OF_ATTACKS}.isdisjoint(Hook(spec.build(), "it", _KEYWORDS).keywords)
 
     def _places(self, asked: set[str]) -> Iterator[dict[str, Any]]:
         """Yield the attack and threat of each value that a metric with these keywords has."""
@@ -139,8 +144,8 @@ class Metrics:
         if asked.isdisjoint(_OF_ATTACKS):
             yield {}
         if self.attacked and "robust" in asked:
-            for norm, budgets in self.attacked.threats.items():
-                yield from ({"attack": "worst_case", "norm": norm, "eps": eps} for eps in budgets)
+            for name, levels in self.attacked.threats.items():
+                yield from ({"attack": "worst_case", "threat": name, "eps": level} for level in levels)
         elif self.attacked and not asked.isdisjoint(_OF_ATTACKS):
             yield {"attack": "worst_case"}
 
@@ -156,7 +161,7 @@ class Metrics:
             }
             if where and (attacked := self.attacked):
                 offered |= {
-                    "robust": lambda: own(attacked.distance[where["norm"]] > where["eps"]),
+                    "robust": lambda: own(attacked.distance[where["threat"]] > where["eps"]),
                     "margin_upper": lambda: {norm: own(d) for norm, d in attacked.distance.items()},
                     "threats": lambda: dict(attacked.threats),
                 }

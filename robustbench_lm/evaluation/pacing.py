@@ -4,12 +4,16 @@ import math
 import time
 from collections.abc import Callable
 
-from robustbench_lm.evaluation.blocks import Attacker, Tally
+from robustbench_lm.attacks.random_models import Expectation
+from robustbench_lm.evaluation.blocks import Attacker
 from robustbench_lm.evaluation.cascade import is_narrow
+from robustbench_lm.evaluation.tally import Tally
 from robustbench_lm.threat import LINF
 
 #: Forward passes per example that the shipped suites usually take, for the worst case and for a margin.
 _WORST_CASE_PASSES, _MARGIN_PASSES = 40, 80
+#: The same for the attack of a threat that is no norm.
+_SEARCH_PASSES = 200
 #: The same for a search among a table's rows, and the calls that escalating takes where the model has no gradients.
 _ROW_SEARCH_PASSES, _ESCALATION_CALLS = 2600, 4000
 #: A block is shown as at most so far done, and is overdue once it has taken so much of the work expected.
@@ -99,6 +103,7 @@ class Pacer:
         """The time of an example's average pass: a backward one follows about every other forward one."""
         attacker = self.attacker
         model = [*attacker.estimators, attacker.target][0]
+        model = model.inner if isinstance(model, Expectation) else model
         count = min(attacker.batch_size, len(attacker.probe) ** 2)  # few where the inputs are large
         x = attacker.data.inputs(slice(count)).to(attacker.device)
         began = time.monotonic()
@@ -144,7 +149,10 @@ class Pacer:
         protocol = self.attacker.protocol
         searched = _ROW_SEARCH_PASSES * (1 if self._by_calls else protocol.threat(LINF).discrete / 2)
         passes = (_MARGIN_PASSES + searched) * len(protocol.margins)
-        for norm, grid in protocol.threats.items():
+        for name, threat in self.attacker.threats.items():
+            claims = threat.claims(max(protocol.threats[name]))
+            passes += _SEARCH_PASSES * threat.searches + (0 if claims is None else len(claims))
+        for norm, grid in protocol.budgets.items():
             if protocol.suite.select(norm, "cascade"):
                 passes += (_WORST_CASE_PASSES + searched) * len(grid) ** 0.5
             for entry in protocol.suite.select(norm, "compare"):
@@ -152,13 +160,14 @@ class Pacer:
                 # An example that broke at one budget is not attacked at the next.
                 runs = 1 if entry.minimum_norm else len(grid) ** 0.8
                 passes += runs * (1 + math.prod(count for count in counts if isinstance(count, int)))
-        return max(1, passes)
+        model = self.attacker.attacked
+        return max(1, passes) * (model.draws if isinstance(model, Expectation) else 1)
 
     def _usual_calls(self) -> int:
         """Guess the calls that a block takes whatever its size, where the model's time goes by calls."""
         protocol = self.attacker.protocol
         wide = not is_narrow(self.attacker.data.input_shape, protocol)
         escalating = (
-            grid for norm, grid in protocol.threats.items() if protocol.suite.select(norm, "escalation")
+            grid for norm, grid in protocol.budgets.items() if protocol.suite.select(norm, "escalation")
         )
         return _ESCALATION_CALLS * sum(map(len, escalating)) if self._by_calls and wide else 0

@@ -64,11 +64,11 @@ class ExactCertifier:
         except Exception as error:
             self._give_up(error)
             return {}
-        share = 1 / max(1, int(referee.correct.sum()) * len(referee.distance))
+        share = 1 / max(1, int(referee.correct.sum()) * len(referee.norms))
         try:
             return {
                 norm: self._solve(solver, referee, norm, lambda rows: advance(share * rows))
-                for norm in referee.distance
+                for norm in referee.norms
             }
         except UnreadableError as error:
             self._give_up(error)

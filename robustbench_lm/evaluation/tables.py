@@ -127,8 +127,8 @@ def _encoding(model: UserModel, examples: Examples, setup: TableSetup) -> tuple[
         )
     elif not setup.training:
         known = known_categories(model)
-        for key, category in ((column_key(f.column), f.category) for f in features if f.category):
-            known[key] = [*known.get(key, ()), category]
+        for name, category in ((f.column, f.category) for f in features if f.category):
+            known[column_key(name)] = [*(known.get(column_key(name)) or frame[name].unique()), category]
         schema = schema.with_columns(
             _with_known(column, known.get(column_key(column.name), ())) for column in schema.columns
         )

@@ -77,7 +77,7 @@ class TracedCertifier:
         self.check(referee.x)
         if self.prover is None:
             return {}
-        lower = {norm: torch.zeros_like(distance) for norm, distance in referee.distance.items()}
+        lower = {norm: torch.zeros_like(referee.distance[norm]) for norm in referee.norms}
         for norm, radii in lower.items():
             self._climb(self.prover, referee, norm, radii, Effort.LINEAR)
         return lower

@@ -91,6 +91,7 @@ def _all_wrong(trial: TrialResults) -> TrialResults:
             n: replace(e, prediction=e.label + 1, margin=np.zeros(len(e.label)))
             for n, e in trial.examples.items()
         },
+        means=trial.means,
     )
 
 

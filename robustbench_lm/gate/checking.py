@@ -11,7 +11,7 @@ import numpy as np
 from robustbench_lm import stats
 from robustbench_lm.errors import InputError
 from robustbench_lm.gate.decision import Drop, Pair, decide, fallen_classes
-from robustbench_lm.gate.metrics import BALANCED_CLEAN, CLEAN, Limits, Metric, promised
+from robustbench_lm.gate.metrics import CLEAN, Limits, Metric, promised
 from robustbench_lm.gate.result import CheckResult, Finding
 from robustbench_lm.gate.soundness import Side
 from robustbench_lm.migration.pairs import comparable
@@ -19,7 +19,8 @@ from robustbench_lm.report.wording import counted
 from robustbench_lm.results.comparability import Differences, are_one_model, differences, look_alike
 from robustbench_lm.results.folder import Run, read_run
 from robustbench_lm.results.trials import Group, TrialResults, describe
-from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED, doubts_worst_case
+from robustbench_lm.signs import REMARKS, TEXTBOOK_ONLY, doubts_worst_case
+from robustbench_lm.threat import NORMS
 
 
 def check(
@@ -39,7 +40,7 @@ def check(
     `check(baseline, run).assert_passed()`.
 
     `tolerance` is the drop that is accepted: 0.02 is 2 points of accuracy, and 2% of a median margin.
-    `tolerances` overrides it, and `floors` sets least values, by `METRIC[:NORM[:EPS]]`, such as
+    `tolerances` overrides it, and `floors` sets least values, by `METRIC[:THREAT[:LEVEL]]`, such as
     `{"robust_accuracy:linf:8/255": 0.4}`. An inconclusive check passes only if it rules out a drop of 10 points
     (25% of a margin), and with `strict` never. A class that fell clearly is noted, and with `per_class` is a
     regression. Balanced accuracy is checked where classes are unequal, and certified accuracy with `certified`;
@@ -60,7 +61,7 @@ def check(
         raise InputError("the baseline has no certified accuracy to check: make it with --certify")
     metrics = promised(old.manifest.protocol, certified=certified, balanced=True)
     limits.check_all_apply(metrics)
-    metrics = [CLEAN, BALANCED_CLEAN] if found.attacks else metrics
+    metrics = [metric for metric in metrics if not (found.attacks and metric.is_attacked)]
     pairs = sides.pairs(metrics)
     if sides.problems:
         return CheckResult(problems=tuple(dict.fromkeys([*found.attacks, *sides.problems])), strict=strict)
@@ -87,7 +88,8 @@ def check(
         problems, notes = [], problems + notes
     if found.stronger and not found.attacks:
         notes.insert(
-            0, _stronger_note(old, new, found.stronger, dropped=any(metric.norm for metric in regressed))
+            0,
+            _stronger_note(old, new, found.stronger, dropped=any(metric.is_attacked for metric in regressed)),
         )
     notes += [
         f"In the baseline, {found} Almost anything passes against it." for found in sides.old.collapsed()
@@ -141,7 +143,9 @@ class _Sides:
     @property
     def evaluated_anew(self) -> bool:
         """Whether the run's evaluation could find more than the baseline's on the very same model."""
-        return bool(self.differences.stronger or self.by_content)
+        return bool(
+            self.differences.stronger or self.by_content or any(m.protocol.extended for m in self.manifests)
+        )
 
     def pairs(self, metrics: Sequence[Metric]) -> list[Pair]:
         found = []
@@ -218,7 +222,9 @@ class _Sides:
             math.inf,
             *(eps for budgets in self.manifests[1].protocol.threats.values() for eps in budgets),
         ]
-        margins = (examples.margin for trial in pair.old.values() for examples in trial.examples.values())
+        margins = (
+            e.margin for trial in pair.old.values() for name, e in trial.examples.items() if name in NORMS
+        )
         measured = (not np.isclose(found[:, None], steps, rtol=1e-3).any(axis=1).all() for found in margins)
         return look_alike(*self.manifests) or self._same_model(pair) or any(measured)
 
@@ -228,7 +234,7 @@ class _Sides:
         A code that we do not know counts as a doubt.
         """
         before, now = (side.gaps for side in self.manifests)
-        harmless = UNPROVED | ({"probability-output"} if now.trusts_gradients else TEXTBOOK_ONLY)
+        harmless = REMARKS | ({"probability-output"} if now.trusts_gradients else TEXTBOOK_ONLY)
         doubts, remarks = list[str](), list[str]()
         for pair in pairs:
             old, new = (_warnings(side, pair.group) for side in (self.old, self.new))
@@ -266,7 +272,7 @@ class _Sides:
             ]
             old, new = (next(iter(side.values())).rows for side in (known, seeds))
             extra = [metric for metric in metrics if metric.measure in new and metric.measure not in old]
-            if extra and extra == metrics[1:]:
+            if extra and extra == [metric for metric in metrics if metric.is_attacked]:
                 notes.append(
                     f"The baseline did not attack {describe(group)}, so only clean accuracy is checked."
                 )
@@ -276,12 +282,12 @@ class _Sides:
 
 
 def _warnings(side: Side, group: Group) -> dict[tuple[str, str | None], tuple[str, str]]:
-    """By code and norm, the first trial with such a warning on the evaluated checkpoint, and the audit's message."""
+    """By code and threat, the first trial with such a warning on the evaluated checkpoint, and the audit's message."""
     found: dict[tuple[str, str | None], tuple[str, str]] = {}
     for seed, trial in side.groups[group].items():
         for warning in (warning for warning in trial.warnings if warning.get("evaluated", True)):
             found.setdefault(
-                (warning["sign"], warning.get("norm")), (describe(group, seed), warning["message"])
+                (warning["sign"], warning["threat"]), (describe(group, seed), warning["message"])
             )
     return found
 
@@ -295,7 +301,7 @@ def _unpaired(
             yield f"has no {metric}"
         elif old.count(measure) != new.count(measure):
             yield f"has its {metric} from {new.count(measure):,} examples, not {old.count(measure):,}"
-        elif metric.norm and not by_content:
+        elif metric.is_attacked and not by_content:
             a, b = old.examples_for(measure), new.examples_for(measure)
             if a and b and not (np.array_equal(a.index, b.index) and np.array_equal(a.label, b.label)):
                 yield "has other examples or labels than in the baseline"

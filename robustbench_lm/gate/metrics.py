@@ -6,20 +6,31 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 from robustbench_lm.errors import InputError, located, unknown
-from robustbench_lm.results.schema import ProtocolMetadata
+from robustbench_lm.results.schema import TEST_SET, ProtocolMetadata
 from robustbench_lm.results.trials import BALANCED, WORST_CASE, Measure
-from robustbench_lm.threat import check_norm, format_eps, parse_number
+from robustbench_lm.threat import NORMS, format_eps, parse_number, threat_and_norm
 
-METRICS = ("clean_accuracy", "robust_accuracy", "median_margin", "certified_accuracy", *BALANCED)
+METRICS = ("clean_accuracy", "robust_accuracy", "median_margin", "certified_accuracy", *BALANCED, TEST_SET)
 
 
 @dataclass(frozen=True)
 class Metric:
-    """An accuracy, clean or at one budget, or the median margin in one norm."""
+    """An accuracy, clean or at one level of a threat, or the median margin in one norm.
+
+    The threat may be given as either `norm` or `threat`. `norm` then holds it only if it is one.
+    """
 
     metric: str
     norm: str | None = None
     eps: float | None = None
+    threat: str | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(threat_and_norm(self.threat or self.norm))
+
+    @property
+    def is_attacked(self) -> bool:
+        return bool(self.threat) and self.metric != TEST_SET
 
     @property
     def is_margin(self) -> bool:
@@ -47,20 +58,20 @@ class Metric:
     def measure(self) -> Measure:
         """As results.csv has it."""
         attack = WORST_CASE if self.metric.endswith("robust_accuracy") else None
-        return Measure(self.metric, attack, self.norm, self.eps)
+        return Measure(self.metric, attack, self.threat, self.eps)
 
     @property
     def pattern(self) -> str:
         """As the options spell it."""
         return ":".join(
-            filter(None, (self.metric, self.norm, None if self.eps is None else format_eps(self.eps)))
+            filter(None, (self.metric, self.threat, None if self.eps is None else format_eps(self.eps)))
         )
 
     def __str__(self) -> str:
         name = self.metric.replace("_", " ")
         if self.eps is not None:
-            return f"{name} at {self.norm} {format_eps(self.eps)}"
-        return f"{name} in {self.norm}" if self.norm else name
+            return f"{name} at {self.threat} {format_eps(self.eps)}"
+        return f"{name} {'on' if self.metric == TEST_SET else 'in'} {self.threat}" if self.threat else name
 
     def format_value(self, value: float) -> str:
         return f"{value:.4g}" if self.is_margin else f"{value:.2%}"
@@ -78,10 +89,14 @@ def promised(protocol: ProtocolMetadata, *, certified: bool = False, balanced: b
     """Every metric that an attacked trial has under this protocol, with the certified and balanced ones on request."""
 
     def at_each_budget(name: str) -> list[Metric]:
-        return [Metric(name, norm, eps) for norm, budgets in protocol.threats.items() for eps in budgets]
+        return [Metric(name, threat, eps) for threat, levels in protocol.threats.items() for eps in levels]
 
-    found = [CLEAN, *at_each_budget("robust_accuracy")]
-    found += at_each_budget("certified_accuracy") if certified else []
+    found = [
+        CLEAN,
+        *(Metric(TEST_SET, name) for name in protocol.test_sets),
+        *at_each_budget("robust_accuracy"),
+    ]
+    found += [metric for metric in at_each_budget("certified_accuracy") if certified and metric.norm]
     found += [Metric("median_margin", norm) for norm in protocol.margins]
     found += [BALANCED_CLEAN, *at_each_budget("balanced_robust_accuracy")] if balanced else []
     return list(dict.fromkeys(found))
@@ -97,7 +112,7 @@ class Limits:
 
     @classmethod
     def parse(cls, default: float, tolerances: Mapping[str, float], floors: Mapping[str, float]) -> "Limits":
-        """Read keys of the form `METRIC[:NORM[:EPS]]`, and refuse limits that no run could ever cross."""
+        """Read keys of the form `METRIC[:THREAT[:LEVEL]]`, and refuse limits that no run could ever cross."""
         with located("the tolerance"):
             _check_tolerance(default)
         parsed = cls(default, tolerated := {}, least := {})
@@ -140,21 +155,21 @@ def _pattern(key: str) -> Metric:
     if name not in METRICS:
         raise unknown("metric", name, METRICS)
     if len(rest) > 2:
-        raise InputError("write METRIC, METRIC:NORM or METRIC:NORM:EPS")
-    norm = check_norm(rest[0]) if rest else None
-    return Metric(name, norm, parse_number(rest[1]) if len(rest) == 2 else None)
+        raise InputError("write METRIC, METRIC:THREAT or METRIC:THREAT:LEVEL")
+    threat = (rest[0].lower() if rest[0].lower() in NORMS else rest[0]) if rest else None
+    return Metric(name, threat, parse_number(rest[1]) if len(rest) == 2 else None)
 
 
 def _matches(pattern: Metric, metric: Metric) -> bool:
     return (
         pattern.metric == metric.metric
-        and pattern.norm in (None, metric.norm)
+        and pattern.threat in (None, metric.threat)
         and pattern.eps in (None, metric.eps)
     )
 
 
 def _most_specific(limits: Mapping[Metric, float], metric: Metric) -> float | None:
-    for pattern in (metric, Metric(metric.metric, metric.norm), Metric(metric.metric)):
+    for pattern in (metric, Metric(metric.metric, metric.threat), Metric(metric.metric)):
         if pattern in limits:
             return limits[pattern]
     return None

@@ -98,7 +98,7 @@ class Side:
 
     @cached_property
     def _trials(self) -> Trials:
-        return Trials.of(self.run.results, self.run.manifest.warnings, self.run.examples)
+        return self.run.indexed()
 
     @cached_property
     def _failures(self) -> dict[tuple[Group, int | None], str]:
@@ -132,12 +132,20 @@ class Side:
         attacked = {
             group
             for group, seeds in self.groups.items()
-            if any(metric.measure in trial.rows for trial in seeds.values() for metric in metrics[1:])
+            if any(
+                metric.measure in trial.rows
+                for trial in seeds.values()
+                for metric in metrics
+                if metric.is_attacked
+            )
         }
         for group in self.groups:
             methods[group[:2] + group[-1:]].add(group)
         attacked = attacked.union(*(groups for groups in methods.values() if not groups & attacked))
-        return {group: metrics if group in attacked else [CLEAN] for group in self.groups}
+        return {
+            group: metrics if group in attacked else [m for m in metrics if not m.is_attacked]
+            for group in self.groups
+        }
 
     def _metric_faults(self, trial: TrialResults, metrics: list[Metric]) -> Iterator[str]:
         for metric in metrics:

@@ -17,6 +17,7 @@ from robustbench_lm.data.examples import Layout, is_number
 from robustbench_lm.data.split import Split
 from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import InputError, describe, located
+from robustbench_lm.evaluation.classifier import switched_off
 from robustbench_lm.evaluation.context import eval_mode
 from robustbench_lm.evaluation.tables import TableSetup, fit_to_table
 from robustbench_lm.evaluation.threshold import described_at
@@ -28,6 +29,7 @@ from robustbench_lm.models.user import UserModel, load_model, normalised
 from robustbench_lm.seeds import seeded
 from robustbench_lm.threat import check_bounds
 from robustbench_lm.threat.columns import Schema
+from robustbench_lm.threat_models import Space
 
 _NAMES_SHOWN = 12
 _LAYOUT_SAMPLE = 256
@@ -52,6 +54,11 @@ class EvalInputs:
     @property
     def schema(self) -> Schema | None:
         return self.encoding.schema if self.encoding else None
+
+    @property
+    def space(self) -> Space:
+        constraints = self.encoding.constraints() if self.encoding else None
+        return Space(self.test.input_shape, self.test_data.bounds, constraints)
 
 
 def load_inputs(
@@ -204,7 +211,7 @@ def _labelled(
     for name, number in assigned.items():
         classes[number] = classes[number] if is_number(name) and class_map.outputs else name
 
-    notes = [*given.notes, *examples.notes]
+    notes = [*given.notes, *switched_off(given.module), *examples.notes]
     if wanted.threshold is not None:
         what = (
             "score" if getattr(predictor_of(model), "method", None) == "decision_function" else "probability"

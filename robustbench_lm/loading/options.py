@@ -55,6 +55,9 @@ class EvalOptions:
     time_limit: float | None = None
     like: Path | None = None
     threshold: float | None = None
+    threats: tuple[tuple[str, tuple[float, ...]], ...] = ()
+    draws: int | None = None
+    smooth: float | None = None
 
     @property
     def declared(self) -> TableOptions:

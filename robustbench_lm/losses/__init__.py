@@ -18,6 +18,7 @@ from robustbench_lm.losses.co_teaching import co_teaching
 from robustbench_lm.losses.cosine import arcface, cosface
 from robustbench_lm.losses.cross_lipschitz import cross_lipschitz
 from robustbench_lm.losses.elr import elr
+from robustbench_lm.losses.gaussian_augmentation import gaussian_augmentation
 from robustbench_lm.losses.l_softmax import l_softmax, l_softmax_logits, psi
 from robustbench_lm.losses.large_margin import boundary_distances, large_margin
 from robustbench_lm.losses.long_tail import ldam, logit_adjusted
@@ -36,6 +37,7 @@ __all__ = [
     "cross_entropy",
     "cross_lipschitz",
     "elr",
+    "gaussian_augmentation",
     "gce",
     "hinge",
     "l2_svm",

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from robustbench_lm.errors import EvaluationError, InputError, describe, is_device_fault
+from robustbench_lm.seeds import seeded
 
 #: Logits differ between batches and devices by a few units in their last place.
 ROUNDING = 1e-6
@@ -20,6 +21,8 @@ ROUNDING = 1e-6
 _MOST_BATCH_NOISE = 0.05
 #: Calls on the same input: for any model, and for one that is seen to draw random numbers.
 _REPEATS, _MORE_REPEATS = 6, 100
+#: The rows in each of those calls, once the model is known to be random.
+_COPIES = 8
 _USUAL_BATCHES = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128, 256)
 
 
@@ -58,8 +61,10 @@ class Description:
     has_gradients: bool = True
 
     # Randomness
-    #: It uses the global random generators without being random, as by seeding them itself.
+    #: It uses the global random generators, if only by seeding them itself.
     draws_numbers: bool = False
+    #: Its outputs depend on what it draws: apart for each row of a batch, or with some part shared by a whole call.
+    random: Literal["by row", "by call"] | None = None
 
     #: That of the network that lends it gradients, if one does.
     surrogate: "Description | None" = None
@@ -133,30 +138,53 @@ def probe_batches(
         others.append(call(x[:1]))
         needs_two = False
     repeated = (_moved(others[0], call(x[:2])) for _ in range(_MORE_REPEATS if draws else _REPEATS))
+    known = replace(known, width=first.shape[1], needs_two=needs_two, draws_numbers=draws)
     if _moved(first, call(x)) or any(repeated):
-        raise unrepeatable(draws)
+        return replace(known, random=_randomness(call, x, batch_size))
     noise = max(_moved(first[: len(other)], other) for other in others)
     if noise and draws:
-        raise unrepeatable(draws)
+        raise EvaluationError(
+            "the model's answer for an example depends on its place in the batch. It seems to seed the random "
+            "generators on every call: let it draw from them as they are."
+        )
     if noise > _MOST_BATCH_NOISE * _score_range(first):
         raise EvaluationError(
             "the model's answer for an example depends on the rest of its batch, so no input is adversarial by itself. "
             "The usual cause is batch norm without running statistics: train it with track_running_stats=True, or "
             "fix its statistics."
         )
-    return replace(known, width=first.shape[1], batch_noise=noise, needs_two=needs_two, draws_numbers=draws)
+    return replace(known, batch_noise=noise)
 
 
-def unrepeatable(draws_numbers: bool) -> EvaluationError:
-    """Make the error for a model that gave one input two different outputs."""
-    cause = (
-        "the model is random at inference: its output for one input depends on the random numbers that it draws."
-        if draws_numbers
-        else "the model keeps state between calls, or is random at inference: one input gave two different outputs."
-    )
+def _randomness(call: Callable[[Tensor], Tensor], x: Tensor, batch_size: int) -> Literal["by row", "by call"]:
+    """Tell how a model that gave one input two outputs is random. Refuses one that a seed does not make repeatable."""
+    copies = x[:1].expand(min(max(batch_size, 2), _COPIES), *x.shape[1:])
+
+    def draw(calls: int) -> Tensor:
+        with seeded(0, "randomness", device=x.device):
+            return require_finite(torch.stack([call(copies) for _ in range(calls)])).double()
+
+    outputs = draw(_MORE_REPEATS)
+    if _moved(outputs[:_REPEATS].flatten(0, 1), draw(_REPEATS).flatten(0, 1)):
+        raise unrepeatable()
+    # If rows are independent, the means of the calls vary only as much as that of so many rows does.
+    between, within = outputs.mean(1).var(0).sum() * len(copies), outputs.var(1).mean(0).sum()
+    return "by row" if between < 1.5 * within else "by call"
+
+
+def draws_numbers(work: Callable[[], object], device: torch.device) -> bool:
+    """Whether `work` uses the global random generators."""
+    before = _random_state(device)
+    work()
+    return _random_state(device) != before
+
+
+def unrepeatable() -> EvaluationError:
+    """Make the error for a model that gave one input two different outputs, whatever the seed."""
     return EvaluationError(
-        f"{cause} An attack would succeed by luck, so there is no verdict. In eval mode, switch off its noise and "
-        "reset its state on every call."
+        "the model keeps state between calls, or has a random generator of its own: one input gave two different "
+        "outputs under the same seed, so there is no verdict. Reset its state on every call, and draw any noise from "
+        "the global generators of torch, NumPy or Python."
     )
 
 

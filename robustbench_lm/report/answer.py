@@ -178,7 +178,11 @@ def _card(view: RunView, alike: Sequence[Question]) -> Card:
     shown = [method for place, method in enumerate(order) if place < _MOST_BARS or method == view.baseline]
     rows = tuple((m, tuple(bar(view, q.cell, m, q.measure, scale) for q in alike)) for m in shown)
     more = f" The tables have {len(order) - len(shown)} more." * (len(order) > len(shown))
-    axis = "Accuracy left by the strongest attack on each example" if first.measure.attack else ""
+    searched = view.threat(first.measure.threat).searches
+    axis = (
+        f"Accuracy left by the {'strongest attack on' if searched else 'worst change to'} each example"
+        * bool(first.measure.attack)
+    )
     axis = axis or wording.metric_name(first.measure.metric).replace("Clean", "Test")
     means = {method: found.mean for method, found in view.readings(first.cell, first.measure).items()}
     both = _at_checkpoints(view, first).items()
@@ -215,7 +219,7 @@ def _statements(view: RunView, question: Question) -> Iterator[Statement]:
             for c, r in both.items()
         )
         best = f"{leader}, {listed(values)}"
-    proof = Measure("certified_accuracy", norm=measure.norm, eps=measure.eps)
+    proof = Measure("certified_accuracy", threat=measure.threat, eps=measure.eps)
     if certified := view.readings(cell, proof).get(leader):
         best += f", with {amount(proof.metric, certified.mean)} proved robust"
     yield Statement("Highest" if others else "Result", best + ".")
@@ -299,10 +303,10 @@ def _cost(view: RunView, question: Question, leader: str) -> str:
 
 
 def _other_budgets(view: RunView, question: Question, leader: str) -> str:
-    """Say where another eps of the same norm tells another story."""
-    cell, found = question.cell, defaultdict(list)
+    """Say where another level of the same threat tells another story."""
+    cell, found, written = question.cell, defaultdict(list), view.threat(question.measure.threat).level_format
     for worst in view.worst_cases(cell):
-        if worst.norm == question.measure.norm and worst != question.measure:
+        if worst.threat == question.measure.threat and worst != question.measure:
             means = {m: r.mean for m, r in view.readings(cell, worst).items()}
             best = max(means, key=means.__getitem__)
             if not is_telling(view, cell, worst):
@@ -312,7 +316,7 @@ def _other_budgets(view: RunView, question: Question, leader: str) -> str:
                 doubt = ", though it is in doubt" * bool(boards.marks(view, cell, best, worst))
                 found[f"{best} has the highest mean{doubt}"].append(worst)
     return " ".join(
-        f"At ε = {listed(format_eps(m.eps or 0.0) for m in measures)}, {text}."
+        f"At {written.replace('{}', listed(format_eps(m.eps or 0.0) for m in measures))}, {text}."
         for text, measures in found.items()
     )
 

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Listing
 from robustbench_lm.report.view import WORST_CASE, Cell, Measure, RunView, Scope
+from robustbench_lm.results.schema import with_threat
 from robustbench_lm.signs import doubts_worst_case
-from robustbench_lm.threat import NORMS
 
 MASKED = "masked-gradients"
 _SIGNS = {
@@ -20,6 +20,7 @@ _SIGNS = {
     "not-converged": "attacks not converged",
     "one-step-beats-many": "FGSM beats PGD",
     "probability-output": "outputs are probabilities",
+    "random-model": "scored by its vote",
     "solver-stopped": "solver stopped at its time limit",
     "unlimited-budget": "attacks fail at any budget",
     "weak-suite": "only textbook attacks",
@@ -37,7 +38,7 @@ class Finding:
     cell: Cell
     method: str
     sign: str
-    norm: str | None
+    threat: str | None
     eps: float | None
     seeds: int
     trials: int
@@ -67,14 +68,16 @@ def findings(view: RunView) -> list[Finding]:
 
 def masking(view: RunView, cell: Cell, method: str, measure: Measure) -> Finding | None:
     """The finding that PGD overstates the method at that measure's threat, if there is one."""
-    found = _indexed(view).get((cell, method, MASKED, measure.norm, measure.eps))
+    found = _indexed(view).get((cell, method, MASKED, measure.threat, measure.eps))
     return found if found and found.pgd is not None and measure.attack else None
 
 
 def is_exact(view: RunView, cell: Cell, measure: Measure) -> bool:
     """Whether a proof meets that worst case or median margin, for every method."""
+    if view.threat(measure.threat).exhaustive:
+        return not view.measures(cell, "single_draw_accuracy")
     metric = "certified_accuracy" if measure.attack else "median_margin_lower"
-    proved = view.readings(cell, Measure(metric, norm=measure.norm, eps=measure.eps))
+    proved = view.readings(cell, Measure(metric, threat=measure.threat, eps=measure.eps))
     return all(
         method in proved and proved[method].mean >= found.mean * (1 if measure.attack else 1 - 1e-4)
         for method, found in view.readings(cell, measure).items()
@@ -89,7 +92,7 @@ def masking_listing(view: RunView, scope: Scope) -> list[Listing]:
     rows = [
         (
             _who(view, found),
-            wording.threat_name(found.norm, found.eps),
+            wording.threat_name(view, found.threat, found.eps),
             f"{found.pgd:.1%}",
             f"{found.worst:.1%}",
             f"{100 * found.overstatement:.1f} points",
@@ -129,10 +132,11 @@ def _indexed(view: RunView) -> dict[tuple[object, ...], Finding]:
     if view not in _findings:
         groups: dict[tuple[Cell, str, str, str | None, float | None], dict[int, str]] = defaultdict(dict)
         for cell, method, row in view.located(w for w in view.manifest.warnings if w.get("evaluated", True)):
-            groups[cell, method, row["sign"], row.get("norm"), row.get("eps")][row["seed"]] = row["message"]
-        places: dict[str | None, int] = {norm: place for place, norm in enumerate(NORMS)}
+            groups[cell, method, row["sign"], with_threat(row)["threat"], row.get("eps")][row["seed"]] = row[
+                "message"
+            ]
         order = sorted(
-            groups, key=lambda key: (view.all_methods.index(key[1]), places.get(key[3], -1), key[4] or 0)
+            groups, key=lambda key: (view.all_methods.index(key[1]), view.place(key[3]), key[4] or 0)
         )
         _findings[view] = {key: _finding(view, groups[key], *key) for key in order}
     return _findings[view]
@@ -153,10 +157,12 @@ def _finding(
         for attack in ("pgd", WORST_CASE)
     )
     if sign != MASKED or not (pgd and worst):
-        text = re.sub(r"\b(linf|l2|l1)\b", lambda found: wording.norm_name(found[0]), _merged(messages))
+        text = re.sub(
+            r"\b(linf|l2|l1)\b", lambda found: wording.threat_name(view, found[0]), _merged(messages)
+        )
         return Finding(*about, text)
     text = (
-        f"At {wording.threat_name(norm, eps)}, PGD reports {pgd.mean:.1%} where the worst case is "
+        f"At {wording.threat_name(view, norm, eps)}, PGD reports {pgd.mean:.1%} where the worst case is "
         f"{worst.mean:.1%}: {100 * (pgd.mean - worst.mean):.1f} points too high."
     )
     return Finding(*about, text, pgd.mean, worst.mean)

@@ -1,6 +1,7 @@
 """Tables of values by method: the leaderboard and its relatives."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +21,7 @@ from robustbench_lm.report.view import (
     RunView,
     Scope,
 )
-from robustbench_lm.results.schema import AT_CHECKPOINTS
+from robustbench_lm.results.schema import AT_CHECKPOINTS, TEST_SET
 
 #: More columns of values than this do not fit on a printed page, so the table is continued.
 MAX_COLUMNS = 8
@@ -42,16 +43,16 @@ class ColumnSource:
     measure: Measure
 
 
-def sources(cell: Cell, measures: Iterable[Measure]) -> list[ColumnSource]:
+def sources(view: RunView, cell: Cell, measures: Iterable[Measure]) -> list[ColumnSource]:
     return [
-        ColumnSource(Column(wording.metric_name(m.metric), wording.measure_detail(m)), cell, m)
+        ColumnSource(Column(wording.metric_name(m.metric), wording.measure_detail(view, m)), cell, m)
         for m in measures
     ]
 
 
 def across_cells(view: RunView, scope: Scope, measure: Measure) -> list[ColumnSource]:
     """One measure, with a column for each cell that has it."""
-    unit = wording.measure_detail(measure)
+    unit = wording.measure_detail(view, measure)
     found = []
     for cell in scope.cells:
         if view.readings(cell, measure) or measure == CLEAN:
@@ -63,16 +64,39 @@ def across_cells(view: RunView, scope: Scope, measure: Measure) -> list[ColumnSo
 
 
 def leading_measures(view: RunView, cell: Cell) -> list[Measure]:
-    return [CLEAN, *view.worst_cases(cell), *view.measures(cell, "certified_accuracy", "median_margin")]
+    further = [
+        m for m in view.measures(cell, TEST_SET) if m.threat in view.manifest.protocol.test_sets and not m.eps
+    ]
+    proved = view.measures(cell, "certified_accuracy", "abstention_rate", "median_margin")
+    return [CLEAN, *view.measures(cell, "single_draw_accuracy"), *view.worst_cases(cell), *proved, *further]
 
 
 def is_attacked(view: RunView, cell: Cell) -> bool:
-    return len(leading_measures(view, cell)) > 1
+    return bool(view.measures(cell, "robust_accuracy", "median_margin"))
+
+
+def by_corruption(view: RunView, cell: Cell) -> list[Table]:
+    """Each corruption and each file of a further test set, with one table for each level."""
+    by_title = defaultdict(list)
+    worst = [m for m in view.measures(cell, "robust_accuracy") if m.threat in view.members]
+    for measure in (*view.measures(cell, "corrupted_accuracy"), *worst):
+        threat = view.threat(measure.threat)
+        title = "Right at every level up to" if measure.attack else "Accuracy at"
+        name = "Mean" if threat.members else threat.title
+        by_title[f"{title} {threat.level(measure.eps or 0)}"].append(
+            ColumnSource(Column(name, "%"), cell, measure)
+        )
+    for measure in view.measures(cell, TEST_SET):
+        name, _, file = (measure.threat or "").partition("/")
+        if file or measure.eps:
+            title = f"Accuracy on {name}" + (f" at severity {measure.eps:g}" if measure.eps else "")
+            by_title[title].append(ColumnSource(Column(file or "All", "%"), cell, measure))
+    return [table for title, columns in by_title.items() for table in values(view, title, columns)]
 
 
 def leaderboard(view: RunView, cell: Cell, title: str = "") -> list[Table]:
     measures = [*leading_measures(view, cell), *view.measures(cell, SECONDS.metric)]
-    return values(view, title, sources(cell, measures))
+    return values(view, title, sources(view, cell, measures))
 
 
 def checkpoint_boards(
@@ -85,7 +109,7 @@ def checkpoint_boards(
         for checkpoint, metric in AT_CHECKPOINTS[measure.metric].items():
             if view.readings(cell, there := measure._replace(metric=metric)):
                 name = f"{wording.sentence_case(regime) or wording.metric_name(measure.metric)}, {checkpoint}"
-                columns.append(ColumnSource(Column(name, wording.measure_detail(measure)), cell, there))
+                columns.append(ColumnSource(Column(name, wording.measure_detail(view, measure)), cell, there))
     return values(view, title, columns)
 
 
@@ -142,7 +166,7 @@ def by_attack(view: RunView, cell: Cell, worst: Measure) -> list[Table]:
     if len(measures) < 2:
         return []
     columns = [ColumnSource(Column(wording.attack_name(m.attack), "%"), cell, m) for m in measures]
-    title = f"Accuracy left by each attack at {wording.threat_name(worst.norm, worst.eps)}"
+    title = f"Accuracy left by each attack at {wording.threat_name(view, worst.threat, worst.eps)}"
     key = "Beneath each attack's value is its excess over the worst case."
     return _tabulate(view, title, columns, partial(_attack, view), lambda _: key)
 

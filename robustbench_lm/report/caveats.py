@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from robustbench_lm import stats
 from robustbench_lm.report import audit, wording
 from robustbench_lm.report.blocks import Listing, Statement
 from robustbench_lm.report.view import CLEAN, RunView, Scope
 from robustbench_lm.report.wording import counted, listed
-from robustbench_lm.signs import ADVICE, TEXTBOOK_ONLY, UNPROVED
+from robustbench_lm.signs import ADVICE, REMARKS, TEXTBOOK_ONLY, UNPROVED
+from robustbench_lm.threat import NORMS
 
 _MOST_DOUBTS = 4
 
@@ -16,7 +18,8 @@ def caveats(view: RunView) -> list[Statement]:
     found = [*_doubts(view)]
     texts = {
         "Masked gradients": _masking(view),
-        "Certificates": _messages(view, UNPROVED),
+        "Random model": _messages(view, REMARKS - UNPROVED),
+        "Certificates": " ".join(filter(None, (_messages(view, UNPROVED), _smoothing(view)))),
         "Threat model": _messages(view, ADVICE),
         "Checkpoints": _checkpoints(view),
         "Failed trials": _failures(view),
@@ -88,11 +91,10 @@ def _doubts(view: RunView) -> Iterator[Statement]:
             "Audit", "The figures are exact on these examples: it is proved that no attack can lower them."
         )
     elif attacked and not doubts:
-        suites = listed(view.manifest.protocol.suite)
-        yield Statement(
-            "Audit",
-            f"No warning found on the worst case (attacks: {suites}). A stronger attack may still lower it.",
-        )
+        threats = {measure.threat for _, measure in attacked}
+        suites = f" (attacks: {listed(view.manifest.protocol.suite)})" * (not threats.isdisjoint(NORMS))
+        lower = " A stronger attack may still lower it." * any(view.threat(name).searches for name in threats)
+        yield Statement("Audit", f"No warning found on the worst case{suites}.{lower}")
 
 
 def _masking(view: RunView) -> str:
@@ -121,6 +123,15 @@ def _messages(view: RunView, signs: frozenset[str]) -> str:
             name = wording.trained_name(view, view.scope_of(found.cell).main, found.method)
             methods[found.text][name] = None
     return " ".join(f"{listed(names)}: {text}" for text, names in methods.items())
+
+
+def _smoothing(view: RunView) -> str:
+    if not any(view.measures(scope.main, "abstention_rate") for scope in view.scopes):
+        return ""
+    return (
+        f"Each certificate of a smoothed classifier holds with {1 - stats.SMOOTHING_ALPHA:.1%} confidence. It "
+        "abstains, and is not certified, where no class is shown to get most of the draws."
+    )
 
 
 def _checkpoints(view: RunView) -> str:

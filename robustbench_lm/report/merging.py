@@ -31,7 +31,7 @@ def merge(runs: Sequence[Run], *, command: str) -> Run:
     return Run(
         _manifest(runs, command),
         results=_union(runs, "results", TRIAL + METRIC),
-        examples=_union(runs, "examples", [*TRIAL, "norm", "index"]),
+        examples=_union(runs, "examples", [*TRIAL, "threat", "index"]),
         history=_union(runs, "history", [*TRIAL, "step"]),
         tuning=_union(runs, "tuning", [*schema.GROUP, "settings"]),
         unfinished=next(filter(None, (run.unfinished for run in runs)), None),

@@ -10,7 +10,7 @@ from robustbench_lm.report.blocks import Listing
 from robustbench_lm.report.provenance import origins
 from robustbench_lm.report.view import Cell, RunView, Scope
 from robustbench_lm.results import schema
-from robustbench_lm.results.schema import Row
+from robustbench_lm.results.schema import NORM_THREATS, Row
 from robustbench_lm.threat import NORMS, format_eps
 
 LOSSES = {
@@ -169,4 +169,4 @@ def _value(value: Any) -> str:
         return " + ".join(map(_value, value))
     if isinstance(value, dict):
         return f"({_spelt(value)})"
-    return wording.norm_name(value) if value in NORMS else str(value)
+    return NORM_THREATS[value].title if value in NORMS else str(value)

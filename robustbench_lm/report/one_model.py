@@ -23,6 +23,7 @@ from robustbench_lm.report.blocks import (
 from robustbench_lm.report.questions import questions
 from robustbench_lm.report.view import CLEAN, Cell, Measure, RunView
 from robustbench_lm.report.wording import amount, listed
+from robustbench_lm.threat import NORMS
 
 _MOST_CLASSES, _MOST_EXAMPLES, _MOST_MISTAKES = 20, 10, 50
 #: An interval wider than this is worth more examples.
@@ -43,18 +44,24 @@ def answer(view: RunView) -> Answer:
     clean, measure = view.readings(cell, CLEAN)[model], _main_measure(view, cell)
     text = f"classifies {amount(CLEAN.metric, clean.mean)} of the test examples correctly"
     if reading := view.readings(cell, measure).get(model):
-        value, threat = amount(measure.metric, reading.mean), wording.threat_name(measure.norm, measure.eps)
+        value, threat = (
+            amount(measure.metric, reading.mean),
+            wording.threat_name(view, measure.threat, measure.eps),
+        )
         if measure.attack:
             attack = "any attack" if audit.is_exact(view, cell, measure) else "the strongest attack found"
+            attack = attack if view.threat(measure.threat).searches else "the worst change"
             text += f", and {value} under {attack} at {threat}"
-        elif measure.norm:
+        elif measure.threat:
             text += f", with a median {threat} margin of {value}"
     signs = listed(map(audit.sign_name, reading.signs if reading else ()))
     lead = Claim(model, text + ".", f"A warning puts that in doubt: {signs}." * bool(signs))
     measures = boards.leading_measures(view, cell)
-    rows = tuple((_name(m), (bar(view, cell, model, m),)) for m in measures if wording.is_percent(m.metric))
+    rows = tuple(
+        (_name(view, m), (bar(view, cell, model, m),)) for m in measures if wording.is_percent(m.metric)
+    )
     said = [
-        Statement(_name(m), wording.with_interval(m.metric, view.readings(cell, m)[model]) + ".")
+        Statement(_name(view, m), wording.with_interval(m.metric, view.readings(cell, m)[model]) + ".")
         for m in measures
     ]
     if weakest := _weakest_class(view, cell, model):
@@ -85,14 +92,16 @@ def next_steps(view: RunView) -> Iterator[Statement]:
         yield Statement("Settle the warning", " ".join(remedies))
     if any(finding.sign == audit.MASKED for finding in found):
         yield Statement("Do not rely on PGD", "It overstates this model. Quote and gate the worst case.")
-    if measure.attack and reading.high < clean.mean / 2:
+    if measure.attack and measure.threat in NORMS and reading.high < clean.mean / 2:
         text = (
             f"The attack breaks {1 - reading.mean / clean.mean:.0%} of the correct answers. Compare the losses "
-            f"adversarial and trades at {wording.threat_name(measure.norm, measure.eps)} in a study."
+            f"adversarial and trades at {wording.threat_name(view, measure.threat, measure.eps)} in a study."
         )
         yield Statement("Train for this threat", text)
     classes = _classes(view, cell, model)
-    if weak := listed(view.class_name(cell, label) for label in _clearly_weak(classes, measure)):
+    if weak := listed(
+        view.class_name(cell, label) for label in _clearly_weak(classes, _with_examples(view, cell))
+    ):
         yield Statement(
             "Look at weak classes", f"Clearly below the rest: {weak}. Check their data and labels."
         )
@@ -112,7 +121,7 @@ def next_steps(view: RunView) -> Iterator[Statement]:
 
 def class_tables(view: RunView, cell: Cell, model: str) -> list[Table]:
     """Each class's accuracy and what it is confused with, from the weakest class to the strongest."""
-    measure, classes, lines = _main_measure(view, cell), _classes(view, cell, model), []
+    measure, classes, lines = _with_examples(view, cell), _classes(view, cell, model), []
     for label, frame in classes.items():
         correct = frame["prediction"] == label
         entries = [TableCell(f"{len(frame):,}", value=len(frame)), _share(correct)]
@@ -127,7 +136,7 @@ def class_tables(view: RunView, cell: Cell, model: str) -> list[Table]:
     if not lines:
         return []
     columns = [Column("Examples"), Column("Clean accuracy", "%"), Column("Mistaken for", "without attack")]
-    columns += [Column("Worst case", wording.measure_detail(measure))] * bool(measure.attack)
+    columns += [Column("Worst case", wording.measure_detail(view, measure))] * bool(measure.attack)
     if measure.attack and any(frame["adversarial_prediction"].notna().any() for frame in classes.values()):
         columns.append(Column("Turned into", "by the attack"))
     lines = [Line(line.name, line.entries[: len(columns)]) for line in lines]
@@ -145,12 +154,12 @@ def class_tables(view: RunView, cell: Cell, model: str) -> list[Table]:
 
 def example_listings(view: RunView, cell: Cell, model: str) -> list[Listing]:
     """The correct examples that the smallest change breaks, and those that are wrong without any."""
-    measure = _main_measure(view, cell)
+    measure = _with_examples(view, cell)
     if (frame := _examples(view, cell, model)) is None:
         return []
     correct, norm, of = (
         frame["prediction"] == frame["label"],
-        wording.norm_name(measure.norm),
+        wording.size_name(view, measure.threat),
         _of(view, model),
     )
     broken = frame[correct & np.isfinite(frame["margin_upper"])]
@@ -161,17 +170,21 @@ def example_listings(view: RunView, cell: Cell, model: str) -> list[Listing]:
             example_name(row),
             view.class_name(cell, row["label"]),
             *([view.class_name(cell, row["adversarial_prediction"])] if turned else []),
-            wording.distance(view, measure.norm, row["margin_upper"]),
+            wording.distance(view, measure.threat, row["margin_upper"]),
         )
         for _, row in weakest.iterrows()
     )
-    header = ("Example", "Class", *["Turned into"] * bool(turned), f"{norm} distance")
+    header = (
+        "Example",
+        "Class",
+        *["Turned into"] * bool(turned),
+        norm,
+    )
     title, key = "Correct, but broken by the smallest change", ""
-    if measure.norm not in view.manifest.protocol.margins:
+    if measure.threat not in view.manifest.protocol.margins and view.threat(measure.threat).searches:
         title = f"Correct, but broken by an attack: {len(rows)} of {len(broken):,}"
-        key = (
-            "The attacks stop at any success within a budget. --margins finds which examples are the weakest."
-        )
+        key = "The attacks stop at any success within a budget."
+        key += " --margins finds which examples are the weakest." * (measure.threat in NORMS)
     found = [Listing(title + of, header, rows, key)]
     wrong = frame[~correct]
     rows = tuple(
@@ -192,16 +205,27 @@ def _of(view: RunView, model: str) -> str:
     return f": {model}" * (len(view.all_methods) > 1)
 
 
-def _name(measure: Measure) -> str:
-    return ", ".join(filter(None, (wording.metric_name(measure.metric), wording.threat_name(*measure[2:4]))))
+def _name(view: RunView, measure: Measure) -> str:
+    return ", ".join(
+        filter(None, (wording.metric_name(measure.metric), wording.threat_name(view, *measure[2:4])))
+    )
 
 
 def _main_measure(view: RunView, cell: Cell) -> Measure:
     return next((question.measure for question in questions(view, view.scope_of(cell))), CLEAN)
 
 
+def _with_examples(view: RunView, cell: Cell) -> Measure:
+    """The main measure, or where that is a mean the member that leaves the least."""
+    measure = _main_measure(view, cell)
+    members = [measure._replace(threat=member) for member in view.threat(measure.threat).members]
+    return min(
+        members, key=lambda m: min(found.mean for found in view.readings(cell, m).values()), default=measure
+    )
+
+
 def _examples(view: RunView, cell: Cell, model: str) -> pd.DataFrame | None:
-    return next(iter(view.examples(cell, model, _main_measure(view, cell).norm).values()), None)
+    return next(iter(view.examples(cell, model, _with_examples(view, cell).threat).values()), None)
 
 
 def _survives(frame: pd.DataFrame, measure: Measure) -> pd.Series:
@@ -212,7 +236,7 @@ def _classes(view: RunView, cell: Cell, model: str) -> dict[int, pd.DataFrame]:
     """The examples of each class, from the weakest class to the strongest."""
     if (frame := _examples(view, cell, model)) is None:
         return {}
-    measure = _main_measure(view, cell)
+    measure = _with_examples(view, cell)
     parts = (part for _, part in frame.groupby("label"))
     ordered = sorted(parts, key=lambda p: (_survives(p, measure).mean(), _survives(p, CLEAN).mean(), -len(p)))
     return {int(part["label"].iloc[0]): part for part in ordered}
@@ -230,7 +254,7 @@ def _clearly_weak(classes: dict[int, pd.DataFrame], measure: Measure) -> list[in
 
 
 def _weakest_class(view: RunView, cell: Cell, model: str) -> str:
-    classes, measure = _classes(view, cell, model), _main_measure(view, cell)
+    classes, measure = _classes(view, cell, model), _with_examples(view, cell)
     survivors = {label: _survives(frame, measure) for label, frame in classes.items()}
     if len({found.mean() for found in survivors.values()}) < 2:
         return ""

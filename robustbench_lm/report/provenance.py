@@ -99,9 +99,9 @@ def metadata(view: RunView) -> list[tuple[str, str]]:
             )
         )
     threats = (
-        f"{wording.norm_name(norm)} at {', '.join(map(format_eps, values))}"
+        f"{wording.threat_name(view, norm)} at {', '.join(map(format_eps, values))}"
         for norm, values in protocol.threats.items()
-        if values
+        if values and norm not in view.members
     )
     found += [
         ("Threats", "; ".join(threats)),

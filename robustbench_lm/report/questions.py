@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from robustbench_lm.report import wording
 from robustbench_lm.report.view import BALANCED, CLEAN, Cell, Measure, RunView, Scope
-from robustbench_lm.threat import format_eps
+from robustbench_lm.results.schema import TEST_SET
 
 #: A budget at which no method keeps this much accuracy is too large to tell methods apart.
 LEAST_TELLING = 0.1
@@ -27,11 +27,11 @@ class Question:
 
     @property
     def about_attacks(self) -> bool:
-        return self.measure.norm is not None
+        return self.measure.threat is not None
 
 
 def questions(view: RunView, scope: Scope) -> list[Question]:
-    """One question for each norm and each kind of regime. Clean accuracy is one only if there is no other."""
+    """One question for each threat, further test set and kind of regime. Without any, it is clean accuracy."""
     found = [*_attacks(view, scope.main), *_regimes(scope)]
     fallback = [Question("Clean data", "Clean data", "on clean data", scope.main, CLEAN)]
     return _answerable(view, found) or _answerable(view, fallback)
@@ -64,15 +64,25 @@ def _answerable(view: RunView, found: list[Question]) -> list[Question]:
 def _attacks(view: RunView, cell: Cell) -> list[Question]:
     by_norm, found = defaultdict(list), []
     for measure in view.worst_cases(cell):
-        by_norm[measure.norm].append(measure)
+        by_norm[measure.threat].append(measure)
     for norm, measures in by_norm.items():
         chosen = next((worst for worst in reversed(measures) if is_telling(view, cell, worst)), measures[0])
-        topic, budget = f"{wording.norm_name(norm)} attack", f"ε = {format_eps(chosen.eps or 0.0)}"
-        found.append(Question(topic, f"{topic}, {budget}", f"under {topic} ({budget})", cell, chosen))
+        under, level = (
+            wording.attacks_name(view, norm, plural=False),
+            view.threat(norm).level(chosen.eps or 0.0),
+        )
+        topic = wording.sentence_case(under)
+        found.append(Question(topic, f"{topic}, {level}", f"under {under} ({level})", cell, chosen))
     for measure in view.measures(cell, "median_margin"):
-        if measure.norm not in by_norm:
-            topic = f"{wording.norm_name(measure.norm)} margin"
+        if measure.threat not in by_norm:
+            topic = f"{wording.threat_name(view, measure.threat)} margin"
             found.append(Question(topic, topic, f"in {topic}", cell, measure))
+    for name in view.manifest.protocol.test_sets:
+        found.append(
+            Question(
+                f"Test set {name}", f"Test set {name}", f"on {name}", cell, Measure(TEST_SET, threat=name)
+            )
+        )
     return found
 
 

@@ -63,7 +63,7 @@ def _outline(contents: "_Contents", attacked: bool) -> list[_Entry]:
             "leaderboard",
             "Leaderboard",
             contents.leaderboard,
-            "Worst case is the share of examples that no attack broke within the budget ε. A margin is the distance "
+            "Worst case is the share of examples that no attack broke at that level. A margin is the distance "
             "to the closest misclassified point found. A stronger attack can only lower them." * attacked,
         ),
         _Entry(
@@ -85,6 +85,13 @@ def _outline(contents: "_Contents", attacked: bool) -> list[_Entry]:
             + wording.listed(["budget"] * attacked + ["training time"] * (not view.run.history.empty)),
             contents.budget,
             "",
+        ),
+        _Entry(
+            "corruptions",
+            "Corruptions and further test sets",
+            contents.corruptions,
+            "The accuracy at a severity counts the images of that severity alone. The worst case also needs the clean "
+            "image and every milder one to be right. These corruptions are no published test set.",
         ),
         _Entry("methods", "What each method is", lambda _: methods.descriptions(view), ""),
         _Entry(
@@ -171,7 +178,7 @@ class _Contents:
         further = self._table(scope, "Further metrics", *self._further())
         if is_one_model(view):  # the answer has every value
             return further
-        columns = boards.sources(cell, boards.leading_measures(view, cell))
+        columns = boards.sources(view, cell, boards.leading_measures(view, cell))
         differences = boards.differences(view, f"Differences from {view.baseline}, with p-values", columns)
         tables = boards.leaderboard(view, cell) + boards.attacked_checkpoints(view, scope)
         return [*tables, *further, *_folded(differences)]
@@ -185,11 +192,15 @@ class _Contents:
 
     def budget(self, scope: Scope) -> list[Block]:
         canvas, cell = self.canvas, scope.main
-        charts = budget.against_eps(canvas, cell) + budget.against_gaussian_noise(canvas, cell)
+        charts = budget.against_eps(canvas, cell)
         return [
             *_charts(charts + cost.against_training_time(canvas, scope)),
             *_folded(self._table(scope, "Under Gaussian noise", "gaussian_accuracy")),
         ]
+
+    def corruptions(self, scope: Scope) -> list[Block]:
+        tables = boards.by_corruption(self.view, scope.main)
+        return [*tables[:1], *_folded(tables[1:])]
 
     def regimes(self, scope: Scope) -> list[Block]:
         if not scope.regimes:
@@ -249,5 +260,5 @@ class _Contents:
         return [name for name in found if name not in (*RECORDED, *_BY_REGIME, *unasked)]
 
     def _table(self, scope: Scope, title: str, *metrics: str) -> list[Block]:
-        columns = boards.sources(scope.main, self.view.measures(scope.main, *metrics))
+        columns = boards.sources(self.view, scope.main, self.view.measures(scope.main, *metrics))
         return [*boards.values(self.view, title, columns)]

@@ -16,7 +16,16 @@ from robustbench_lm.report.view import RunView
 from robustbench_lm.results.folder import Run
 
 _MOST_FAILURES = 8
-_ASCII = {"ε": "eps", "∞": "inf", "▲": "+", "▼": "-", "△": "(+)", "▽": "(-)"}
+_ASCII = {
+    "ε": "eps",
+    wording.SIGMA: "sigma",
+    "°": " degrees",
+    "∞": "inf",
+    "▲": "+",
+    "▼": "-",
+    "△": "(+)",
+    "▽": "(-)",
+}
 _ASCII |= {wording.MINUS: "-", wording.TIMES: "x", wording.WARNED: "!", wording.FAILED: "*"}
 
 

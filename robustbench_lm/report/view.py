@@ -15,9 +15,9 @@ from robustbench_lm.errors import InputError, unknown
 from robustbench_lm.results import schema
 from robustbench_lm.results.compare import Sample, compare
 from robustbench_lm.results.folder import Run, Samples
-from robustbench_lm.results.schema import Row
+from robustbench_lm.results.schema import Row, ThreatMetadata
 from robustbench_lm.results.summary import OF_WEIGHTS, against_baseline, between_pairs, value_range
-from robustbench_lm.results.trials import WORST_CASE, Measure, Seeds, Trials
+from robustbench_lm.results.trials import WORST_CASE, Measure, Seeds
 from robustbench_lm.threat import NORMS
 
 TEXTBOOK = ("fgsm", "pgd", "cw")
@@ -126,11 +126,6 @@ def _measure(row: Row) -> Measure:
     return Measure(*schema.key(row, Measure._fields))
 
 
-def _norm_then_eps(measure: Measure) -> tuple[int, float]:
-    norms: tuple[str | None, ...] = NORMS
-    return norms.index(measure.norm) if measure.norm in norms else len(norms), measure.eps or 0.0
-
-
 class RunView:
     """Readings, comparisons and per-example results by cell and method.
 
@@ -149,6 +144,13 @@ class RunView:
     ) -> None:
         self.run, self.manifest, self.deviation, self.shows_examples = run, run.manifest, deviation, examples
         self.is_eval = run.manifest.kind == "eval"
+        protocol = run.manifest.protocol
+        #: The threats that are shown as a part of a mean.
+        self.members = {member for members in protocol.means.values() for member in members}
+        self._places = {
+            name: at
+            for at, name in enumerate(dict.fromkeys([*NORMS, *protocol.threats, *protocol.test_sets]))
+        }
         self.directions = schema.DIRECTION | run.manifest.directions
         self.run_methods = list(dict.fromkeys([*run.manifest.methods, *run.results["method"].unique()]))
         #: The display name of each chosen method, and the reverse.
@@ -159,7 +161,7 @@ class RunView:
         #: The methods that train or load a model of their own, each with its name.
         own = self.located(schema.rows(run.results[run.results["architecture"].notna()]))
         self.architectures: dict[str, str] = {method: row["architecture"] for _, method, row in own}
-        self._trials = Trials.of(run.results, run.manifest.warnings, run.examples, run.manifest.loaded)
+        self._trials = run.indexed()
         self._finished: dict[tuple[Cell, str], Seeds] = {}
         self._failed: dict[tuple[Cell, str], set[int]] = {}
         self._readings: dict[Cell, dict[Measure, dict[str, Reading]]] = defaultdict(dict)
@@ -223,12 +225,25 @@ class RunView:
         return next((trial.count(measure) for trial in trials if measure in trial.rows), 0) or None
 
     def measures(self, cell: Cell, *metrics: str) -> list[Measure]:
-        """The cell's measures of those metrics: by metric, then by norm and eps."""
-        found = sorted(self._readings[cell], key=_norm_then_eps)
+        """The cell's measures of those metrics: by metric, then by threat and level."""
+        found = sorted(self._readings[cell], key=lambda m: (self.place(m.threat), m.eps or 0.0))
         return [measure for metric in metrics for measure in found if measure.metric == metric]
 
+    def place(self, threat: str | None) -> tuple[int, str]:
+        """Sorts the norms first, and then the other threats and test sets as they were asked for."""
+        return (self._places.get(threat.partition("/")[0], len(self._places)), threat) if threat else (-1, "")
+
+    def threat(self, name: str | None) -> ThreatMetadata:
+        return self.manifest.protocol.threat(name or "")
+
     def worst_cases(self, cell: Cell) -> list[Measure]:
-        return [found for found in self.measures(cell, "robust_accuracy") if found.attack == WORST_CASE]
+        """At each threat and level, but for those that a mean stands for."""
+        means = self.manifest.protocol.means
+        found = [
+            measure for measure in self.measures(cell, "robust_accuracy") if measure.attack == WORST_CASE
+        ]
+        covered = {(member, m.eps) for m in found for member in means.get(m.threat or "", ())}
+        return [measure for measure in found if (measure.threat, measure.eps) not in covered]
 
     def readings(self, cell: Cell, measure: Measure) -> dict[str, Reading]:
         """The methods that have this metric."""
@@ -244,9 +259,9 @@ class RunView:
             self._compared[key] = None if self.is_eval else self._compare(*key)
         return self._compared[key]
 
-    def examples(self, cell: Cell, method: str, norm: str | None) -> dict[int, pd.DataFrame]:
+    def examples(self, cell: Cell, method: str, threat: str | None) -> dict[int, pd.DataFrame]:
         """The per-example results by seed."""
-        return self._examples.get((cell, method, norm), {})
+        return self._examples.get((cell, method, threat), {})
 
     def history(self, cell: Cell, method: str) -> dict[int, pd.DataFrame]:
         """The training history of each seed that finished."""
@@ -313,7 +328,7 @@ class RunView:
 
     @cached_property
     def _examples(self) -> dict[tuple[Any, ...], dict[int, pd.DataFrame]]:
-        return self._by_trial(self.run.examples, ["norm"])
+        return self._by_trial(self.run.examples, ["threat"])
 
     @cached_property
     def _history(self) -> dict[tuple[Any, ...], dict[int, pd.DataFrame]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from robustbench_lm.report.view import WORST_CASE, Cell, Measure, Reading, RunView, Scope
 from robustbench_lm.results import schema
-from robustbench_lm.threat import format_eps, get_norm
+from robustbench_lm.threat import NORMS, format_eps, get_norm
 
 WARNED = "†"
 FAILED = "‡"
@@ -13,7 +13,6 @@ MINUS = "\N{MINUS SIGN}"
 SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
 TIMES = "\N{MULTIPLICATION SIGN}"
 
-_NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
 _ATTACKS = {"fgsm": "FGSM", "pgd": "PGD", "cw": "CW", "transfer": "Transfer", WORST_CASE: "Worst case"}
 _NOISES = {"symmetric": "label", "instance": "instance-dependent", "transition": "transition-matrix"}
 _METRICS = {
@@ -25,6 +24,10 @@ _METRICS = {
     "union_accuracy": "All threats at once",
     "certified_accuracy": "Certified",
     "gaussian_accuracy": "Gaussian noise",
+    "corrupted_accuracy": "Corrupted",
+    schema.TEST_SET: "Test set",
+    "single_draw_accuracy": "Single draw",
+    "abstention_rate": "Abstentions",
     "median_margin_lower": "Proved margin",
     "median_margin_estimate": "First-order estimate",
     "intra_class_angle": "Angle within classes",
@@ -38,10 +41,6 @@ _UNITS = {"train_seconds": "s", "peak_memory_mb": "MB"}
 _UNITS |= dict.fromkeys(("angular_margin", "intra_class_angle", "inter_class_angle"), "degrees")
 
 
-def norm_name(norm: str | None) -> str:
-    return _NORMS.get(norm or "", norm or "")
-
-
 def attack_name(attack: str | None) -> str:
     return _ATTACKS.get(attack or "", attack or "")
 
@@ -50,17 +49,33 @@ def metric_name(metric: str) -> str:
     return _METRICS.get(metric, metric.replace("_", " ").capitalize())
 
 
-def threat_name(norm: str | None, eps: float | None) -> str:
-    return norm_name(norm) if eps is None else f"{norm_name(norm)} ε = {format_eps(eps)}"
+def threat_name(view: RunView, threat: str | None, level: float | None = None) -> str:
+    described = view.threat(threat)
+    return described.title if level is None else f"{described.title} {described.level(level)}"
+
+
+def size_name(view: RunView, threat: str | None) -> str:
+    """What the size of a change is called."""
+    return view.threat(threat).title + (" distance" if threat in NORMS else "")
+
+
+def attacks_name(view: RunView, threat: str | None, *, plural: bool = True) -> str:
+    """What a model is under, as in `L2 attacks`, `patch attacks` or `motion blur`."""
+    described = view.threat(threat)
+    is_a_name = not described.title[1:].islower() or described.title.startswith("Gaussian")
+    title = described.title if is_a_name else described.title.lower()
+    return f"{title} attack{'s' * plural}" if described.searches else title
 
 
 def is_percent(metric: str) -> bool:
     return schema.is_share(metric) and not metric.endswith("_auc")
 
 
-def measure_detail(measure: Measure) -> str:
+def measure_detail(view: RunView, measure: Measure) -> str:
     """What goes beneath a column's name: the threat or the layer, and the unit."""
-    where = threat_name(measure.norm, measure.eps)
+    where = threat_name(view, measure.threat, measure.eps)
+    if measure.metric == schema.TEST_SET:
+        where = f"{measure.threat}" + (f" severity {measure.eps:g}" if measure.eps else "")
     if measure.metric == "gaussian_accuracy":
         where = f"{SIGMA} = {format_eps(measure.eps or 0.0)}"
     unit = "%" if is_percent(measure.metric) else _UNITS.get(measure.metric)
@@ -147,10 +162,12 @@ def points(metric: str, difference: float) -> str:
     return number(metric, difference, signed=True) + " points" * is_percent(metric)
 
 
-def distance(view: RunView, norm: str | None, length: float) -> str:
-    """A distance, in pixel levels if the budgets are."""
-    budgets = view.manifest.protocol.threats.get(norm or "", ())
-    in_levels = norm and get_norm(norm).is_box and any("/" in format_eps(eps) for eps in budgets)
+def distance(view: RunView, threat: str | None, length: float) -> str:
+    """The size of a change, in pixel levels if the budgets are."""
+    if threat not in NORMS:
+        return view.threat(threat).level(float(f"{length:.4g}"))
+    budgets = view.manifest.protocol.threats.get(threat, ())
+    in_levels = get_norm(threat).is_box and any("/" in format_eps(eps) for eps in budgets)
     return f"{255 * length:.3g}/255" if in_levels else f"{length:.3g}"
 
 

@@ -53,12 +53,26 @@ def differences(
         first, second = (sorted(set(side.threats.get(norm, ()))) for side in (old, new))
         if first != second:
             where = found.stronger if set(first) < set(second) else found.attacks
-            where.append(f"The {norm} eps differs: {_budgets(first, second)}.")
+            where.append(
+                f"The {norm} {'eps' if norm in NORMS else 'level'} differs: {_budgets(first, second)}."
+            )
     if set(old.margins) != set(new.margins):
         where = found.stronger if set(old.margins) < set(new.margins) else found.attacks
         where.append(
             f"The norms of the margins differ: {_listed(old.margins)} against {_listed(new.margins)}."
         )
+    for name in (name for name in old.described if name in new.described):
+        versions = old.described[name].version, new.described[name].version
+        if versions[0] != versions[1]:
+            newer = all(map(str.isdecimal, versions)) and int(versions[0]) < int(versions[1])
+            (found.stronger if newer else found.attacks).append(f"The threat {name} is of another version.")
+    for key in ("smooth", "draws"):
+        if getattr(old, key) != getattr(new, key):
+            found.data.append(f"The setting {key} differs: {getattr(old, key)} against {getattr(new, key)}.")
+    for name in (
+        name for name in old.test_sets if new.test_sets.get(name) not in (None, old.test_sets[name])
+    ):
+        found.data.append(f"The test set {name} has other examples.")
     if old.bounds != new.bounds:
         found.attacks.append(f"The input bounds differ: {list(old.bounds)} against {list(new.bounds)}.")
     for name in (name for name in a.datasets if name in b.datasets):

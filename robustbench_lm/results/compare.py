@@ -7,12 +7,19 @@ from functools import cached_property
 import numpy as np
 
 from robustbench_lm import stats
-from robustbench_lm.results.schema import is_share
+from robustbench_lm.results.schema import TEST_SET, is_share
 from robustbench_lm.results.trials import BALANCED, Measure, Seeds
 
 #: The metrics that count test examples.
 _COUNTS = {f"{kind}_accuracy" for kind in ("clean", "last", "selected", "robust", "certified", "gaussian")}
-_COUNTS |= {"last_robust_accuracy", "selected_robust_accuracy", "union_accuracy"}
+_COUNTS |= {
+    "last_robust_accuracy",
+    "selected_robust_accuracy",
+    "union_accuracy",
+    "corrupted_accuracy",
+    "single_draw_accuracy",
+    TEST_SET,
+}
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Samples:
     """The arrays of one trial that the report draws.
 
     `clean` and `witness` (the adversarial example) are [G, ...], with `index`, `label` and `witness_prediction`
-    [G], each prefixed by its norm (`l2/clean`). `features` [N, 2] are the unit feature vectors on their first two
+    [G], each prefixed by its threat (`l2/clean`). `features` [N, 2] are the unit feature vectors on their first two
     principal axes, with `feature_labels` [N].
     """
 
@@ -64,8 +64,19 @@ class Run:
 
     @property
     def trials(self) -> Trials:
-        loaded = self.manifest.loaded  # only their verdicts can rest on the examples
-        return Trials.of(self.results, self.manifest.warnings, self.examples if loaded else None, loaded)
+        return self.indexed(
+            examples=bool(self.manifest.loaded)
+        )  # only their verdicts can rest on the examples
+
+    def indexed(self, *, examples: bool = True) -> Trials:
+        found = self.manifest
+        return Trials.of(
+            self.results,
+            found.warnings,
+            self.examples if examples else None,
+            found.loaded,
+            found.protocol.means,
+        )
 
     @property
     def summary(self) -> pd.DataFrame:

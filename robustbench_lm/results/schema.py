@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, SupportsFloat
 
 import pandas as pd
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.store import content_key
+from robustbench_lm.threat import NORMS, format_eps, threat_and_norm
 from robustbench_lm.threat.columns import Schema
 
 FORMAT = 2
@@ -19,7 +20,7 @@ CELL = ["dataset", "model", "noise_type", "label_noise", "train_size"]
 GROUP = [*CELL, "method"]
 TRIAL = [*GROUP, "seed"]
 #: What identifies one metric of a trial. A part that does not apply is empty.
-METRIC = ["metric", "attack", "norm", "eps", "layer"]
+METRIC = ["metric", "attack", "threat", "eps", "layer"]
 
 _WHO = ["dataset", "model", "method", "label_noise", "train_size"]
 _WHAT = ["metric", "attack", "norm", "eps"]
@@ -38,14 +39,14 @@ OPTIONAL_COLUMNS = (
 )
 OPTIONAL_COLUMNS += ("scored_by", "format_1_content")
 COLUMNS = {
-    "results": [*_WHO, "seed", *_WHAT, "value", "n", "status", *_WHERE, "architecture"],
-    "summary": [*_WHO, *_WHAT, "mean", "low", "high", "seeds", "failed", "warnings", *_WHERE],
-    "comparisons": [*_WHO, *_WHAT, *_VERDICT, *_WHERE],
-    "pairwise": [*_WHO, *_WHAT, *_VERDICT, *_WHERE],
+    "results": [*_WHO, "seed", *_WHAT, "value", "n", "status", *_WHERE, "architecture", "threat"],
+    "summary": [*_WHO, *_WHAT, "mean", "low", "high", "seeds", "failed", "warnings", *_WHERE, "threat"],
+    "comparisons": [*_WHO, *_WHAT, *_VERDICT, *_WHERE, "threat"],
+    "pairwise": [*_WHO, *_WHAT, *_VERDICT, *_WHERE, "threat"],
     "examples": [
         *(*_WHO, "seed", "norm", "index", "label", "prediction"),
         *("margin_lower", "margin_estimate", "margin_upper", "noise_type", "name", "content"),
-        *("adversarial_prediction", "format_1_content"),
+        *("adversarial_prediction", "format_1_content", "threat"),
     ],
     "training_examples": [*TRIAL, "index", "label", "given_label", "mean_margin", "source"],
     "history": [
@@ -62,6 +63,8 @@ AT_CHECKPOINTS = {
     for metric in ("clean_accuracy", "robust_accuracy", "balanced_accuracy")
 }
 
+#: The accuracy on a further test set, which the column `threat` names.
+TEST_SET = "test_set_accuracy"
 #: The metrics that get a verdict in every run, with +1 where more is better.
 DIRECTION = {
     "clean_accuracy": 1,
@@ -72,6 +75,8 @@ DIRECTION = {
     "selected_robust_accuracy": 1,
     "certified_accuracy": 1,
     "gaussian_accuracy": 1,
+    "corrupted_accuracy": 1,
+    TEST_SET: 1,
     "median_margin": 1,
     "memorised_noise": -1,
     "angular_margin": 1,
@@ -88,12 +93,19 @@ RECORDED = {
     "layer_margin",
     "normalised_layer_margin",
 }
-RECORDED |= {"realised_noise", "train_seconds", "train_steps", "peak_memory_mb"}
+RECORDED |= {
+    "realised_noise",
+    "train_seconds",
+    "train_steps",
+    "peak_memory_mb",
+    "single_draw_accuracy",
+    "abstention_rate",
+}
 RECORDED |= set(AT_CHECKPOINTS["balanced_accuracy"].values())
 
 TEXT_COLUMNS = {"dataset", "model", "method", "metric", "attack", "norm", "status", "noise_type", "layer"}
 TEXT_COLUMNS |= {"warnings", "baseline", "verdict", "note", "settings", "name", "content"}
-TEXT_COLUMNS |= {"architecture", "source", "scored_by", "format_1_content"}
+TEXT_COLUMNS |= {"architecture", "source", "scored_by", "format_1_content", "threat"}
 WHOLE_COLUMNS = {
     "train_size",
     "seed",
@@ -144,6 +156,28 @@ class AttackMetadata(BaseModel):
         return self.model_dump(exclude={"shipped_in", "given", "ran"})
 
 
+class ThreatMetadata(BaseModel):
+    """What the report and the gate know of a threat. The fields are those of `ThreatModel`."""
+
+    title: str
+    level_format: str = "level {}"
+    unit: str = "level"
+    description: str = ""
+    version: str = "1"
+    exhaustive: bool = False
+    searches: bool = False
+    members: list[str] = []
+
+    def level(self, level: float) -> str:
+        return self.level_format.replace("{}", format_eps(level))
+
+
+NORM_THREATS = {
+    name: ThreatMetadata(title=title, level_format="ε = {}", unit="budget ε", searches=True)
+    for name, title in (("linf", "L∞"), ("l2", "L2"), ("l1", "L1"))
+}
+
+
 class ProtocolMetadata(BaseModel):
     """How the models were attacked. `attacks` is None where only their fingerprint is known."""
 
@@ -157,6 +191,22 @@ class ProtocolMetadata(BaseModel):
     evaluator_version: int = 1
     transfer: bool = False
     exact_seconds: float | None = None
+    #: The threats that are no norm.
+    described: dict[str, ThreatMetadata] = {}
+    smooth: float | None = None
+    draws: int | None = None
+    #: The fingerprint of each further test set.
+    test_sets: dict[str, str] = {}
+    #: Whether some evaluation went on from a stored one, and so may not be repeated to the last example.
+    extended: bool = False
+
+    def threat(self, name: str) -> ThreatMetadata:
+        return NORM_THREATS.get(name) or self.described.get(name) or ThreatMetadata(title=name)
+
+    @property
+    def means(self) -> dict[str, list[str]]:
+        """The threats that are means, with their members."""
+        return {name: threat.members for name, threat in self.described.items() if threat.members}
 
     def fingerprint(self, batch_size: int | None) -> str:
         """Compute `suite_fingerprint`. `batch_size` is None for the default."""
@@ -185,10 +235,15 @@ class Gaps:
     trusts_gradients: bool = False
 
 
+def with_threat(row: Row) -> Row:
+    """The row with both of the columns that name its threat, from either."""
+    return row | threat_and_norm(row.get("threat") or row.get("norm"))
+
+
 class Manifest(BaseModel):
     """The contents of run.json.
 
-    A warning has a trial's columns with `sign`, `message`, `norm` and `eps`; a failure has them with `reason`.
+    A warning has a trial's columns with `sign`, `message`, `threat`, `norm` and `eps`, and a failure with `reason`.
     """
 
     format: int = FORMAT
@@ -203,7 +258,7 @@ class Manifest(BaseModel):
     versions: dict[str, str]
     device: str
     notes: list[str] = []
-    warnings: list[Row] = []
+    warnings: list[Annotated[Row, AfterValidator(with_threat)]] = []
     failures: list[Row] = []
     #: By method, a fingerprint of the models that were measured.
     models: dict[str, str] = {}
@@ -235,13 +290,17 @@ def _without_paths(value: Any) -> Any:
 
 def first_columns(name: str) -> list[str]:
     """The columns with which that table's file starts, whatever else it has."""
-    return [column for column in COLUMNS[name] if column not in OPTIONAL_COLUMNS]
+    return [column for column in COLUMNS[name] if column not in (*OPTIONAL_COLUMNS, "threat")]
 
 
 def table(name: str, content: Iterable[Row] | pd.DataFrame = ()) -> pd.DataFrame:
     """Make a frame with that table's columns and types, just as it is when read back."""
     frame = content if isinstance(content, pd.DataFrame) else pd.DataFrame(list(content))
-    return frame.reindex(columns=COLUMNS[name]).astype(_types(name)).reset_index(drop=True)
+    frame = frame.reindex(columns=COLUMNS[name]).astype(_types(name)).reset_index(drop=True)
+    if "threat" in frame:  # as `with_threat`
+        frame["threat"] = threat = frame["threat"].where(frame["threat"].notna(), frame["norm"])
+        frame["norm"] = threat.where(threat.isin(NORMS))
+    return frame
 
 
 def _types(name: str) -> dict[str, Any]:
@@ -252,7 +311,10 @@ def _types(name: str) -> dict[str, Any]:
 
 def is_share(metric: str) -> bool:
     """Whether the metric is a fraction between 0 and 1."""
-    return metric.endswith(("_accuracy", "_auc", "_noise")) or metric == "calibration_error"
+    return metric.endswith(("_accuracy", "_auc", "_noise")) or metric in (
+        "calibration_error",
+        "abstention_rate",
+    )
 
 
 def rows(frame: pd.DataFrame) -> list[Row]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import pandas as pd
 from robustbench_lm import stats
 from robustbench_lm.results import schema
 from robustbench_lm.results.schema import AT_CHECKPOINTS, Row
-from robustbench_lm.signs import TEXTBOOK_ONLY, UNPROVED
+from robustbench_lm.signs import REMARKS, TEXTBOOK_ONLY
 
 WORST_CASE = "worst_case"
 #: The values of `schema.GROUP`, which one method's seeds share in one condition.
@@ -26,14 +26,14 @@ class Measure(NamedTuple):
 
     metric: str
     attack: str | None = None
-    norm: str | None = None
+    threat: str | None = None
     eps: float | None = None
     layer: str | None = None
 
 
 @dataclass(frozen=True)
 class ExampleResults:
-    """One norm's results [N], ordered by `index` in the test set. A column that the run lacks is None."""
+    """One threat's results [N], ordered by `index` in the test set. A column that the run lacks is None."""
 
     index: np.ndarray
     label: np.ndarray
@@ -63,6 +63,8 @@ class TrialResults:
     rows: dict[Measure, list[Row]] = field(default_factory=dict)
     examples: dict[str, ExampleResults] = field(default_factory=dict)
     warnings: list[Row] = field(default_factory=list)
+    #: The threats that are means, with their members.
+    means: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def value(self, measure: Measure) -> float:
         value = self.rows[measure][0]["value"]
@@ -73,12 +75,19 @@ class TrialResults:
         return int(self.rows[measure][0]["n"] or 0)
 
     def examples_for(self, measure: Measure) -> ExampleResults | None:
-        if measure.norm is None:  # every norm repeats the same predictions
+        if measure.metric == schema.TEST_SET:
+            return None
+        if (
+            measure.threat is None or measure.threat in self.means
+        ):  # every threat repeats the same predictions
             return self.examples[min(self.examples)] if self.examples else None
-        return self.examples.get(measure.norm)
+        return self.examples.get(measure.threat)
 
     def outcomes(self, measure: Measure) -> np.ndarray | None:
-        """Per attacked example [N], the margin or whether it counts towards the accuracy, if that was kept."""
+        """Per attacked example [N], the margin or how much it counts towards the accuracy, if that was kept."""
+        if members := self.means.get(measure.threat or ""):
+            each: list[Any] = [self.outcomes(measure._replace(threat=member)) for member in members]
+            return None if any(one is None for one in each) else np.mean(each, axis=0)
         metric = BALANCED.get(measure.metric, measure.metric)
         if not (found := self.examples_for(measure)) or measure.attack not in (None, WORST_CASE):
             return None
@@ -118,13 +127,14 @@ class TrialResults:
 
     def take(self, rows: np.ndarray) -> "TrialResults":
         """The results of those attacked examples alone."""
-        examples = {norm: found.take(rows) for norm, found in self.examples.items()}
+        examples = {name: found.take(rows) for name, found in self.examples.items()}
         return replace(self, rows={}, examples=examples).with_derived(self.rows)
 
     def signs(self, measure: Measure) -> set[str]:
         """The audit's warning codes that bear on the measure."""
         measure = measure._replace(metric=BALANCED.get(measure.metric, measure.metric))
-        return {warning["sign"] for warning in self.warnings if affects(warning, measure._asdict())}
+        parts = [measure._replace(threat=member) for member in self.means.get(measure.threat or "", ())]
+        return {w["sign"] for w in self.warnings for one in (measure, *parts) if affects(w, one._asdict())}
 
 
 #: One group's trials, by seed.
@@ -142,12 +152,14 @@ def affects(warning: Mapping[str, Any], metric: Mapping[str, Any]) -> bool:
     if warning["sign"] == "collapsed":
         return True
     attacked = metric["attack"] or metric["metric"] in ("robust_accuracy", "median_margin")
-    if warning["sign"] in UNPROVED or not attacked:
+    if warning["sign"] in REMARKS or not attacked:
         return False
     if warning["sign"] in TEXTBOOK_ONLY and metric["attack"] in (None, WORST_CASE):
         return False
     same_eps = None in (warning["eps"], metric["eps"]) or warning["eps"] == metric["eps"]
-    return (None in (warning["norm"], metric["norm"]) or warning["norm"] == metric["norm"]) and same_eps
+    return (
+        None in (warning["threat"], metric["threat"]) or warning["threat"] == metric["threat"]
+    ) and same_eps
 
 
 @dataclass(frozen=True)
@@ -166,18 +178,19 @@ class Trials:
         warnings: Iterable[Row] = (),
         examples: pd.DataFrame | None = None,
         loaded: Collection[str] = (),
+        means: Mapping[str, Sequence[str]] = {},
     ) -> "Trials":
         found = cls({}, defaultdict(set), loaded)
         for row in schema.rows(results):
             seeds = found.finished.setdefault(group := schema.key(row, schema.GROUP), {})
             if row["status"] == "ok":
-                trial = seeds.get(row["seed"]) or seeds.setdefault(row["seed"], TrialResults())
+                trial = seeds.get(row["seed"]) or seeds.setdefault(row["seed"], TrialResults(means=means))
                 trial.rows.setdefault(Measure(*schema.key(row, schema.METRIC)), []).append(row)
             else:
                 found.failed[group].add(row["seed"])
         for warning in warnings:
             if owner := found._owner(warning):
-                owner.warnings.append(warning)
+                owner.warnings.append(schema.with_threat(warning))
         if examples is not None:
             found._add_examples(examples.sort_values("index", kind="stable", ignore_index=True))
         return found
@@ -214,7 +227,7 @@ class Trials:
         numbers = ("index", "label", "prediction", "margin_upper", "margin_lower")
         columns = [ordered[name].to_numpy(dtype=float, na_value=math.nan) for name in numbers]
         columns += [ordered[name].to_numpy() for name in ("name", "content")]
-        trials = ordered.groupby([*schema.TRIAL, "norm"], dropna=False, sort=False).ngroup().to_numpy()
+        trials = ordered.groupby([*schema.TRIAL, "threat"], dropna=False, sort=False).ngroup().to_numpy()
         order = np.argsort(trials, kind="stable")
         starts = np.flatnonzero(np.diff(trials[order], prepend=-1))
         for row, part in zip(
@@ -223,7 +236,7 @@ class Trials:
             if owner := self._owner(row):
                 found: list[Any] = [column[part] for column in columns[:4]]
                 found += [None if pd.isna(column[part]).all() else column[part] for column in columns[4:]]
-                owner.examples[row["norm"] or ""] = ExampleResults(*found)
+                owner.examples[row["threat"] or ""] = ExampleResults(*found)
 
 
 def describe(group: Group, seed: int | None = None) -> str:

@@ -61,6 +61,11 @@ def plan_pruning(
 ) -> Pruning:
     """Choose what to remove. A sound record goes if a condition is given, and it meets every one that is."""
     pruning = Pruning([], [])
+    if keep is not None:
+        keep = {
+            *keep,
+            *(part for key in keep for part in (store.metadata("evaluations", key) or {}).get("parts", ())),
+        }
     for entry in stored_files(store):
         if _is_waste(store, entry):
             pruning.waste.append(entry)

@@ -24,8 +24,9 @@ from robustbench_lm.store.records import (
 
 DEFAULT_STORE = Path("reports", ".store")
 MARKER = "store.json"
-#: `unfinished` holds the latest saved state of each training that is under way or was interrupted.
-RecordKind = Literal["trainings", "evaluations", "unfinished"]
+#: `unfinished` holds the latest saved state of each training that is under way or was interrupted. `parts`
+#: holds the pieces of evaluations, from which another evaluation of the same model goes on.
+RecordKind = Literal["trainings", "evaluations", "parts", "unfinished"]
 
 
 @dataclass(frozen=True)

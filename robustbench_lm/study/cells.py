@@ -7,6 +7,7 @@ from typing import Any
 
 from robustbench_lm.config import Config, TrainSettings
 from robustbench_lm.data import Dataset, Regime, Split
+from robustbench_lm.data.further import FurtherFile
 from robustbench_lm.data.pairs_file import read_pairs
 from robustbench_lm.errors import InputError, located
 from robustbench_lm.evaluation import Protocol
@@ -90,7 +91,7 @@ class Cells:
                         dataset, replace(regime, train_size=self.most_for_tuning), split, config.seeds
                     )
         self.data = Data(train.fingerprint, len(dataset.classes), train.input_shape, spec, test.fingerprint)
-        self.unattacked = unattacked_measurement(config, folder, test)
+        self.unattacked = unattacked_measurement(config, folder, test, protocol)
 
     def labels(self, position: int = 0) -> dict[str, Any]:
         """The columns that name one of the regimes, by default the main one."""
@@ -103,13 +104,14 @@ class Cells:
         model: Spec,
         methods: Mapping[str, ExpandedMethod],
         metrics: tuple[tuple[str, Spec], ...],
+        test_sets: tuple[FurtherFile, ...],
     ) -> Iterator[Group]:
         keyer, main = self.keyer, self.regimes[0]
         keyed = {}
         for name, method in methods.items():
             with located(f"methods.{name}"):
                 keyed[name] = [self._keyed(candidate, model) for candidate in method.candidates]
-        unattacked = replace(self.unattacked, metrics=metrics)
+        unattacked = replace(self.unattacked, metrics=metrics, test_sets=test_sets)
         attacked = self._attacked(unattacked, keyer.model(model), self.protocol)
         for position, (regime, selection) in enumerate(zip(self.regimes, self.selections, strict=True)):
             cell = self.labels(position)
@@ -134,10 +136,10 @@ class Cells:
         plain = component("loss", "cross-entropy").resolve({})
         recipe = self.keyer.recipe(self.config.train, model)
         source = self._training(model, plain, self.config.train, recipe, self.regimes[0], None)
-        transfers = self.config.evaluate.transfer and protocol.threats
+        transfers = self.config.evaluate.transfer and protocol.budgets
         return replace(
             unattacked,
-            protocol=protocol if protocol.norms else None,
+            protocol=protocol if protocol.attacks else unattacked.protocol,
             source=replace(source, seed=_SOURCE_SEED) if transfers else None,
         )
 
@@ -156,11 +158,12 @@ class Cells:
         return Training(self.data, model, loss, settings, steps, regime, selection, seed=0, recipe=recipe)
 
 
-def unattacked_measurement(config: Config, folder: Path, test: Split) -> Measurement:
+def unattacked_measurement(config: Config, folder: Path, test: Split, protocol: Protocol) -> Measurement:
     """What the config measures without an attack, other than its registered metrics."""
     wanted = config.evaluate
     examples, pairs = len(test.sample(wanted.examples)), _pairs(config, folder, test.input_shape)
-    return Measurement(test.fingerprint, examples, None, None, wanted.measures, wanted.gaussian_noise, pairs)
+    measures = wanted.measures, wanted.gaussian_noise, pairs
+    return Measurement(test.fingerprint, examples, protocol.without_threats(), None, *measures)
 
 
 def _pairs(config: Config, folder: Path, input_shape: tuple[int, ...]) -> PairsSource | None:

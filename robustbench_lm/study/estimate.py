@@ -78,7 +78,7 @@ class _Timer:
             return self._once(kind, lambda: seconds_to_attack(trial, trial.source.load(self.device)))
         training, wanted = trial.training, trial.measurement
         passes = len(training.data.load().test) * (2 + len(wanted.gaussian_noise)) + 5 * wanted.examples
-        attacks = self._attacks(training, wanted.protocol, wanted.examples) if wanted.protocol else 0
+        attacks = self._attacks(training, wanted.attacks, wanted.examples) if wanted.attacks else 0
         return (2 if training.selection else 1) * attacks + passes * self._forward(training)
 
     def _net(self, training: Training) -> str:

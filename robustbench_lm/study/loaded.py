@@ -1,6 +1,7 @@
 """The trial of a model that is loaded, not trained. `eval` has one, and a study one for each of its files."""
 
 import math
+import re
 import uuid
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robustbench_lm.attacks import Target
 from robustbench_lm.data import Split
+from robustbench_lm.data.further import FurtherFile
 from robustbench_lm.engines.devices import device_name
 from robustbench_lm.errors import BenchError
 from robustbench_lm.evaluation.blocks import Unfinished
+from robustbench_lm.evaluation.classifier import classifier
 from robustbench_lm.evaluation.evaluator import estimate_seconds
 from robustbench_lm.loading.fitting import EvalInputs, load_inputs
 from robustbench_lm.loading.identity import Sources, model_fingerprint, model_identity
@@ -21,12 +23,24 @@ from robustbench_lm.loading.options import EvalOptions
 from robustbench_lm.results.schema import Row
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import Record, Store, content_key
-from robustbench_lm.study.measure import batch_size_of, measure, metric_rows, noise_rows, or_failure
+from robustbench_lm.study.measure import (
+    NO_ATTACKS,
+    batch_size_of,
+    measure,
+    metric_rows,
+    noise_rows,
+    or_failure,
+    predictions,
+)
+from robustbench_lm.study.parts import Parts
 from robustbench_lm.study.specs import Data, Measurement
+from robustbench_lm.study.test_sets import further_rows
 from robustbench_lm.threat.columns import Schema
 
-#: The arrays of a record that hold class numbers have one of these in their names.
-_OF_CLASSES = ("label", "prediction")
+#: The names of a record's arrays that hold class numbers.
+_OF_CLASSES = re.compile(
+    r"adversarial_prediction/.*|(examples|samples)/(.*/)?(label|feature_labels|(witness_)?prediction)"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,10 @@ class Source:
 
     def load(self, device: torch.device) -> EvalInputs:
         return load_inputs(self.options, self.like, device, self.data.load() if self.data else None)
+
+    def on(self, file: FurtherFile, like: Schema | None) -> "Source":
+        """The same model on a further test set."""
+        return Source(replace(self.options, data=str(file.path)), like)
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,8 @@ class LoadedTrial:
     #: The model's fingerprints: `model_identity` and `model_fingerprint`.
     identity: str | None = field(compare=False)
     behaviour: str = field(compare=False)
+    #: A digest of the model, its examples and its seed.
+    model_key: str = field(compare=False)
     #: In a study, the number of the class for which each of the model's outputs stands.
     classes: tuple[int, ...] | None = field(default=None, compare=False)
     #: In a study, what the model was loaded from as it was planned.
@@ -78,13 +98,16 @@ def loaded_trial(
         protocol = replace(
             protocol, bounds=inputs.test_data.bounds, batch_size=inputs.batch_size, constraints=constraints
         )
+        protocol.fitted(test.input_shape)
     wanted = replace(wanted, test_fingerprint=test.fingerprint, examples=len(index), protocol=protocol)
     model, batch_size = (inputs.model, inputs.description), batch_size_of(wanted, test)
     identity = model_identity(*model, test, batch_size, device)
     behaviour = model_fingerprint(*model, test.take(index), inputs.test_data.bounds, batch_size, device)
     examples = index.numpy(), inputs.schema, classes
-    key = content_key(identity or uuid.uuid4().hex, behaviour, wanted.key, source.options.seed, *examples)
-    return LoadedTrial(key, wanted, labels, source, index, identity, behaviour, classes)
+    own = content_key(identity or uuid.uuid4().hex, behaviour, source.options.seed, *examples)
+    return LoadedTrial(
+        content_key(own, wanted.key), wanted, labels, source, index, identity, behaviour, own, classes
+    )
 
 
 def measure_loaded(
@@ -107,7 +130,7 @@ def measure_loaded(
 
 def seconds_to_attack(trial: LoadedTrial, inputs: EvalInputs, store: Store | None = None) -> float:
     """Estimate the attacks' time, less what an interrupted attempt has left in the `store`."""
-    if not (protocol := trial.measurement.protocol):
+    if not (protocol := trial.measurement.attacks):
         return 0.0
     unfinished = Unfinished(store, trial.key) if store else None
     sample = inputs.test.take(trial.index)
@@ -130,26 +153,36 @@ def loaded_job(trial: LoadedTrial, store: Store, device: torch.device) -> None:
 def _in_study(trial: LoadedTrial, inputs: EvalInputs, store: Store, device: torch.device) -> Record:
     """What `eval` measures and the study's further metrics, with the classes numbered as the study's are."""
     wanted, classes = trial.measurement, np.array(trial.classes)
-    found = measure_loaded(
-        replace(trial, measurement=replace(wanted, gaussian_noise=())), inputs, store, device
-    )
+    parts, seed = Parts(store).of(wanted, trial.model_key), trial.source.options.seed
+    found = measure_loaded(trial, inputs, store, device, parts=parts)
     arrays = {
-        name: np.where(values < 0, values, classes[values])
-        if any(map(name.__contains__, _OF_CLASSES))
-        else values
+        name: np.where(values < 0, values, classes[values]) if _OF_CLASSES.fullmatch(name) else values
         for name, values in found.arrays.items()
     }
     test = Split(inputs.test.x, torch.from_numpy(classes)[inputs.test.y])
-    model = _Logits(Target(inputs.model, inputs.description, batch_size_of(wanted, test)), classes.tolist())
-    rows = [*found.metadata["figures"], *noise_rows(model, test, wanted)]
-    rows += metric_rows(lambda: model, test, wanted, found, device, trial.source.options.seed)
-    return Record(found.metadata | {"figures": rows}, arrays)
+    model = _Logits(_classifier(inputs, wanted), classes.tolist())
+
+    def classify(file: FurtherFile) -> tuple[Tensor, Tensor]:
+        other = trial.source.on(file, inputs.schema).load(device)
+        return predictions(_classifier(other, wanted), other.test, wanted, seed, device), other.test.y
+
+    rows = found.metadata["figures"] + noise_rows(
+        lambda: model, test, wanted, inputs.space, device, seed, parts
+    )
+    rows += further_rows(wanted.test_sets, classify, parts)
+    rows += metric_rows(lambda: model, test, wanted, found, device, seed, parts)
+    return Record(found.metadata | {"figures": rows, "parts": parts.keys}, arrays)
+
+
+def _classifier(inputs: EvalInputs, wanted: Measurement) -> nn.Module:
+    protocol = replace(wanted.protocol or NO_ATTACKS, constraints=inputs.space.constraints)
+    return classifier(inputs.model, inputs.description, inputs.test, protocol)
 
 
 class _Logits(nn.Module):
     """Any model as metrics expect one: it gives logits [N, K], in the order of the study's classes."""
 
-    def __init__(self, target: Target, classes: list[int]) -> None:
+    def __init__(self, target: nn.Module, classes: list[int]) -> None:
         super().__init__()
         self.target, self.classes = target, classes
 

@@ -79,6 +79,9 @@ class LoadedMethods:
                 inputs = source.load(_CPU)
                 sources, classes = Sources.of(options.files, inputs.model), _classes(inputs, shared, index)
                 trial = loaded_trial(labels, source, inputs, _possible(wanted, inputs), index, _CPU, classes)
+                for file in {file.of: file for file in wanted.test_sets}.values():
+                    with located(f"evaluate.test_sets.{file.of}"):
+                        source.on(file, inputs.schema).load(_CPU)
             notes = [note for note in inputs.notes if not (shared.source and note in shared.source.notes)]
             if inputs.schema and wanted.protocol:
                 threats = wanted.protocol.threats
@@ -161,8 +164,7 @@ def _classes(inputs: EvalInputs, shared: TestSet, index: Tensor) -> tuple[int, .
 
 
 def _possible(wanted: Measurement, inputs: EvalInputs) -> Measurement:
-    """The measurement without what the model does not allow. A table's own rows take no Gaussian noise."""
-    wanted = replace(wanted, gaussian_noise=()) if inputs.schema else wanted
+    """The measurement without what the model does not allow."""
     if (wanted.measures or wanted.pairs) and not _has_layers(inputs):
         return replace(wanted, measures=(), pairs=None)
     return wanted

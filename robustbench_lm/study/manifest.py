@@ -4,7 +4,7 @@ import inspect
 import platform
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from pydantic_core import to_jsonable_python
 from robustbench_lm import __version__
 from robustbench_lm.config import Choice, TrainSettings
 from robustbench_lm.config.schema import Loading
+from robustbench_lm.data.further import FurtherFile
 from robustbench_lm.evaluation import Protocol
-from robustbench_lm.registry import Kind, component
-from robustbench_lm.results.schema import AttackMetadata, Manifest, ProtocolMetadata
+from robustbench_lm.registry import Kind, Spec, component
+from robustbench_lm.results.schema import AttackMetadata, Manifest, ProtocolMetadata, ThreatMetadata
 from robustbench_lm.store import Store, as_keyed, content_key
 from robustbench_lm.study.commits import commits
 from robustbench_lm.study.jobs import AnyTrial
@@ -28,6 +29,7 @@ from robustbench_lm.study.selection import validation_split
 from robustbench_lm.study.specs import Selection, Trial
 from robustbench_lm.study.train import has_ranking
 from robustbench_lm.threat import format_eps
+from robustbench_lm.threat_models import Space, build_threat, members_of
 
 
 def command_line(config: str | Path | Mapping[str, Any], overrides: Sequence[str]) -> str:
@@ -50,7 +52,7 @@ def study_manifest(plan: Plan, command: str, every: Sequence[AnyTrial], store: S
     for loaded in plan.loaded_trials:
         devices.add((store.metadata("evaluations", loaded.key) or {}).get("device"))
         weights[loaded.labels["method"]].append(loaded.identity or loaded.key)
-    measured = (store.metadata("evaluations", trial.key) or {} for trial in every)
+    measured = [store.metadata("evaluations", trial.key) or {} for trial in every]
     return Manifest(
         kind="run",
         name=config.name,
@@ -60,7 +62,11 @@ def study_manifest(plan: Plan, command: str, every: Sequence[AnyTrial], store: S
         seeds=list(dict.fromkeys(trial.labels["seed"] for trial in every)),
         datasets=named_datasets(plan),
         protocol=protocol_metadata(
-            config.evaluate.suite, plan.protocol, measured, transfer=config.evaluate.transfer
+            config.evaluate.suite,
+            plan.protocol,
+            measured,
+            transfer=config.evaluate.transfer,
+            test_sets=plan.test_sets,
         ),
         models={method: content_key(found) for method, found in weights.items()},
         loaded={name: list(method.seeds(config.seeds)) for name, method in plan.loaded_methods.items()},
@@ -76,6 +82,7 @@ def study_manifest(plan: Plan, command: str, every: Sequence[AnyTrial], store: S
             *_transfer_notes(plan, store),
             *_selection_notes(plan),
             *_memory_notes(every, store),
+            *_extension_notes(measured),
         ],
     )
 
@@ -108,6 +115,7 @@ def _resolved(plan: Plan) -> dict[str, Any]:
     if not resolved["validation"] and any(group.selection for group in plan.groups):
         del resolved["validation"]  # null would turn off the split under label noise
     resolved["regimes"] |= resolved["regimes"].pop("registered")
+    resolved["evaluate"]["threats"] |= resolved["evaluate"]["threats"].pop("registered")
     resolved["evaluate"]["metrics"] = choices("metric", config.evaluate.metrics)
     resolved["tuning"]["tune"] = {}  # each method now carries its whole grid
     resolved |= {"dataset": choices("dataset", config.dataset), "model": choices("model", config.model)}
@@ -175,6 +183,14 @@ def _memory_notes(trials: Sequence[AnyTrial], store: Store) -> Iterator[str]:
         )
 
 
+def _extension_notes(measured: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if count := sum(bool(found.get("extended")) for found in measured):
+        yield (
+            f"{count} of {len(measured)} evaluations went on from stored ones, with the new attacks or levels only. "
+            "In a new --store the attacks would run in another order, and could break a few other examples."
+        )
+
+
 def _selection_notes(plan: Plan) -> Iterator[str]:
     selections = [group.selection for group in plan.groups if group.selection]
     if not selections:
@@ -225,7 +241,12 @@ def _score_name(selection: Selection) -> str:
 
 
 def protocol_metadata(
-    names: Sequence[str], protocol: Protocol, measured: Iterable[Mapping[str, Any]], *, transfer: bool
+    names: Sequence[str],
+    protocol: Protocol,
+    measured: Sequence[Mapping[str, Any]],
+    *,
+    transfer: bool,
+    test_sets: Sequence[FurtherFile] = (),
 ) -> ProtocolMetadata:
     """Describe the protocol. `measured` holds the metadata of each evaluation, which says what attacks ran."""
     entries = protocol.suite.entries
@@ -244,8 +265,30 @@ def protocol_metadata(
         evaluator_version=protocol.version,
         transfer=transfer,
         exact_seconds=protocol.exact_seconds,  # its counterexamples lower robust accuracy, as no bound does
+        described={spec.name: _threat_metadata(spec) for spec in protocol.specs},
+        smooth=protocol.smooth,
+        draws=protocol.draws,
+        test_sets={
+            name: content_key([(file.name, file.fingerprint) for file in test_sets if file.of == name])
+            for name in dict.fromkeys(file.of for file in test_sets)
+        },
+        extended=any(found.get("extended") for found in measured),
     )
     return described.model_copy(update={"suite_fingerprint": described.fingerprint(protocol.batch_size)})
+
+
+def _threat_metadata(spec: Spec) -> ThreatMetadata:
+    threat = build_threat(spec, Space(()))
+    return ThreatMetadata(
+        title=threat.title or spec.name,
+        level_format=threat.level_format,
+        unit=threat.unit,
+        description=inspect.cleandoc(spec.component.factory.__doc__ or "").partition("\n")[0],
+        version=spec.version,
+        exhaustive=threat.exhaustive,
+        searches=threat.searches,
+        members=list(members_of(spec)),
+    )
 
 
 def versions() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,6 @@ from pydantic_core import to_jsonable_python
 from torch import Tensor
 
 from robustbench_lm.attacks import load_suite
-from robustbench_lm.attacks.suite import keyed_suite
 from robustbench_lm.engines import InProcessEngine, Job, dispatch, find_devices
 from robustbench_lm.engines.devices import device_name
 from robustbench_lm.errors import InputError, located
@@ -33,6 +33,7 @@ from robustbench_lm.study.progress import clock, progress_bar
 from robustbench_lm.study.publish import Collector, publish
 from robustbench_lm.study.reuse import with_evidence
 from robustbench_lm.study.specs import Measurement
+from robustbench_lm.threat_models import threat_name
 
 
 def run_eval(
@@ -49,7 +50,8 @@ def run_eval(
     folder = run_folder(out, f"eval-{wanted.name}")
     # A folder that the user names is for one model after another. The default is named after a file's stem alone.
     files = [] if out else [path_key(file, folder) for file in (wanted.model, wanted.weights, wanted.data)]
-    subject = Subject(kind="eval", key=content_key(Path(wanted.data).name, wanted.norm, files))
+    others = sorted({name for name, _ in wanted.threats}) + ["smoothed"] * bool(wanted.smooth)
+    subject = Subject(kind="eval", key=content_key(Path(wanted.data).name, wanted.norm, files, *others))
     check_destination(folder, subject)
     with attempting(folder):
         evaluation = _Evaluation(wanted, device)
@@ -71,24 +73,29 @@ class _Evaluation:
     """The loaded model and examples, and their trial."""
 
     def __init__(self, wanted: EvalOptions, device: str) -> None:
-        if not (wanted.eps or wanted.margins):
-            raise InputError("there is nothing to measure: give --eps, --margins or both")
+        if not (wanted.eps or wanted.margins or wanted.threats):
+            raise InputError("there is nothing to measure: give --eps, --threat or --margins")
         self.wanted, self.device = wanted, find_devices(device)[0]
         load_plugins(wanted.plugins)
+        threats = defaultdict[str, set[float]](set)
+        for name, levels in ((wanted.norm, wanted.eps), *wanted.threats):
+            threats[threat_name(name)].update(levels)
         protocol = Protocol(
             load_suite(wanted.suite),
-            {wanted.norm: tuple(sorted(set(wanted.eps)))} if wanted.eps else {},
+            {name: tuple(sorted(levels)) for name, levels in threats.items() if levels},
             (wanted.norm,) if wanted.margins else (),
             (-math.inf, math.inf),  # until the data is read
             certify=wanted.certify,
             exact_seconds=wanted.exact_seconds,
+            smooth=wanted.smooth,
+            draws=wanted.draws,
         )
         with located("--like"):
             like = read_run(wanted.like) if wanted.like else None
         schema = next(iter(like.manifest.datasets.values())).table if like else None
         source = Source(wanted, schema)
         self.inputs = inputs = source.load(self.device)
-        protocol = replace(protocol, suite=keyed_suite(protocol.suite, inputs.test.input_shape))
+        protocol = protocol.keyed(inputs.test.input_shape)
         index = self._sample(like) if like else inputs.test.sample(wanted.examples)
         labels: Row = dict.fromkeys(CELL) | {"model": wanted.name, "method": wanted.name, "seed": wanted.seed}
         labels["dataset"] = Path(wanted.data).resolve().stem

@@ -8,10 +8,10 @@ from pathlib import Path
 import pandas as pd
 
 from robustbench_lm.attacks import load_suite
-from robustbench_lm.attacks.suite import keyed_suite
 from robustbench_lm.config import Choice, Config, LoadedConfig, TrainSettings
 from robustbench_lm.config.schema import Loading, Regimes
 from robustbench_lm.data import Dataset, Split, load_dataset
+from robustbench_lm.data.further import FurtherFile
 from robustbench_lm.errors import InputError, located, unknown
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.evaluation.metrics import ALWAYS
@@ -33,8 +33,10 @@ from robustbench_lm.study.methods import (
     tuning_budget,
 )
 from robustbench_lm.study.specs import Training
+from robustbench_lm.study.test_sets import files_of, read_like
 from robustbench_lm.study.tracking import trackers
 from robustbench_lm.threat import format_eps
+from robustbench_lm.threat_models import resolve_threats
 
 _PATH_SETTINGS = ("root", "path")
 #: The column `model` of a study that trains nothing. Plug-in metrics are then tried on an MLP.
@@ -61,6 +63,7 @@ class Plan:
     directions: dict[str, int] = field(default_factory=dict)
     trackers: tuple[Spec, ...] = ()
     loaded_trials: list[LoadedTrial] = field(default_factory=list)
+    test_sets: tuple[FurtherFile, ...] = ()
 
     @property
     def config(self) -> Config:
@@ -94,16 +97,20 @@ def make_plan(loaded: LoadedConfig) -> Plan:
         check_size(per_cell, "trainings")
         methods = expand_methods(config)
         models, sources = _named("model", config.model, folder), _named("dataset", config.dataset, folder)
-        with located("evaluate.suite"):
+        with located("evaluate.threats"):
             wanted = config.evaluate
+            resolve_threats(wanted.levels)
+        with located("evaluate.suite"):
             suite = load_suite(wanted.suite, folder)
             protocol = Protocol(
                 suite,
-                wanted.threats.by_norm(),
+                wanted.levels,
                 wanted.margins,
                 batch_size=wanted.batch_size,
                 certify=wanted.certify,
                 exact_seconds=wanted.exact_seconds,
+                smooth=wanted.smooth,
+                draws=wanted.draws,
             )
             protocol.check_exact_step()
         with located("evaluate.metrics"):
@@ -111,6 +118,7 @@ def make_plan(loaded: LoadedConfig) -> Plan:
         with located("track"):
             loggers = trackers(config.track)
         plan = Plan(loaded, plugins, methods, protocol, {}, [], directions=directions, trackers=loggers)
+        plan = replace(plan, test_sets=files_of(config, folder))
         if isinstance(methods[baseline := next(iter(methods))], Loading) and config.regimes != Regimes():
             raise InputError(
                 f"methods.{baseline}: the baseline is needed in every regime, so it cannot be loaded"
@@ -121,9 +129,13 @@ def make_plan(loaded: LoadedConfig) -> Plan:
                 plan = _with_test_set(plan, name, spec, models[_NO_MODEL], metrics)
                 continue
             dataset = load_dataset(spec)
-            plan = _with_keyed_suite(plan, dataset.test)
+            plan = _with_keyed_protocol(plan, dataset.test)
             protocol = replace(plan.protocol, constraints=dataset.constraints)
+            with located(f"evaluate.threats, on {name}"):
+                protocol.fitted(dataset.test.input_shape)
             cells = Cells(config, folder, spec, dataset, protocol)
+            for file in plan.test_sets if plan.trained_methods else ():
+                read_like(file, cells.data)
             check_size(per_cell * len(cells.regimes) * len(sources), "trainings")
             _describe(plan, name, dataset, protocol, cells.notes)
             loading = LoadedMethods(config, folder, plan.loaded_methods, spec, cells.data)
@@ -131,7 +143,9 @@ def make_plan(loaded: LoadedConfig) -> Plan:
             for title, model in models.items():
                 labels = {"dataset": name, "model": title}
                 measured = _measured(cells.keyer, metrics, model)
-                plan.groups.extend(cells.groups(labels, model, plan.trained_methods, measured))
+                plan.groups.extend(
+                    cells.groups(labels, model, plan.trained_methods, measured, plan.test_sets)
+                )
                 _add_loaded(plan, loading, labels | cells.labels(), shared, protocol, measured)
         with located("class_names"):
             named_datasets(plan)
@@ -139,13 +153,9 @@ def make_plan(loaded: LoadedConfig) -> Plan:
     return plan
 
 
-def _with_keyed_suite(plan: Plan, test: Split) -> Plan:
-    """Key the suite's plug-ins on the first data set."""
-    if plan.datasets:
-        return plan
-    return replace(
-        plan, protocol=replace(plan.protocol, suite=keyed_suite(plan.protocol.suite, test.input_shape))
-    )
+def _with_keyed_protocol(plan: Plan, test: Split) -> Plan:
+    """Key the plug-in attacks and threats on the first data set."""
+    return plan if plan.datasets else replace(plan, protocol=plan.protocol.keyed(test.input_shape))
 
 
 def _measured(keyer: Keyer, metrics: dict[str, Spec], model: Spec) -> Metrics:
@@ -169,7 +179,7 @@ def _with_test_set(plan: Plan, name: str, spec: Spec, model: Spec, metrics: dict
     loading = LoadedMethods(plan.config, plan.loaded.folder, plan.loaded_methods, spec, None)
     first = loading.first()
     test, examples, classes = first.test, first.test_data.examples, len(first.classes)
-    plan, index = _with_keyed_suite(plan, test), test.sample(plan.config.evaluate.examples)
+    plan, index = _with_keyed_protocol(plan, test), test.sample(plan.config.evaluate.examples)
     plan.datasets[name], plan.identities[name], columns = describe_loaded(first, index, plan.protocol)
     plan.notes.extend(f"{name}: {note}" for note in (*examples.notes, *columns[:1]))
     cell = {"dataset": name, "model": _NO_MODEL, "noise_type": "none", "label_noise": 0.0, "train_size": None}
@@ -183,8 +193,9 @@ def _add_loaded(
 ) -> None:
     if not plan.loaded_methods:
         return
-    wanted = unattacked_measurement(plan.config, plan.loaded.folder, shared.test)
-    wanted = replace(wanted, protocol=protocol if protocol.norms else None, metrics=metrics)
+    wanted = unattacked_measurement(plan.config, plan.loaded.folder, shared.test, protocol)
+    measured = protocol if protocol.attacks else wanted.protocol
+    wanted = replace(wanted, protocol=measured, metrics=metrics, test_sets=plan.test_sets)
     plan.loaded_trials.extend(loading.trials(cell, shared, wanted))
     plan.notes.extend(note for note in loading.notes if note not in plan.notes)
 

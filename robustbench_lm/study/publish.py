@@ -23,12 +23,14 @@ from robustbench_lm.results.files import (
 )
 from robustbench_lm.results.folder import Run, Samples, write_run
 from robustbench_lm.results.replacing import replacing
-from robustbench_lm.results.schema import Manifest, Row, table
+from robustbench_lm.results.schema import Manifest, Row, table, with_threat
 from robustbench_lm.store import Record, Store, content_key, write_atomically
 from robustbench_lm.study.plan import Plan
 from robustbench_lm.study.specs import Trial
 from robustbench_lm.study.train import EXAMPLES, has_ranking, remodelling_of
-from robustbench_lm.threat import NORMS
+from robustbench_lm.threat import in_order
+
+_BY_THREAT = ("margin_lower", "margin_estimate", "margin_upper", "adversarial_prediction")
 
 
 @dataclass
@@ -47,14 +49,15 @@ class Collector:
         metadata, arrays = record.metadata, record.arrays
         self.results += [labels | row | {"status": "ok"} for row in metadata["figures"]]
         self.history += [labels | interval for interval in metadata.get("history", [])]
-        self.warnings += [labels | warning for warning in metadata.get("warnings", [])]
-        for norm in NORMS:
-            if f"margin_upper/{norm}" in arrays:
-                columns = record.under("examples/")
-                columns |= {name.split("/")[0]: a for name, a in arrays.items() if name.endswith(f"/{norm}")}
-                frame = pd.DataFrame(labels | columns | {"norm": norm}).sort_values("index")
-                known = self.identities.get(labels["dataset"])
-                self.examples.append(frame if known is None else frame.join(known, on="index"))
+        self.warnings += [labels | with_threat(warning) for warning in metadata.get("warnings", [])]
+        for threat in in_order(record.under("margin_upper/")):
+            columns = record.under("examples/")
+            columns |= {
+                column: arrays[name] for column in _BY_THREAT if (name := f"{column}/{threat}") in arrays
+            }
+            frame = pd.DataFrame(labels | columns | {"threat": threat}).sort_values("index")
+            known = self.identities.get(labels["dataset"])
+            self.examples.append(frame if known is None else frame.join(known, on="index"))
         if pictures and (shown := record.under("samples/")):
             self.samples.append(Samples(labels, shown))
 

@@ -31,14 +31,14 @@ def equivalents(training: Training) -> list[Training]:
 def selected_by(training: Training, metadata: Mapping[str, Any]) -> str:
     """The metric that chose a stored training's selected checkpoint. Not every record names it."""
     selection = training.selection
-    if not selection or (selection.metric == "median_margin" and training.checkpoint == "last"):
+    if not selection or selection.watched != selection.metric:
         return "accuracy"
     return metadata.get("selected_by") or ("accuracy" if training.checkpoint == "last" else selection.metric)
 
 
 def lacks_best_checkpoint(training: Training, metadata: Mapping[str, Any]) -> bool:
     """Whether the stored training's selected checkpoint was not chosen by the robust or balanced accuracy asked for."""
-    metric = training.selection.metric if training.selection else "accuracy"
+    metric = training.selection.watched if training.selection else "accuracy"
     return metric.endswith("_accuracy") and selected_by(training, metadata) != metric
 
 

@@ -6,7 +6,7 @@ the files and environment variables that they named or read while the work was d
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from robustbench_lm.plugins import PREFIX
 from robustbench_lm.reads import Reads
 from robustbench_lm.registry import Spec, component
 from robustbench_lm.replay import Replay
-from robustbench_lm.store import Record, RecordKind, Store, content_key
+from robustbench_lm.store import Record, RecordKind, Store, as_keyed, content_key
 from robustbench_lm.training.loss_state import restoring
 
 #: Its name in a record's metadata.
@@ -95,7 +95,7 @@ def reject_changed(
 
 
 def with_evidence(work: Work, subject: Any, store: Store, device: torch.device) -> None:
-    """Do a job, and add the evidence to each record that it stores.
+    """Do a job, and add its spec and the evidence to each record that it stores.
 
     A plug-in file's globals are left as they were, so that no job depends on those before it.
     """
@@ -104,25 +104,32 @@ def with_evidence(work: Work, subject: Any, store: Store, device: torch.device) 
     reads, factories = Reads(code.__contains__), plug_ins.factories
     Dependencies().add(factories).clear_caches()
     with restoring([f for f in factories if f.__module__.startswith(PREFIX)]), reads.of_files():
-        work(subject, _Recording(store.root, plug_ins=plug_ins, reads=reads), device)
+        work(subject, _Recording(store.root, subject=subject, plug_ins=plug_ins, reads=reads), device)
+
+
+def for_part(store: Store, spec: Any, used: Any) -> Store:
+    """A job's store for one part of its work, which `spec` describes, and in which the plug-ins of `used` take part."""
+    return replace(store, subject=spec, plug_ins=PlugIns(used)) if isinstance(store, _Recording) else store
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Recording(Store):
-    """A store for one job. It hands out an interrupted attempt only if that one's evidence holds."""
+    """A store for one job. It hands out a part or an interrupted attempt only if that one's evidence holds."""
 
+    #: What the records are of. Each holds this as its `spec`.
+    subject: Any = field(compare=False)
     plug_ins: PlugIns = field(compare=False)
     reads: Reads = field(compare=False)
 
     def put(self, kind: RecordKind, key: str, record: Record) -> None:
         self._inherit(record)
-        super().put(
-            kind, key, Record(record.metadata | {EVIDENCE: self.plug_ins.evidence(self.reads)}, record.arrays)
-        )
+        added = {EVIDENCE: self.plug_ins.evidence(self.reads)}
+        added |= {} if kind == "unfinished" else {"spec": as_keyed(self.subject)}
+        super().put(kind, key, Record(record.metadata | added, record.arrays))
 
     def get(self, kind: RecordKind, key: str) -> Record | None:
         record = super().get(kind, key)
-        if record and kind == "unfinished":
+        if record and kind in ("parts", "unfinished"):
             if not self.plug_ins.are_as(record.metadata):
                 return None
             self._inherit(record)

@@ -234,7 +234,7 @@ def trials_of(plan: Plan, store: Store) -> list[AnyTrial]:
 
 
 def _setup(plan: Plan) -> Setup:
-    specs = [*plan.trackers, *(entry.spec for entry in plan.protocol.suite.entries)]
+    specs = [*plan.trackers, *plan.protocol.specs, *(entry.spec for entry in plan.protocol.suite.entries)]
     specs += [
         spec for g in plan.groups for t in g.trainings for spec in (t.data.spec, t.model, t.loss, *t.recipe)
     ]

@@ -15,6 +15,7 @@ from robustbench_lm.errors import located
 from robustbench_lm.evaluation import Protocol, measure_model
 from robustbench_lm.evaluation.measures import accuracy, predict
 from robustbench_lm.evaluation.metrics import class_accuracies
+from robustbench_lm.evaluation.tally import Keep
 from robustbench_lm.stats import quantile
 from robustbench_lm.study.methods import tuning_budget
 from robustbench_lm.study.specs import Selection
@@ -56,7 +57,7 @@ def _metric(config: Config, regime: Regime, *, main: bool) -> str:
     named, wanted = config.tuning.metric, config.evaluate
     if named and (main or wanted.cells == "all" or named in ("accuracy", "balanced_accuracy")):
         return named
-    if main and wanted.threats.by_norm():
+    if main and (wanted.threats.by_norm() or wanted.threats.registered):
         return "robust_accuracy"
     if main and wanted.margins:
         return "median_margin"
@@ -64,15 +65,17 @@ def _metric(config: Config, regime: Regime, *, main: bool) -> str:
 
 
 def _attack(config: Config, protocol: Protocol, metric: str) -> Protocol | None:
-    """The attack behind a score. Every threat gets a verdict, so all count unless the config narrows them."""
+    """The attack behind a score. Unless the config narrows them, all norms count, or else all other threats."""
     plain, tuning = (
         Protocol(Suite(()), version=_SCORE_VERSION, constraints=protocol.constraints),
         config.tuning,
     )
     if metric == "robust_accuracy":
-        norm, budgets = next(iter(protocol.threats.items()))
-        threats = {norm: (tuning.eps or max(budgets),)} if tuning.metric or tuning.eps else protocol.threats
-        return replace(plain, suite=Suite((make_entry("race", built_in=True),)), threats=threats)
+        threats = protocol.budgets or config.evaluate.levels
+        name, levels = next(iter(threats.items()))
+        threats = {name: (tuning.eps or max(levels),)} if tuning.metric or tuning.eps else threats
+        suite = Suite((make_entry("race", built_in=True),))
+        return replace(plain, suite=suite, threats=threats, specs=protocol.specs)
     if metric == "median_margin":
         walk = Suite((make_entry("boundary-walk", {"role": "margin"}, built_in=True),))
         return replace(plain, suite=walk, margins=protocol.margins[:1] or ("l2",))
@@ -89,11 +92,11 @@ def scorer(selection: Selection, data: Split, batch_size: int) -> Score:
     sample = data.take(data.sample(ATTACKED_SAMPLE))
 
     def score(model: nn.Module) -> float:
-        distance = measure_model(model, sample, protocol, keep=0).distance
+        distance = measure_model(model, sample, protocol, keep=Keep(0)).distance
         if selection.metric == "median_margin":
             # An unbroken example means that the attack failed, which must not win the selection.
             return quantile(distance[protocol.margins[0]].nan_to_num(posinf=0), 0.5)
-        robust = (distance[norm] > eps for norm, budgets in protocol.threats.items() for eps in budgets)
+        robust = (found > level for name, found in distance.items() for level in protocol.threats[name])
         return fmean(found.double().mean().item() for found in robust)
 
     return score
@@ -101,9 +104,7 @@ def scorer(selection: Selection, data: Split, batch_size: int) -> Score:
 
 def watcher(selection: Selection, data: Split, batch_size: int) -> Score:
     """Make the function that scores a model as it trains, and so selects its best checkpoint."""
-    if (
-        selection.metric == "median_margin" and selection.split.checkpoint == "last"
-    ):  # too slow to take 20 times
+    if selection.watched != selection.metric:
         return partial(accuracy, data=data, batch_size=batch_size)
     return scorer(selection, data, batch_size)
 

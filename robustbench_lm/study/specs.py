@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from robustbench_lm.config import TrainSettings, ValidationSettings
 from robustbench_lm.config.settings import KEYED_IF_SET
 from robustbench_lm.data import Dataset, Regime, load_dataset
+from robustbench_lm.data.further import FurtherFile
 from robustbench_lm.errors import BenchError
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.migration.keys import training_as_stored
@@ -57,10 +58,16 @@ class Selection:
     @property
     def threat(self) -> Threat | None:
         """The threat under which a checkpoint is selected for robust accuracy: the first norm's largest."""
-        if not (self.protocol and self.protocol.threats):
+        if not (self.protocol and self.protocol.budgets):
             return None
-        norm, budgets = next(iter(self.protocol.threats.items()))
+        norm, budgets = next(iter(self.protocol.budgets.items()))
         return self.protocol.threat(norm, max(budgets))
+
+    @property
+    def watched(self) -> str:
+        """The metric that selects the best checkpoint. One that is too slow to take 20 times does so only on demand."""
+        slow = self.protocol and not self.threat
+        return "accuracy" if slow and self.split.checkpoint == "last" else self.metric
 
 
 class _Same:
@@ -130,6 +137,12 @@ class Measurement:
     version: int = MEASUREMENT_VERSION
     #: The registered metrics, each with its name in the tables.
     metrics: Annotated[tuple[tuple[str, Spec], ...], KEYED_IF_SET] = ()
+    test_sets: Annotated[tuple[FurtherFile, ...], KEYED_IF_SET] = ()
+
+    @property
+    def attacks(self) -> Protocol | None:
+        """The protocol, if it has a threat or a margin."""
+        return self.protocol if self.protocol and self.protocol.attacks else None
 
     @cached_property
     def key(self) -> str:

@@ -28,6 +28,8 @@ def from_threat(loss: Component, given: Mapping[str, Any], evaluate: EvaluateSet
     A loss without a budget gets none, and neither does any loss in a study without threats.
     """
     fields = loss.schema.model_fields
+    if loss.built_in and "sigma" in fields and "sigma" not in given and evaluate.smooth:
+        return {"sigma": evaluate.smooth}
     defaults: dict[str, Any] = {
         name: None if field.is_required() else field.default for name, field in fields.items()
     }

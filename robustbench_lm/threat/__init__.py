@@ -14,5 +14,7 @@ from robustbench_lm.threat.norms import (
     NormName,
     check_norm,
     get_norm,
+    in_order,
     per_example,
+    threat_and_norm,
 )

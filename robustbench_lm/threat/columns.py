@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from robustbench_lm.threat.model import format_eps
-from robustbench_lm.threat.norms import get_norm
+from robustbench_lm.threat.norms import NORMS, get_norm
 
 #: A `one-hot` column is one of a group. A `passed` one, such as a name or a date, goes to the model as it is.
 Kind = Literal["continuous", "whole", "category", "one-hot", "passed"]
@@ -165,8 +165,13 @@ class Schema(BaseModel):
 
     def describe(self, threats: Mapping[str, Sequence[float]]) -> list[str]:
         """Say what each column is taken for, and how far each eps lets it move in the table's own units."""
-        grid = sorted({eps for budgets in threats.values() for eps in budgets})
         used, lines = [column for column in self.columns if not column.unused], []
+        if "l0" in threats:
+            lines.append(
+                "Under l0, a column that changes may take any of its categories, or any value in its range."
+            )
+        threats = {name: levels for name, levels in threats.items() if name in NORMS}
+        grid = sorted({eps for budgets in threats.values() for eps in budgets})
         at = f" at eps {' / '.join(map(format_eps, grid))}" if grid else " for each unit of eps"
         for kind, title in (("continuous", "Continuous columns"), ("whole", "Whole-numbered columns")):
             if moves := [f"{c.name} {_moves(c, grid)}" for c in used if c.kind == kind and not c.held]:
@@ -179,9 +184,8 @@ class Schema(BaseModel):
         ]
         if categories:
             costs = ", ".join(f"{2 ** (1 / get_norm(norm).p):.3g} in {norm}" for norm in threats)
-            lines.append(
-                f"Columns of categories, in which a change takes an eps of {costs}: {listed(categories)}."
-            )
+            price = f", in which a change takes an eps of {costs}" if costs else ""
+            lines.append(f"Columns of categories{price}: {listed(categories)}.")
         for title, names in {
             "Fixed columns": [c.name for c in used if c.fixed],
             "Constant columns, which stay so": [c.name for c in used if not c.span and not c.fixed],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from robustbench_lm.errors import unknown
@@ -238,6 +239,17 @@ def check_norm(norm: str) -> NormName:
         if str(norm).lower() == known:
             return known
     raise unknown("norm", norm, NORMS)
+
+
+def in_order(threats: Iterable[str]) -> list[str]:
+    """The norms in their usual order, and then the other threats by name."""
+    places: dict[str, int] = {norm: place for place, norm in enumerate(NORMS)}
+    return sorted(threats, key=lambda name: (places.get(name, len(places)), name))
+
+
+def threat_and_norm(threat: str | None) -> dict[str, str | None]:
+    """The two columns that name a threat. `norm` is filled for the three norms only."""
+    return {"threat": threat, "norm": threat if threat in NORMS else None}
 
 
 def _uniform(like: Tensor) -> Tensor:

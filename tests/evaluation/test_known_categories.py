@@ -113,4 +113,4 @@ def test_a_model_that_does_not_tell_its_categories_gets_padded_text_as_it_expect
     rows.assign(label=y).to_csv("rows.csv", index=False)
     joblib.dump(Lookup(expected), "model.joblib")
     results = assess("model.joblib", "rows.csv", suite=("row-search",)).results
-    assert results.query("metric == 'accuracy'").value.tolist() == [1]
+    assert results.query("metric == 'clean_accuracy'").value.tolist() == [1]

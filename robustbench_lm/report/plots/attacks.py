@@ -15,10 +15,10 @@ _MARKERS = {"fgsm": "s", "pgd": "o", "cw": "|"}
 def beside_worst_case(canvas: Canvas, cell: Cell) -> list[Chart]:
     """A panel for each norm, at the budget where PGD is most fooled, or else at that of the answer."""
     view = canvas.view
-    chosen = {q.measure.norm: q.measure for q in questions(view, view.scope_of(cell)) if q.measure.attack}
+    chosen = {q.measure.threat: q.measure for q in questions(view, view.scope_of(cell)) if q.measure.attack}
     for found in sorted(audit.findings(view), key=lambda found: found.overstatement):
         if found.cell == cell and found.pgd is not None:
-            chosen[found.norm] = chosen[found.norm]._replace(eps=found.eps)
+            chosen[found.threat] = chosen[found.threat]._replace(eps=found.eps)
     return [_chart(canvas, cell, worst) for worst in chosen.values() if _textbook(view, cell, worst)]
 
 
@@ -63,9 +63,9 @@ def _chart(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
         columnspacing=1,
     )
     name_rows(ax, names)
-    threat = wording.threat_name(worst.norm, worst.eps)
+    threat = wording.threat_name(canvas.view, worst.threat, worst.eps)
     ax.set(xlim=(0, 100), xlabel=f"Accuracy (%) at {threat}")
     note = warned_note(canvas.view, cell, [worst])
     return canvas.finish(
-        ax, canvas.name(cell, "attacks", worst.norm), f"Textbook attacks at {threat}", note=note
+        ax, canvas.name(cell, "attacks", worst.threat), f"Textbook attacks at {threat}", note=note
     )

@@ -1,4 +1,4 @@
-"""Accuracy against the attack's budget, and against Gaussian noise."""
+"""Accuracy against the attack's budget, or the level of another threat."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import Canvas, panel
 from robustbench_lm.report.plots.curves import bars_note, draw_points, tick_at, warned_note
 from robustbench_lm.report.view import CLEAN, Cell, Measure, Reading
-from robustbench_lm.threat import format_eps
+from robustbench_lm.threat import NORMS, format_eps
 
 _GRID_POINTS = 81
 _MOST_BANDS = 4
@@ -21,25 +21,13 @@ _MOST_BANDS = 4
 def against_eps(canvas: Canvas, cell: Cell) -> list[Chart]:
     view = canvas.view
     measures = [*view.worst_cases(cell), *view.measures(cell, "median_margin")]
-    charts = [_against_eps(canvas, cell, norm) for norm in dict.fromkeys(m.norm for m in measures) if norm]
+    charts = [_against_eps(canvas, cell, norm) for norm in dict.fromkeys(m.threat for m in measures) if norm]
     return [chart for chart in charts if chart]
-
-
-def against_gaussian_noise(canvas: Canvas, cell: Cell) -> list[Chart]:
-    view = canvas.view
-    points = {m.eps or 0.0: view.readings(cell, m) for m in view.measures(cell, "gaussian_accuracy")}
-    if not points:
-        return []
-    ax = panel()
-    methods = draw_points(canvas, ax, {0.0: view.readings(cell, CLEAN)} | points)
-    ax.set(xlabel=f"Standard deviation {wording.SIGMA} of the noise", ylabel="Accuracy (%)")
-    name = canvas.name(cell, "accuracy-gaussian-noise")
-    return [canvas.finish(ax, name, "Under Gaussian noise", note=bars_note(canvas, methods))]
 
 
 def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
     view, ax = canvas.view, panel()
-    measures = [measure for measure in view.worst_cases(cell) if measure.norm == norm]
+    measures = [measure for measure in view.worst_cases(cell) if measure.threat == norm]
     points = {measure.eps or 0.0: view.readings(cell, measure) for measure in measures}
     examples = {
         m: list(found.values()) for m in view.methods(cell) if (found := view.examples(cell, m, norm))
@@ -53,20 +41,31 @@ def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
     elif points:
         # The curve starts from the accuracy on the attacked examples, which may not be all of them.
         start = {method: _reading(seeds, 0.0) for method, seeds in examples.items()}
+        # A mean has no examples of its own, and any member has the same clean ones.
+        for member in view.threat(norm).members[:1]:
+            start = {
+                m: _reading(list(e.values()), 0.0)
+                for m in view.methods(cell)
+                if (e := view.examples(cell, m, member))
+            }
         points = {0.0: start or view.readings(cell, CLEAN)} | points
         grid = np.array(sorted(points))
         methods = draw_points(canvas, ax, points, dodge=False)
         tick_at(ax, {eps: format_eps(eps) for eps in points})
-        note = f"Measured at the marked budgets only. {bars_note(canvas, methods)}"
+        note = f"Measured at the marked levels only. {bars_note(canvas, methods)}"
     else:
         return None
     if _draw_certified(canvas, ax, examples, grid):
         note += " Dotted lines are certified accuracy; the true accuracy lies in the hatched band above."
         if norm in view.manifest.protocol.margins:
             note += _draw_estimates(canvas, ax, examples, grid)
-    ax.set(xlabel=f"{wording.norm_name(norm)} budget ε", ylabel="Worst-case accuracy (%)", ylim=(-2, 102))
-    note += " " + warned_note(view, cell, [*measures, Measure("median_margin", norm=norm)])
-    name, title = canvas.name(cell, "accuracy-eps", norm), f"Under {wording.norm_name(norm)} attacks"
+    ax.set(
+        xlabel=f"{wording.threat_name(view, norm)}{' ' if norm in NORMS else ': '}{view.threat(norm).unit}",
+        ylabel="Worst-case accuracy (%)",
+        ylim=(-2, 102),
+    )
+    note += " " + warned_note(view, cell, [*measures, Measure("median_margin", threat=norm)])
+    name, title = canvas.name(cell, "accuracy-eps", norm), f"Under {wording.attacks_name(view, norm)}"
     return canvas.finish(ax, name, title, note=note.strip())
 
 

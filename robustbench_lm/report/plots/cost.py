@@ -29,7 +29,7 @@ def against_training_time(canvas: Canvas, scope: Scope) -> list[Chart]:
         if not log_if_wide(ax, "x", times):
             ax.set_xlim(0, 1.08 * max(times) or None)
         ax.set(xlabel="Training time (s)", ylabel=wording.metric_name(measure.metric) + " (%)" * percent)
-        name = canvas.name(cell, "training-time", measure.norm)
+        name = canvas.name(cell, "training-time", measure.threat)
         note = f"Up and left is better. {warned_note(view, cell, [measure])}".strip()
         charts.append(canvas.finish(ax, name, f"{question.title}, against training time", note=note))
     return charts

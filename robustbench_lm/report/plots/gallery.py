@@ -16,6 +16,7 @@ from robustbench_lm.report.blocks import Exhibit, Gallery
 from robustbench_lm.report.one_model import example_name
 from robustbench_lm.report.plots.canvas import Canvas, as_pdf, label, row_label, text_width
 from robustbench_lm.report.view import Cell, RunView
+from robustbench_lm.results.schema import ThreatMetadata
 from robustbench_lm.threat import NORMS, format_eps, get_norm
 
 _MOST_COLUMNS = 12
@@ -26,10 +27,13 @@ _ALONE, AMONG_OTHERS = (6, 224), (2, 96)
 def galleries(canvas: Canvas, cell: Cell) -> list[Gallery]:
     view, found = canvas.view, []
     count, side = _ALONE if len(view.run.samples) == 1 else AMONG_OTHERS
-    for norm in NORMS:
+    for norm in sorted({*view.manifest.protocol.threats, *view.manifest.protocol.margins}, key=view.place):
         rows = {m: tuple(islice(_exhibits(view, cell, m, norm, side), count)) for m in view.methods(cell)}
         if rows := {method: exhibits for method, exhibits in rows.items() if exhibits}:
-            name, title = canvas.name(cell, "witnesses", norm), f"{wording.norm_name(norm)} attacks"
+            name, title = (
+                canvas.name(cell, "witnesses", norm),
+                wording.sentence_case(wording.attacks_name(view, norm)),
+            )
             found.append(Gallery(name, title, tuple(rows.items()), _sheet(rows)))
     return found
 
@@ -48,7 +52,8 @@ def _exhibits(view: RunView, cell: Cell, method: str, norm: str, side: int) -> I
         change = adversarial.astype(float) - clean
         if truth == prediction or not change.any() or not np.isfinite(change).all():
             continue
-        name, distance = f"test example {index}", float(np.linalg.norm(change.ravel(), get_norm(norm).p))
+        name = f"test example {index}"
+        distance = float(np.linalg.norm(change.ravel(), get_norm(norm).p)) if norm in NORMS else math.nan
         if frame is not None and len(rows := frame[frame["index"] == index]):
             # The referee's distance decides the accuracy, and the rounded picture's may fall across a budget.
             name, distance = example_name(rows.iloc[0]), rows["margin_upper"].iloc[0]
@@ -56,8 +61,8 @@ def _exhibits(view: RunView, cell: Cell, method: str, norm: str, side: int) -> I
             name,
             view.class_name(cell, truth),
             view.class_name(cell, prediction),
-            f"{wording.norm_name(norm)} distance {wording.distance(view, norm, distance)}",
-            _budget(distance, budgets),
+            f"{wording.size_name(view, norm)} {wording.distance(view, norm, distance)}",
+            _budget(distance, budgets, view.threat(norm)),
             over_budget=distance > max(budgets, default=math.inf),
         )
         found.append((exhibit, clean, adversarial))
@@ -65,16 +70,16 @@ def _exhibits(view: RunView, cell: Cell, method: str, norm: str, side: int) -> I
         yield _illustrated(view, cell, exhibit, clean, adversarial, side)
 
 
-def _budget(distance: float, budgets: list[float]) -> str:
+def _budget(distance: float, budgets: list[float], threat: ThreatMetadata) -> str:
     if not budgets:
         return "no budget was set"
     exceeded = [eps for eps in budgets if distance > eps]
     if len(exceeded) < len(budgets):
         smaller = f", but over {format_eps(exceeded[-1])}" if exceeded else ""
-        return f"within the budget ε = {format_eps(budgets[len(exceeded)])}{smaller}"
+        return f"within the budget {threat.level(budgets[len(exceeded)])}{smaller}"
     largest = budgets[-1]
     times = f", {distance / largest:.1f}{wording.TIMES} as far" if distance >= 1.05 * largest > 0 else ""
-    return f"over the budget ε = {format_eps(largest)}{times}"
+    return f"over the budget {threat.level(largest)}{times}"
 
 
 def _illustrated(

@@ -100,12 +100,12 @@ def _distribution(canvas: Canvas, cell: Cell, norm: str, found: Mapping[str, pd.
     ax.hlines(range(len(methods)), np.minimum(first, right), np.minimum(third, right), color=INK, linewidth=2)
     ax.plot(median, range(len(methods)), "o", color="white", markeredgecolor=INK, markersize=4.5)
     name_rows(ax, methods)
-    ax.set(xlim=(0, right), xlabel=f"{wording.norm_name(norm)} margin")
+    ax.set(xlim=(0, right), xlabel=f"{wording.threat_name(canvas.view, norm)} margin")
     note = "Dot and bar: median and quartiles. A misclassified example counts as 0."
     if unbroken := sum(len(margins[method]) - len(finite[method]) for method in methods):
         note += f" The shapes leave out {wording.counted(unbroken, 'case')} in which no attack succeeded."
-    note += " " + warned_note(canvas.view, cell, [Measure("median_margin", norm=norm)])
-    title = f"Measured {wording.norm_name(norm)} margins"
+    note += " " + warned_note(canvas.view, cell, [Measure("median_margin", threat=norm)])
+    title = f"Measured {wording.threat_name(canvas.view, norm)} margins"
     return [canvas.finish(ax, canvas.name(cell, "margins", norm), title, note=note.strip())]
 
 
@@ -132,7 +132,7 @@ def _estimate_against_measured(
     ax.set(xscale="log", yscale="log", xlim=(left, right), ylim=(ends[0], ends[1]))
     log_ticks(ax.xaxis, left, right)
     log_ticks(ax.yaxis, *ends)
-    ax.set(xlabel=f"Measured {wording.norm_name(norm)} margin", ylabel="First-order estimate")
+    ax.set(xlabel=f"Measured {wording.threat_name(canvas.view, norm)} margin", ylabel="First-order estimate")
     note = "A sample of examples. Above the dashed line, the estimate claims a margin that an attack refutes."
     name = canvas.name(cell, "margin-estimates", norm)
     return [canvas.finish(ax, name, "Estimate against measured", note=note)]
