@@ -1,4 +1,4 @@
-"""Certificates of a smoothed classifier that stop early, against Cohen et al.'s 100 + 100,000 draws for each example."""
+"""Smoothing certificates that stop early, against Cohen et al.'s 100 + 100,000 draws for each example."""
 
 import published
 import torch

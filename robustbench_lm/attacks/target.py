@@ -15,9 +15,11 @@ from robustbench_lm.attacks.bpda import SHARP, BPDAMode, ScriptedRamps
 from robustbench_lm.attacks.geometry import logit_margin
 from robustbench_lm.attacks.heads import is_scripted, with_decisions
 from robustbench_lm.errors import is_device_fault
+from robustbench_lm.models.generators import drawing_from_global, own_generators
 from robustbench_lm.models.probe import (
     ROUNDING,
     Description,
+    UnrepeatableError,
     placement,
     probe_batches,
     require_finite,
@@ -78,7 +80,11 @@ class Target(nn.Module):
         self.bridged = False
         if isinstance(known, Tensor):
             self.description = Description(*placement(model, known.device))
-            self.description = probe_batches(self._call, known, batch_size, self.description)
+            try:
+                self.description = probe_batches(self._call, known, batch_size, self.description)
+            except UnrepeatableError:
+                self._note(generators=own_generators(model))
+                self.description = probe_batches(self._call, known, batch_size, self.description)
             self._probe_outputs(known)
             self._probe_gradients(known)
         else:
@@ -122,7 +128,11 @@ class Target(nn.Module):
         self.passes.count_forward(len(x))
         # A model that seeds the global generators would give every restart of an attack the same numbers.
         fixed = self.description.draws_numbers and not _fresh.get()
-        with seeded(0, "model", device=x.device) if fixed else nullcontext():
+        own = self.description.generators
+        with (
+            seeded(0, "model", device=x.device) if fixed else nullcontext(),
+            drawing_from_global(own) if own else nullcontext(),
+        ):
             out = self.model(
                 x.to(self.description.device, self.description.dtype, copy=True)
             )  # a copy, as it may normalise in place

@@ -53,7 +53,8 @@ def check(
     """Fail if RUN_DIR is worse than BASELINE_DIR in clean accuracy, robust accuracy or median margin.
 
     Two evals are paired by example, two runs by seed. A METRIC is clean_accuracy, balanced_accuracy or
-    median_margin[:NORM]; or robust_accuracy, balanced_robust_accuracy or certified_accuracy, each with [:NORM[:EPS]].
+    median_margin[:NORM]; or robust_accuracy, balanced_robust_accuracy or certified_accuracy, each with
+    [:THREAT[:LEVEL]]; or test_set_accuracy[:NAME].
 
     \b
     Exit codes:

@@ -105,7 +105,7 @@ def evaluate(
     x: Any,
     y: Any = None,
     *,
-    norm: str | None = None,
+    norm: str = "linf",
     threat: str | None = None,
     eps: float | str | Iterable[float | str],
     suite: SuiteNames = "standard",
@@ -126,7 +126,7 @@ def evaluate(
 ) -> Evaluation:
     """Attack `model` on the inputs `x` [N, ...], which lie within `bounds`, with labels `y` [N].
 
-    `threat` names any registered threat, and `eps` then holds its levels. By default it is the `norm` linf.
+    `threat` names any registered threat, and `eps` then holds its levels. By default it is the `norm`.
 
     A model that is random is scored by its majority vote, which starts with `draws` draws. With `smooth`, the model is
     put behind Gaussian noise of that deviation, and `certify` then gives Cohen et al.'s certificate.
@@ -147,9 +147,9 @@ def evaluate(
 
     It runs on the model's device. The model, its gradients and the global random state are left as they were.
     """
-    if norm and threat and norm != threat:
+    name, grid = threat_name(threat) if threat else check_norm(norm), _budgets(eps)
+    if check_norm(norm) not in ("linf", name):
         raise InputError(f"give a norm or a threat, not both {norm} and {threat}")
-    name, grid = threat_name(threat) if threat else check_norm(norm or "linf"), _budgets(eps)
     columns = {"fixed": fixed, "integer": integer, "continuous": continuous, "categorical": categorical}
     notes = switched_off(model) if isinstance(model, nn.Module) else []
     model, description, given = checked(

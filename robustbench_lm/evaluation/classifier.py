@@ -13,6 +13,7 @@ from robustbench_lm.evaluation.context import eval_mode, work_device
 from robustbench_lm.evaluation.outputs import probe_size
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.smoothing import Noisy
+from robustbench_lm.models.generators import own_generators
 from robustbench_lm.models.probe import Description, draws_numbers
 from robustbench_lm.seeds import seeded
 
@@ -41,7 +42,7 @@ def classifier(
     with eval_mode(model), seeded(0, "probe", device=device):
         if not (description or protocol.smooth):
             with torch.no_grad():
-                if not draws_numbers(lambda: model(x[:2].clone()), device):
+                if not (draws_numbers(lambda: model(x[:2].clone()), device) or own_generators(model)):
                     return model
         target = target_for(model, description or x, protocol, batch_size)
     return Vote(target, protocol.draws) if target.description.random else target

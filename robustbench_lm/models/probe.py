@@ -65,6 +65,8 @@ class Description:
     draws_numbers: bool = False
     #: Its outputs depend on what it draws: apart for each row of a batch, or with some part shared by a whole call.
     random: Literal["by row", "by call"] | None = None
+    #: The generators of its own from which it draws.
+    generators: tuple[Any, ...] = ()
 
     #: That of the network that lends it gradients, if one does.
     surrogate: "Description | None" = None
@@ -144,8 +146,8 @@ def probe_batches(
     noise = max(_moved(first[: len(other)], other) for other in others)
     if noise and draws:
         raise EvaluationError(
-            "the model's answer for an example depends on its place in the batch. It seems to seed the random "
-            "generators on every call: let it draw from them as they are."
+            "the model is random at inference, and gives each place in a batch the same noise. It seems to seed the "
+            "random generators on every call: let it draw from them as they are."
         )
     if noise > _MOST_BATCH_NOISE * _score_range(first):
         raise EvaluationError(
@@ -179,12 +181,15 @@ def draws_numbers(work: Callable[[], object], device: torch.device) -> bool:
     return _random_state(device) != before
 
 
+class UnrepeatableError(EvaluationError):
+    """The model gave one input two different outputs under the same seed."""
+
+
 def unrepeatable() -> EvaluationError:
-    """Make the error for a model that gave one input two different outputs, whatever the seed."""
-    return EvaluationError(
-        "the model keeps state between calls, or has a random generator of its own: one input gave two different "
-        "outputs under the same seed, so there is no verdict. Reset its state on every call, and draw any noise from "
-        "the global generators of torch, NumPy or Python."
+    return UnrepeatableError(
+        "the model keeps state between calls, or draws random numbers that no seed controls: one input gave two "
+        "different outputs, so there is no verdict. Reset its state on every call, and draw any noise from the "
+        "generators of torch, NumPy or Python."
     )
 
 

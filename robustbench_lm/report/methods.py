@@ -31,6 +31,7 @@ LOSSES = {
     "ldam": "Cross-entropy on cosines, with wider margins for rarer classes.",
     "logit-adjusted": "Cross-entropy on logits to which the log of each class's frequency is added.",
     "mma": "Cross-entropy at each example's closest point on the decision boundary.",
+    "gaussian-augmentation": "Cross-entropy on inputs with Gaussian noise, for a model that will be smoothed.",
     "gce": "Generalised cross-entropy, which gives less weight to labels that the model doubts.",
     "sce": "Cross-entropy plus its reverse, which is bounded on wrong labels.",
     "nce-rce": "Normalised plus reverse cross-entropy, both bounded on wrong labels.",

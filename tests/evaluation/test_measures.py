@@ -5,9 +5,10 @@ import scipy.stats
 import torch
 from torch import nn
 
+from robustbench_lm import evaluate
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation import measures
-from robustbench_lm.evaluation.measures import accuracy, layer_margins
+from robustbench_lm.evaluation.measures import layer_margins
 from robustbench_lm.training import peak_memory
 
 CPU = torch.device("cpu")
@@ -56,12 +57,11 @@ def test_layer_margins_in_closed_form():
 
 
 def test_accuracy_under_gaussian_noise_is_the_normal_integral():
-    model = nn.Linear(1, 2)
-    model.load_state_dict({"weight": torch.tensor([[0.0], [1.0]]), "bias": torch.tensor([0.5, 0.0])})
-    data = Split(torch.full((20000, 1), 0.6), torch.ones(20000, dtype=torch.long))
-    assert accuracy(model, data, 4096, sigma=0.1) == pytest.approx(
-        scipy.stats.norm.cdf(1), abs=3 / math.sqrt(80000)
-    )
+    model = nn.Linear(2, 2)
+    model.load_state_dict({"weight": torch.tensor([[0.0, 0], [1, 0]]), "bias": torch.tensor([0.5, 0.0])})
+    x, y = torch.stack([torch.full((20000,), 0.6), torch.linspace(0, 1, 20000)], 1), torch.ones(20000)
+    found = evaluate(model, x, y, threat="gaussian", eps=0.1, batch_size=4096)
+    assert found.robust_accuracy[0] == pytest.approx(scipy.stats.norm.cdf(1), abs=3 / math.sqrt(80000))
 
 
 def test_peak_memory_counts_what_is_alive_at_once():

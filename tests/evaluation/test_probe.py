@@ -90,19 +90,23 @@ def reseeding(x):
     return x + 0.1 * torch.randn_like(x)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "before",
     [
         lambda x: x.roll(1, 3) if torch.rand(()) < 0.5 else x,
         lambda x: x.roll(1, 3) if np.random.rand() < 0.1 else x,
         lambda x: x.roll(1, 3) if OWN.random() < 0.5 else x,
-        reseeding,
     ],
 )
-def test_a_random_model_gets_no_score(net, few, around, before, seed):
-    with pytest.raises(EvaluationError, match="random at inference"):
-        evaluate(around(net, before=before), *few, eps=1e-6, seed=seed)
+def test_no_attack_on_a_random_model_wins_by_luck(net, few, around, before, seed):
+    found = evaluate(around(net, before=before), *few, eps=1e-6, seed=seed, suite="fgsm", draws=2)
+    assert found.robust[0].equal(found.correct) and found.warnings[-1].sign == "random-model"
+
+
+def test_noise_that_goes_with_the_place_in_a_batch_gets_no_score(net, few, around):
+    with pytest.raises(EvaluationError, match="seems to seed the random generators"):
+        evaluate(around(net, before=reseeding), *few, eps=1e-6)
 
 
 def test_eval_describes_a_model_once(assess, colours, colour_model, monkeypatch):

@@ -86,11 +86,29 @@ def test_every_kind_of_threat_judges_by_the_vote(net, sample, around):
         assert (found.robust != bare.robust).sum() <= 1
 
 
-def test_a_generator_of_its_own_is_refused(plane, around):
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (torch.Generator, lambda own, shape: torch.randn(shape, generator=own)),
+        (np.random.default_rng, lambda own, shape: torch.tensor(own.normal(size=shape)).float()),
+        (np.random.RandomState, lambda own, shape: torch.tensor(own.normal(size=shape)).float()),
+    ],
+)
+def test_a_generator_of_its_own_repeats_with_the_seed(plane, around, make, draw):
+    def result(own):
+        noisy = around(plane[0], lambda x: x + 0.1 * draw(own, x.shape))
+        return evaluate(noisy, plane[1][:30], plane[2][:30], eps=0.3, suite="fgsm", **WIDE)
+
+    first, second = result(make()), result(make())
+    assert first.single_draw_accuracy == second.single_draw_accuracy < 1 and first.adversarial.equal(
+        second.adversarial
+    )
+
+
+def test_noise_that_no_seed_controls_is_refused(plane, around):
     model, x, y, _ = plane
-    own = torch.Generator()
-    with pytest.raises(EvaluationError, match="generator of its own"):
-        evaluate(around(model, lambda x: x + torch.randn(x.shape, generator=own)), x, y, eps=0.1, **WIDE)
+    with pytest.raises(EvaluationError, match="no seed controls"):
+        evaluate(around(model, lambda x: x + random.SystemRandom().random()), x, y, eps=0.1, **WIDE)
 
 
 def test_dropout_that_is_switched_off_is_mentioned(plane):

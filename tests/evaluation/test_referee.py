@@ -159,11 +159,6 @@ def test_nan_logits_are_an_error_even_away_from_the_clean_inputs(net, sample, ar
         evaluate(on_grid, *sample, eps=0.1)
 
 
-def test_a_random_model_gets_no_verdict(net, sample, around):
-    with pytest.raises(EvaluationError, match="random at inference"):
-        evaluate(around(net, before=lambda x: x + 0.01 * torch.randn_like(x)), *sample, eps=0.1)
-
-
 def test_batches_stay_full_as_examples_drop_out(net, sample, around):
     sizes = []
     x, y = sample

@@ -53,12 +53,12 @@ def test_a_training_of_format_1_is_reused_and_its_checkpoint_is_not_called_the_m
     ],
 )
 def test_a_warning_casts_doubt_on_its_own_checkpoint(checkpoint, doubted):
-    threat = {"norm": "linf", "eps": 0.1}
+    threat = {"threat": "linf", "eps": 0.1}
     warning = threat | {"sign": "not-converged", "checkpoint": checkpoint, "evaluated": checkpoint == "last"}
     rows = [
         threat | {"metric": f"{at}robust_accuracy", "attack": "worst_case"}
         for at in ("", "last_", "selected_")
     ]
     for metric, attack in (("union_accuracy", "worst_case"), ("selected_accuracy", None)):
-        rows.append({"metric": metric, "attack": attack, "norm": None, "eps": None})
+        rows.append({"metric": metric, "attack": attack, "threat": None, "eps": None})
     assert {row["metric"] for row in rows if affects(warning, row)} == doubted
