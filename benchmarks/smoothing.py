@@ -39,14 +39,19 @@ def _fixed_radius(model: nn.Module, image: Tensor, label: int) -> float:
 def main() -> None:
     with seeded(0, "smoothing"):
         model, (x, y) = _trained(), (part[:EXAMPLES] for part in published.examples("mnist"))
-        options = {"norm": "l2", "eps": RADII, "smooth": SIGMA, "certify": True, "suite": "fgsm"}
-        ours, seconds = timed(evaluate, model, x, y, **options)
+        options = {"norm": "l2", "smooth": SIGMA, "certify": True, "suite": "fgsm"}
         fixed, their_seconds = timed(lambda: torch.tensor(list(map(_fixed_radius, [model] * len(x), x, y))))
-    for radius, certified in zip(RADII, ours.certified_accuracy, strict=True):
-        print(f"Certified at {radius}: {certified:.1%}, against {(fixed > radius).float().mean():.1%}.")
-    passes = ours.forward_passes / len(x)
-    print(f"{passes:,.0f} passes for each example, attacks included: {DRAWS / passes:.0f} times fewer.")
-    print(f"{seconds:.0f} s against {their_seconds:.0f} s.")
+    print(
+        f"The fixed draws take {their_seconds:.0f} s. Our passes are for each example, and include FGSM and its votes.\n"
+    )
+    print("| radii | certified | with fixed draws | passes | times fewer | seconds |\n" + "|---" * 6 + "|")
+    for radii in (*zip(RADII), RADII):
+        ours, seconds = timed(evaluate, model, x, y, eps=radii, **options)
+        theirs, passes = [(fixed > radius).float().mean() for radius in radii], ours.forward_passes / len(x)
+        shares = (", ".join(f"{share:.1%}" for share in side) for side in (ours.certified_accuracy, theirs))
+        print(
+            f"| {list(radii)} | {' | '.join(shares)} | {passes:,.0f} | {DRAWS / passes:.0f} | {seconds:.0f} |"
+        )
 
 
 if __name__ == "__main__":

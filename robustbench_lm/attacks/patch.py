@@ -19,6 +19,8 @@ class _Stage(NamedTuple):
     runs: int
     steps: int
     smoothing: float = 0.0
+    #: Whether a run keeps to its target class, and not to the best wrong one.
+    targeted: bool = False
     positions: int = 1
 
 
@@ -36,8 +38,16 @@ class _Runs(NamedTuple):
 
 
 _TARGET_CLASSES = 9
-_WITH_GRADIENTS = _Stage(112, 1, 1.5), _Stage(24, 4, 1.0), _Stage(5, 4, 0.5, 5), _Stage(3, 20, 0.5)
+_FIRST = (
+    _Stage(96, 1, 1.5, True),
+    _Stage(20, 4, 1.0, True),
+    _Stage(4, 4, 0.5, True, 5),
+    _Stage(3, 16, 0.5, True),
+)
+_AGAIN = _Stage(1024, 1, 0.2), _Stage(96, 4, 0.2), _Stage(12, 16, 0.2)
 _WITHOUT = _Stage(256, 1), _Stage(32, 10), _Stage(4, 20, positions=5), _Stage(2, 300)
+#: An example is searched again if less than this share of its margin is left.
+_NEAR = 0.15
 #: The most values that the patches of one group of examples hold.
 _MOST_VALUES = 2**22
 #: The deviation of the noise on the log of each position's promise, which spreads the runs over the image.
@@ -48,10 +58,9 @@ def patch_attack(
     model: Target, x: Tensor, y: Tensor, side: int, features: Tensor, ends: tuple[Tensor, Tensor]
 ) -> Tensor:
     """One point for each example. `features` [C, H, W] numbers the values of an image, which lie within `ends`."""
-    stages = _WITH_GRADIENTS if model.has_gradients else _WITHOUT
-    group = max(1, _MOST_VALUES // (stages[0].runs * len(features) * side**2))
+    group = max(1, _MOST_VALUES // (_WITHOUT[0].runs * len(features) * side**2))
     parts = zip(*(values.split(group) for values in (x, y, *ends)), strict=True)
-    return torch.cat([_Search(model, side, features, *part).run(stages) for part in parts]).view_as(x)
+    return torch.cat([_Search(model, side, features, *part).run() for part in parts]).view_as(x)
 
 
 class _Search:
@@ -70,39 +79,58 @@ class _Search:
         )
         self.points, self.best = self.x.clone(), torch.full_like(y, math.inf, dtype=x.dtype)
 
-    def run(self, stages: tuple[_Stage, ...]) -> Tensor:
-        runs = self._starts(stages[0].runs)
+    def run(self) -> Tensor:
+        """Search the most promising positions, and then all of them for the examples that came near to breaking."""
+        logits, everyone = (
+            self.model.logits(self.x.view(-1, *self.shape)),
+            torch.arange(len(self.x), device=self.x.device),
+        )
+        if not self.model.has_gradients:
+            self._follow(self._anywhere(everyone, _WITHOUT[0].runs), _WITHOUT)
+            return self.points
+        self._follow(self._promising(logits, _FIRST[0].runs), _FIRST)
+        near = everyone[(self.best > -math.inf) & (self.best < _NEAR * logit_margin(logits, self.y))]
+        for rows in near.split(math.ceil(len(self.x) * _FIRST[0].runs / _AGAIN[0].runs)) if len(near) else ():
+            self._follow(self._anywhere(rows, _AGAIN[0].runs), _AGAIN)
+        return self.points
+
+    def _follow(self, runs: _Runs, stages: tuple[_Stage, ...]) -> None:
         for stage in stages:
             runs = self._around(self._best_of(runs, stage.runs), stage.positions)
             for rows in torch.arange(len(runs.example), device=self.x.device).split(self.model.batch_size):
                 if len(rows := rows[self.best[runs.example[rows]] > -math.inf]):
                     runs.values[rows], runs.margin[rows] = self._improve(runs.take(rows), stage)
-        return self.points
 
-    def _starts(self, count: int) -> _Runs:
-        """Random patches where the margin can fall the most, to first order. They include a linear model's worst."""
+    def _anywhere(self, rows: Tensor, count: int) -> _Runs:
+        score = torch.rand(len(rows), len(self.corners), device=rows.device)
+        return self._starts(rows, score, torch.zeros_like(score, dtype=torch.long), count)
+
+    def _promising(self, logits: Tensor, count: int) -> _Runs:
+        """Where the margin can fall the most, to first order. That includes the worst position of a linear model."""
         model, x, y = self.model, self.x.view(-1, *self.shape), self.y
-        logits, count = model.logits(x), min(count, len(self.corners))
-        classes = top_wrong_classes(logits, y, _TARGET_CLASSES).T
         score = torch.rand(len(x), len(self.corners), device=x.device) * TINY
+        classes = top_wrong_classes(logits, y, _TARGET_CLASSES).T
         target = classes[0, :, None].expand_as(score)
-        for towards in classes if model.has_gradients else ():
+        for towards in classes:
             noisy = self.x.lerp(self.low.lerp(self.high, torch.rand_like(self.x)), 0.5).view_as(x)
             slopes = (
-                model.margin_gradient(point, y, towards, smoothing=width)[1]
-                for point, width in ((x, 0.5), (noisy, 2.0))
+                model.margin_gradient(at, y, towards, smoothing=width)[1]
+                for at, width in ((x, 0.5), (noisy, 2.0))
             )
             fall = sum(map(self._falls, slopes)) / logit_margin(logits, y, towards).clamp_min(1e-6)[:, None]
             varied = fall * torch.randn_like(fall).mul_(_SPREAD).exp_()
             # Each class's own best position keeps its lead.
             varied.scatter_(1, fall.argmax(1, keepdim=True), fall.amax(1, keepdim=True) * 1e6)
             target, score = towards[:, None].where(varied > score, target), score.maximum(varied)
-        position = score.topk(count).indices
-        example = torch.arange(len(x), device=x.device).repeat_interleave(count)
-        low, high = (
-            end[example[:, None], self._features(position.flatten())] for end in (self.low, self.high)
+        return self._starts(torch.arange(len(x), device=x.device), score, target, count)
+
+    def _starts(self, rows: Tensor, score: Tensor, target: Tensor, count: int) -> _Runs:
+        """Random patches at those positions of each of `rows` that have the highest `score` [N, P]."""
+        position = score.topk(min(count, len(self.corners))).indices
+        example, features = rows.repeat_interleave(position.shape[1]), self._features(position.flatten())
+        values = self.low[example[:, None], features].lerp(
+            self.high[example[:, None], features], torch.rand(features.shape, device=rows.device)
         )
-        values = low.lerp(high, torch.rand_like(low))
         margin = torch.full_like(values[:, 0], math.inf)
         return _Runs(example, position.flatten(), target.gather(1, position).flatten(), values, margin)
 
@@ -154,7 +182,7 @@ class _Search:
         for step in range(stage.steps + 1):
             left, slope = 1 - step / stage.steps, None
             point = points.scatter_(1, features, values).view(-1, *self.shape)
-            target = runs.target if model.has_gradients else None
+            target = runs.target if stage.targeted else None
             if model.has_gradients and left:
                 logits, slope = model.margin_gradient(point, y, target, smoothing=stage.smoothing * left)
             else:

@@ -20,11 +20,12 @@ from robustbench_lm.threat import Constraints, get_norm
 #: The most draws for one example, unless the protocol says otherwise.
 MOST_DRAWS = 100_000
 #: The draws at the first look, and the factor by which they grow from look to look.
-_FIRST_LOOK, _GROWTH = 64, 2
+_FIRST_LOOK, _GROWTH = 64, 1.4
 #: The last look has this share of alpha, and the others share the rest.
 _LAST_SHARE = 0.5
-#: Sampling is given up for an eps once the chance that it will be certified seems to be below this.
-_HOPELESS = 0.005
+#: Sampling is given up for an eps once the chance that it will be certified seems to be below this: at the first
+#: look, and at the last, by when going on costs the most.
+_HOPELESS = 0.005, 0.2
 #: A margin is settled once its bound is this share of the largest that it may yet reach.
 _TIGHT = 0.9
 
@@ -61,7 +62,8 @@ class SmoothingCertifier:
         self.vote, self.protocol, self.sigma = Vote(model, protocol.draws), protocol, sigma
         self.findings, self.known = list[AuditWarning](), dict[str, Tensor]()
         self.most = protocol.draws or MOST_DRAWS
-        early = [_FIRST_LOOK * _GROWTH**step for step in range(40) if _FIRST_LOOK * _GROWTH**step < self.most]
+        steps = range(math.ceil(math.log(self.most / _FIRST_LOOK, _GROWTH)))
+        early = [draws for step in steps if (draws := int(_FIRST_LOOK * _GROWTH**step)) < self.most]
         self.looks = {draws: SMOOTHING_ALPHA * (1 - _LAST_SHARE) / len(early) for draws in early}
         self.looks[self.most] = SMOOTHING_ALPHA - sum(self.looks.values())
         #: Which examples [N] of the latest block have no class that is shown to get most of the draws.
@@ -101,5 +103,6 @@ class SmoothingCertifier:
 
     def _hoped(self, hits: np.ndarray, draws: int) -> np.ndarray:
         """The radius at the last look, if the draws to come are as good as these still allow."""
-        best = special.betaincinv(hits + 0.5, draws - hits + 0.5, 1 - _HOPELESS)
+        hopeless = np.interp(math.sqrt(draws / self.most), (0, 1), _HOPELESS)
+        best = special.betaincinv(hits + 0.5, draws - hits + 0.5, 1 - hopeless)
         return self._radius(hits + best * (self.most - draws), self.most, self.looks[self.most])
