@@ -42,7 +42,7 @@ def main() -> None:
         options = {"norm": "l2", "smooth": SIGMA, "certify": True, "suite": "fgsm"}
         fixed, their_seconds = timed(lambda: torch.tensor(list(map(_fixed_radius, [model] * len(x), x, y))))
     print(
-        f"The fixed draws take {their_seconds:.0f} s. Our passes are for each example, and include FGSM and its votes.\n"
+        f"The fixed draws take {their_seconds:.0f} s. Our passes are per example, with FGSM and its votes.\n"
     )
     print("| radii | certified | with fixed draws | passes | times fewer | seconds |\n" + "|---" * 6 + "|")
     for radii in (*zip(RADII), RADII):
