@@ -1,7 +1,7 @@
 """Statistics as pure functions. Every interval is two-sided at 95% unless a level is given."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -81,6 +81,13 @@ def share_interval(hits: float, total: int, *, alpha: float = ALPHA) -> Estimate
     low = special.betaincinv(hits, total - hits + 1, alpha / 2) if hits else 0.0
     high = special.betaincinv(hits + 1, total - hits, 1 - alpha / 2) if hits < total else 1.0
     return Estimate(hits / total, float(low), float(high))
+
+
+def below_the_rest(hits: Sequence[int], totals: Sequence[int]) -> np.ndarray:
+    """Whether each group's share is below that of the others together, by Fisher's test and Holm's correction."""
+    from scipy.stats import hypergeom
+
+    return holm(hypergeom.cdf(hits, sum(totals), sum(hits), totals)) < ALPHA
 
 
 def mcnemar(lost: int, gained: int) -> float:

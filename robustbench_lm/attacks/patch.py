@@ -44,10 +44,10 @@ _FIRST = (
     _Stage(4, 4, 0.5, True, 5),
     _Stage(3, 16, 0.5, True),
 )
-_AGAIN = _Stage(1024, 1, 0.2), _Stage(96, 4, 0.2), _Stage(12, 16, 0.2)
+_AGAIN = _Stage(640, 1, 0.2), _Stage(48, 3, 0.2), _Stage(6, 10, 0.2)
 _WITHOUT = _Stage(256, 1), _Stage(32, 10), _Stage(4, 20, positions=5), _Stage(2, 300)
 #: An example is searched again if less than this share of its margin is left.
-_NEAR = 0.15
+_NEAR = 0.1
 #: The most values that the patches of one group of examples hold.
 _MOST_VALUES = 2**22
 #: The deviation of the noise on the log of each position's promise, which spreads the runs over the image.
@@ -80,7 +80,7 @@ class _Search:
         self.points, self.best = self.x.clone(), torch.full_like(y, math.inf, dtype=x.dtype)
 
     def run(self) -> Tensor:
-        """Search the most promising positions, and then all of them for the examples that came near to breaking."""
+        """Search the most promising positions, and then many more for the examples that came near to breaking."""
         logits, everyone = (
             self.model.logits(self.x.view(-1, *self.shape)),
             torch.arange(len(self.x), device=self.x.device),

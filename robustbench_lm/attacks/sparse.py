@@ -88,6 +88,11 @@ class Units:
         return (place == self.spread(first)).to(ends).where(self.one_hot & (low < high), ends)
 
 
+def can_try_each(units: int) -> bool:
+    """Whether so many units are few enough to try both ends of each."""
+    return 2 * units <= _MOST_QUERIES
+
+
 def sparse_attack(
     model: Target,
     x: Tensor,
@@ -230,15 +235,13 @@ class _Search:
         """Each pair's worst values and gains, from changing one unit at a time, unless there are too many."""
         units, one_hot = self.units, self.units.one_hot
         widest = 0 if one_hot is None else int(units.total(one_hot[None].float()).max())
-        settings = max(
-            widest, _VALUES if units.count * _VALUES <= _MOST_QUERIES and len(self.shape) == 1 else 2
-        )
-        if units.count * min(settings, _VALUES) > _MOST_QUERIES:
+        grid = _VALUES if units.count * _VALUES <= _MOST_QUERIES and len(self.shape) == 1 else 2
+        if not can_try_each(units.count):
             return None
         values, gain = self.x[self.example], self.no_gains()[1]
         rows = self._pairs(1) % len(self.x)
-        for number in range(settings) if len(rows) else ():
-            setting = self._setting(rows, number, settings)
+        for number in range(max(widest, grid)) if len(rows) else ():
+            setting = self._setting(rows, number, grid)
             fall = self._falls(rows, setting)
             pairs = (
                 torch.arange(len(self.classes), device=rows.device)[:, None] * len(self.x) + rows
@@ -251,10 +254,9 @@ class _Search:
             self._keep(pairs, points, self._margins(pairs, self._logits(points)))
         return values, gain
 
-    def _setting(self, rows: Tensor, number: int, settings: int) -> Tensor:
-        """Every number at one point of its range, and every column of categories at its category `number`."""
+    def _setting(self, rows: Tensor, number: int, points: int) -> Tensor:
+        """Each number at that one of so many `points` of its range, and each column of categories at that category."""
         x, low, high, units = self.x[rows], self.low[rows], self.high[rows], self.units
-        points = min(settings, _VALUES)
         values = low.lerp(high, number / (points - 1)) if number < points else x
         if units.one_hot is not None:
             order = units.owners.argsort(stable=True)

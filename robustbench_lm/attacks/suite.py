@@ -15,7 +15,7 @@ from torch import nn
 from robustbench_lm.attacks.target import Target
 from robustbench_lm.config import Settings, find_shipped, read_yaml, shipped, validate
 from robustbench_lm.config.schema import gather_settings
-from robustbench_lm.config.settings import Several
+from robustbench_lm.config.settings import KEYED_IF_SET, Several
 from robustbench_lm.errors import InputError, located, unknown
 from robustbench_lm.plugins import with_dependencies
 from robustbench_lm.registry import Spec, component, components
@@ -61,6 +61,7 @@ class _EntrySettings(Settings):
     role: Role = "compare"
     norms: Several[NormName] = NORMS
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    counts_as: str | None = None
     settings: dict[str, Any] = {}
 
     @classmethod
@@ -90,6 +91,8 @@ class SuiteEntry:
     #: The shipped suite that lists it, and the settings that are spelt out. Neither is part of a key.
     shipped_in: str | None = field(default=None, compare=False)
     given: tuple[str, ...] = field(default=(), compare=False)
+    #: The figure that it shares with other entries. They get what they themselves have left unbroken.
+    counts_as: Annotated[str | None, KEYED_IF_SET] = None
 
     @property
     def turn(self) -> Turn:
@@ -123,15 +126,20 @@ def make_entry(name: str, given: Any = None, *, built_in: bool = False) -> Suite
     """Read one entry. With `built_in`, no plug-in of the same name takes the place of our attack."""
     settings = validate(_EntrySettings, given)
     found = component("attack", settings.attack or name, built_in=built_in)
-    if name in RESERVED:
-        raise InputError(f"the name {name!r} is reserved")
+    for reserved in {name, settings.counts_as} & set(RESERVED):
+        raise InputError(f"the name {reserved!r} is reserved")
+    if settings.counts_as and settings.role != "cascade":
+        raise InputError("counts_as: only attacks with the role cascade share a figure")
     if settings.role == "margin" and not found.traits.minimum_norm:
         raise InputError("role: only a minimum-norm attack can measure margins")
     if _TURNS[settings.role].examples == "all" and settings.share < 1:
         raise InputError(f"share: an attack with the role {settings.role} runs on every example")
     norms = tuple(norm for norm in found.traits.norms if norm in settings.norms)
     spec, traits = found.resolve(settings.settings), asdict(replace(found.traits, norms=norms))
-    return SuiteEntry(name, spec, settings.role, share=settings.share, given=(*settings.settings,), **traits)
+    given, figure = (*settings.settings,), settings.counts_as
+    return SuiteEntry(
+        name, spec, settings.role, share=settings.share, given=given, counts_as=figure, **traits
+    )
 
 
 def load_suite(names: str | Path | Iterable[str | Path], folder: Path = Path()) -> Suite:

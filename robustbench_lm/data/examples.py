@@ -61,6 +61,8 @@ class Examples:
     faults: dict[str, str] = field(default_factory=dict)
     #: For its columns of text that lost padding, which a model may expect: how the file spells each such value.
     as_written: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: The columns of the file by which the examples fall into a few groups, as text.
+    groups: pd.DataFrame | None = None
 
     @property
     def rows(self) -> pd.DataFrame:
@@ -76,9 +78,14 @@ class Examples:
             return lambda row: describe(int(rows[row]))
 
         name_of = self.name_of and renumbered(self.name_of)
-        frame = None if self.frame is None else self.frame.take(rows.numpy()).reset_index(drop=True)
+        frame, groups = (
+            None if f is None else f.take(rows.numpy()).reset_index(drop=True)
+            for f in (self.frame, self.groups)
+        )
         place = renumbered(self.place)
-        return replace(self, x=self.x[rows], y=self.y[rows], place=place, name_of=name_of, frame=frame)
+        return replace(
+            self, x=self.x[rows], y=self.y[rows], place=place, name_of=name_of, frame=frame, groups=groups
+        )
 
     def as_table(self) -> "Examples":
         """With the features of an array as a table's columns, which are named 0, 1, 2, ..."""

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from robustbench_lm.threat.columns import column_key, listed
 
 ROW_NAMES = {"id", "index", "unnamed: 0"}
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?")
+#: Accuracy is given by so many columns, each with at most so many values, which have so many rows on average.
+_MOST_GROUPINGS, _MOST_GROUPS, _LEAST_GROUP = 20, 50, 3
 _ID = re.compile(r"(\b|_)(?i:id)$|[a-z]I[dD]$")
 
 
@@ -82,7 +85,28 @@ def read_table(
         examples = _rows(table, frame, faults, label, files).take(
             torch.tensor(table.frame.index.get_indexer(rows))
         )
-    return replace(examples, notes=examples.notes + notes, as_written=as_written), len(rows) == len(frame)
+    groups = _groups(
+        table, rows, sorted((n for n in table.frame if n not in ("", label, split)), key=names.__contains__)
+    )
+    return replace(examples, notes=examples.notes + notes, as_written=as_written, groups=groups), len(
+        rows
+    ) == len(frame)
+
+
+def _groups(table: TableFile, rows: pd.Index, names: list[str]) -> pd.DataFrame | None:
+    """The first of those columns that have a few values, each in several rows on average."""
+    most = min(_MOST_GROUPS, len(rows) // _LEAST_GROUP)
+    few = (name for name in names if table.frame[name].ndim == 1 and _at_most(table.frame[name], most))
+    found = {
+        name: values
+        for name in islice(few, _MOST_GROUPINGS)
+        if (values := table.text(name)[rows]).nunique() > 1
+    }
+    return pd.DataFrame(found).reset_index(drop=True) if found else None
+
+
+def _at_most(cells: pd.Series, count: int) -> bool:
+    return all(part.astype(str).nunique() <= count for part in (cells[: 10 * count], cells))
 
 
 def _split_column(table: TableFile, first: Mapping[str, str]) -> str | None:

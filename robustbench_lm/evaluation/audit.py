@@ -99,7 +99,10 @@ def black_box(
     if not on_table:
         message += " Lend it the gradients of a similar network with --surrogate (surrogate=)."
     implied = {"unreliable-gradients", "black-box-beats-white-box", "probability-output"}
-    said = [AuditWarning("black-box", message, threat) for threat in threats]
+    said = [
+        AuditWarning("black-box", f"Under {threat}: {message}" if threat else message, threat)
+        for threat in threats
+    ]
     return said + [found for found in warnings if found.sign not in implied]
 
 

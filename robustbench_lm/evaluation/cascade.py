@@ -67,8 +67,9 @@ class Cascade:
                 # Without gradients, FGSM and PGD would only repeat the clean accuracy beside an exact figure.
                 if not solved or self.estimators or entry.gradient_free or not entry.shipped_in:
                     self._compare(entry, norm, threats)
-            if self.transfer:
-                work.alone.setdefault(("transfer", norm), self.referee.unbroken())
+            shared = (entry.counts_as for entry in suite.select(norm, "cascade"))
+            for figure in filter(None, (*shared, "transfer" if self.transfer else None)):
+                work.alone.setdefault((figure, norm), self.referee.unbroken())
             for threat, skipped in self._largest_first(norm, safe):
                 self._worst_case(threat, skipped)
             if threats and not solved and work.is_due("unlimited budget", norm):
@@ -185,7 +186,10 @@ class Cascade:
     def _worst_case(self, threat: Threat, skipped: Tensor) -> None:
         counts = self.evidence[threat.norm, threat.eps]
         for entry, estimator in self._runs(threat.norm, *roles_in("worst case")):
-            self._attack_unbroken(entry, estimator, threat, skipped)
+            if entry.counts_as:
+                self._attack_for(entry.counts_as, entry, estimator, threat)
+            else:
+                self._attack_unbroken(entry, estimator, threat, skipped)
         if self.work.is_due("audit's tests", threat.norm, threat.eps):
             if self.transfer:
                 counts["black_box"] += self._transfer(self.transfer, threat)
@@ -235,6 +239,19 @@ class Cascade:
             broke = int((broken & ~undecided).sum())
             counts["black_box"] += broke if entry.gradient_free else 0
             counts["recheck"] += broke if entry.role == "recheck" else 0
+
+    def _attack_for(self, figure: str, entry: SuiteEntry, estimator: Target, threat: Threat) -> None:
+        """Attack what the entries of that figure have left, whatever others found. Budgets come largest first."""
+        distance = self.work.alone[figure, threat.norm]
+        larger = min(
+            (eps for eps in self.protocol.threats[threat.norm] if eps > threat.eps), default=math.inf
+        )
+        if self.work.is_due(entry.name, threat.norm, threat.eps):
+            rows = ((distance > threat.eps) & (distance <= larger)).nonzero()[:, 0]
+            before = len(self.referee.survivors(threat))
+            distance[rows] = distance[rows].minimum(self._attack(entry, rows, threat, estimator))
+            broke = before - len(self.referee.survivors(threat))
+            self.evidence[threat.norm, threat.eps]["black_box"] += broke * entry.gradient_free
 
     def _transfer(self, transfer: Transfer, threat: Threat) -> int:
         referee, before = self.referee, len(self.referee.survivors(threat))

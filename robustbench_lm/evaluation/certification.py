@@ -52,6 +52,12 @@ def find_certifier(model: Target, x: Tensor, protocol: Protocol, shrink: int = 1
     return TracedCertifier(model, x, protocol, shrink) if protocol.certify else None
 
 
+def is_linear(model: Target, protocol: Protocol) -> bool:
+    """Whether the model is an estimator whose scores can be read as a sum over its columns."""
+    predictor = None if model.description.random else predictor_of(model.model)
+    return bool(predictor and ExactCertifier(model, predictor, protocol).in_closed_form)
+
+
 def check_bracket(lower: Tensor, upper: Tensor, norm: str) -> None:
     crossed = ~(lower <= upper)
     if crossed.any():

@@ -26,6 +26,7 @@ from robustbench_lm.evaluation.audit import (
     black_box,
 )
 from robustbench_lm.evaluation.blocks import Attacker, Unfinished
+from robustbench_lm.evaluation.certification import is_linear
 from robustbench_lm.evaluation.classifier import classifier, single_draw_accuracy
 from robustbench_lm.evaluation.context import eval_mode, with_smaller_batches, work_device
 from robustbench_lm.evaluation.measures import predict
@@ -198,7 +199,11 @@ def _audit(found: PerExample, attacker: Attacker) -> Iterator[AuditWarning]:
             [*of_model, *_audit_norms(found, attacker, squashed)], affected, on_table=on_table
         )
     for name, threat in attacker.threats.items():
-        if threat.searches and not attacker.estimators:
+        if (
+            threat.searches
+            and not attacker.estimators
+            and not (threat.exact_if_linear and is_linear(target, protocol))
+        ):
             yield from black_box([], [name], on_table=on_table)
         for level in sorted(set(protocol.threats[name])) if attacker.estimators else ():
             yield from audit_search(name, level, evidence[name, level])

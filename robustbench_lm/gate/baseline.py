@@ -113,7 +113,7 @@ def _public(run: Run) -> Run:
     )
     # Digits do not compress, so the estimates go too.
     examples = run.examples.assign(
-        name=None, format_1_content=None, margin_estimate=math.nan, adversarial_prediction=None
+        name=None, groups=None, format_1_content=None, margin_estimate=math.nan, adversarial_prediction=None
     )
     if manifest.kind == "run":
         return Run(manifest, run.results, table("examples", examples))

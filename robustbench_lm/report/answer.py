@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sequence
 from robustbench_lm.report import audit, boards, methods, wording
 from robustbench_lm.report.blocks import Answer, Bar, Card, Claim, Statement
 from robustbench_lm.report.questions import LEAST_TELLING, Question, is_telling, questions, ranking
-from robustbench_lm.report.view import CLEAN, SECONDS, Cell, Comparison, Measure, Reading, RunView
+from robustbench_lm.report.view import CLEAN, SECONDS, Cell, Measure, RunView
 from robustbench_lm.report.wording import amount, listed
+from robustbench_lm.results.readings import Comparison, Reading
 from robustbench_lm.results.schema import AT_CHECKPOINTS
 from robustbench_lm.threat import format_eps
 
 _MOST_BARS = 9
+#: A smaller loss under another threat is not worth a sentence.
+_NOTABLE = 0.01
 _BEATS_ALL = "it beats every other method"
 _OF_WEIGHTS = "which is about these weights and not the method"
 
@@ -29,7 +32,7 @@ def answers(view: RunView) -> list[Answer]:
             for question in group:
                 topics[question.topic].append(question)
             cards = tuple(_card(view, alike) for alike in topics.values())
-            found.append(Answer(title, tuple(_lead(view, group)), cards))
+            found.append(Answer(title, (*_lead(view, group), *_clearly_worse(view, group)), cards))
     return found
 
 
@@ -39,7 +42,7 @@ def bar(view: RunView, cell: Cell, method: str, measure: Measure, scale: float =
         return Bar(boards.value(view, cell, method, measure).text)
     length, low, high = (min(value / scale, 1.0) for value in (reading.mean, reading.low, reading.high))
     masking = audit.masking(view, cell, method, measure)
-    text = amount(measure.metric, reading.mean) + boards.marks(view, cell, method, measure)
+    text = amount(wording.quantity(view, measure), reading.mean) + boards.marks(view, cell, method, measure)
     return Bar(text, length, None if math.isnan(low) else (low, high), masking.pgd if masking else None)
 
 
@@ -87,6 +90,20 @@ def _lead(view: RunView, asked: Sequence[Question]) -> Iterator[Claim]:
         yield Claim("", text, " ".join(parts))
 
 
+def _clearly_worse(view: RunView, asked: Sequence[Question]) -> Iterator[Claim]:
+    """Name the methods that the baseline beats. Those that lose in the same places share a sentence."""
+    by_places = defaultdict(list)
+    for method in view.all_methods:
+        compared = (
+            (question, view.comparison(question.cell, method, question.measure)) for question in asked
+        )
+        if lost := [question for question, found in compared if found and found.loses]:
+            by_places[_places(view, lost)].append(method)
+    parts = [f"{listed(names)} {places}" for places, names in by_places.items()]
+    if parts:
+        yield Claim("", f"Clearly worse than {view.baseline}: {'; '.join(parts)}.")
+
+
 def _wins_at_one_checkpoint(view: RunView, question: Question) -> Iterator[str]:
     winners = defaultdict(list)
     for method in ranking(view, question):
@@ -99,7 +116,9 @@ def _wins_at_one_checkpoint(view: RunView, question: Question) -> Iterator[str]:
 
 def _alone(view: RunView, question: Question) -> Claim:
     ((method, found),) = view.readings(question.cell, question.measure).items()
-    text = f"reaches {amount(question.measure.metric, found.mean)} {_places(view, [question])}."
+    text = (
+        f"reaches {amount(wording.quantity(view, question.measure), found.mean)} {_places(view, [question])}."
+    )
     return Claim(method, text, "A warning puts that in doubt." * bool(found.signs))
 
 
@@ -175,9 +194,11 @@ def _card(view: RunView, alike: Sequence[Question]) -> Card:
         readings = [found for q in alike for found in view.readings(q.cell, q.measure).values()]
         scale = max((v for r in readings for v in (r.mean, r.high) if 0 < v < math.inf), default=1.0)
     order = _order(view, alike)
-    shown = [method for place, method in enumerate(order) if place < _MOST_BARS or method == view.baseline]
+    leaders = {view.baseline} | {ranking(view, q)[0] for s in view.scopes for q in questions(view, s)}
+    others = [method for method in order if method not in leaders][: max(2, _MOST_BARS - len(leaders))]
+    shown = order if len(order) <= _MOST_BARS + 1 else [m for m in order if m in leaders or m in others]
     rows = tuple((m, tuple(bar(view, q.cell, m, q.measure, scale) for q in alike)) for m in shown)
-    more = f" The tables have {len(order) - len(shown)} more." * (len(order) > len(shown))
+    section = "leaderboard" if first.cell == view.scope_of(first.cell).main else "regimes"
     searched = view.threat(first.measure.threat).searches
     axis = (
         f"Accuracy left by the {'strongest attack on' if searched else 'worst change to'} each example"
@@ -193,7 +214,8 @@ def _card(view: RunView, alike: Sequence[Question]) -> Card:
         tuple(": ".join(filter(None, label)) for label in labels),
         rows,
         tuple(tuple(_statements(view, question)) for question in alike),
-        (bar_key(rows) + more).strip(),
+        bar_key(rows),
+        (len(order) - len(shown), section) if len(order) > len(shown) else None,
     )
 
 
@@ -210,7 +232,7 @@ def _statements(view: RunView, question: Question) -> Iterator[Statement]:
     cell, measure = question.cell, question.measure
     readings, (leader, *others) = view.readings(cell, measure), ranking(view, question)
     best, both = (
-        f"{leader}, {wording.with_interval(measure.metric, readings[leader])}",
+        f"{leader}, {wording.with_interval(wording.quantity(view, measure), readings[leader])}",
         _at_checkpoints(view, question),
     )
     if both and all(leader in found for found in both.values()):
@@ -248,7 +270,7 @@ def _against(view: RunView, question: Question, leader: str, other: str) -> str:
     if not found or math.isnan(found.p):
         gap = readings[leader].mean - readings[other].mean
         ahead = (
-            f"{wording.points(measure.metric, gap)} against"
+            f"{wording.points(wording.quantity(view, measure), gap)} against"
             if math.isfinite(gap)
             else "Not measurable against"
         )
@@ -259,26 +281,32 @@ def _against(view: RunView, question: Question, leader: str, other: str) -> str:
     both = {c: view.comparison(cell, leader, measure._replace(metric=m), other) for c, m in names.items()}
     places = {f" at the {c} checkpoint": there for c, there in both.items() if there}
     return " ".join(
-        f"{_difference(measure, there)}{whom}{place}: {_verdict(there)}, {wording.p_value(there.p)}."
+        f"{_difference(view, measure, there)}{whom}{place}: {_verdict(there)}."
         for place, there in (places if len(places) > 1 else {"": found}).items()
     )
 
 
 def _verdict(found: Comparison) -> str:
+    """The verdict with its p. One that the sample of test examples could explain is not called better or worse."""
+    if found.verdict != "inconclusive" and not (found.note or found.firm):
+        cause = "other test examples could" if found.low <= 0 <= found.high else "the other checkpoint may"
+        return f"not shown, since {cause} reverse it, although the seeds agree ({wording.p_value(found.p)})"
+    return f"{_plain_verdict(found)}, {wording.p_value(found.p)}"
+
+
+def _plain_verdict(found: Comparison) -> str:
     if found.note:
         return f"no verdict, given the {'warning' if 'warning' in found.note else 'failed seeds'}"
     if found.verdict == "inconclusive":
         return found.verdict + " once corrected for the number of methods" * (
             not found.low <= 0 <= found.high
         )
-    if not found.firm:
-        return f"{found.verdict} on these test examples only"
     return f"{found.verdict}, {_OF_WEIGHTS}" if found.of_weights else found.verdict
 
 
-def _difference(measure: Measure, found: Comparison) -> str:
-    span = wording.interval(measure.metric, found.low, found.high, signed=True)
-    return wording.points(measure.metric, found.difference) + f" ({span})" * bool(span)
+def _difference(view: RunView, measure: Measure, found: Comparison) -> str:
+    span = wording.interval(wording.quantity(view, measure), found.low, found.high, signed=True)
+    return wording.points(wording.quantity(view, measure), found.difference) + f" ({span})" * bool(span)
 
 
 def _cost(view: RunView, question: Question, leader: str) -> str:
@@ -293,13 +321,32 @@ def _cost(view: RunView, question: Question, leader: str) -> str:
         what = "on clean data" if clean == cell else "with clean labels" if cell.noisy else "with all data"
         apart = methods.chosen_settings(view, clean, leader) != methods.chosen_settings(view, cell, leader)
         parts.append(
-            f"Accuracy {what}{', tuned separately,' * apart} changes by {_difference(CLEAN, found)}."
+            f"Accuracy {what}{', tuned separately,' * apart} changes by {_difference(view, CLEAN, found)}."
         )
+    parts += _greatest_loss(view, question, leader)
     seconds = view.readings(cell, SECONDS)
     if {leader, view.baseline} <= seconds.keys() and seconds[view.baseline].mean > 0:
         ratio = seconds[leader].mean / seconds[view.baseline].mean
         parts.append(f"Training takes {ratio:.1f}{wording.TIMES} the baseline's time.")
     return " ".join(parts)
+
+
+def _greatest_loss(view: RunView, question: Question, leader: str) -> Iterator[str]:
+    """The other threat at which the leader is furthest below the baseline, or else below the best method."""
+    cell = question.cell
+    means = {
+        worst: {method: found.mean for method, found in view.readings(cell, worst).items()}
+        for worst in view.worst_cases(cell)
+        if question.about_attacks and worst.threat != question.measure.threat
+    }
+    for rival in (lambda _: view.baseline, lambda found: max(found, key=found.get)):
+        gaps = {w: m[rival(m)] - m[leader] for w, m in means.items() if {leader, rival(m)} <= m.keys()}
+        if gaps and gaps[worst := max(gaps, key=gaps.__getitem__)] > _NOTABLE:
+            found, where = means[worst], wording.threat_name(view, worst.threat, worst.eps)
+            last = "comes last, " * (len(found) > 2 and found[leader] == min(found.values()))
+            whom = "the baseline" if rival(found) == view.baseline else rival(found)
+            yield f"It loses most at {where}, where it {last or 'is '}{100 * gaps[worst]:.1f} points below {whom}."
+            return
 
 
 def _other_budgets(view: RunView, question: Question, leader: str) -> str:

@@ -10,7 +10,7 @@ from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Listing
 from robustbench_lm.report.view import WORST_CASE, Cell, Measure, RunView, Scope
 from robustbench_lm.results.schema import with_threat
-from robustbench_lm.signs import doubts_worst_case
+from robustbench_lm.signs import TEXTBOOK_ONLY, doubts_worst_case
 
 MASKED = "masked-gradients"
 _SIGNS = {
@@ -93,18 +93,18 @@ def masking_listing(view: RunView, scope: Scope) -> list[Listing]:
         (
             _who(view, found),
             wording.threat_name(view, found.threat, found.eps),
+            f"{100 * found.overstatement:.1f} points",
             f"{found.pgd:.1%}",
             f"{found.worst:.1%}",
-            f"{100 * found.overstatement:.1f} points",
             *[found.how_often or "1 seed"] * (not view.is_eval),
         )
         for found in findings(view)
         if found.cell in scope.cells and found.pgd is not None
     ]
-    header: tuple[str, ...] = (view.subject.title(), "Threat", "PGD reports", "Worst case", "Overstated by")
+    header: tuple[str, ...] = (view.subject.title(), "Threat", "Overstated by", "PGD reports", "Worst case")
     key = "Accuracies are means over all seeds, flagged or not." * (not view.is_eval)
     header += ("Flagged in",) * (not view.is_eval)
-    return [Listing("Where PGD is fooled", header, tuple(rows), key)] if rows else []
+    return [Listing("Where PGD is fooled", header, tuple(rows), key, main=2)] if rows else []
 
 
 def warning_listing(view: RunView, scope: Scope) -> list[Listing]:
@@ -114,13 +114,17 @@ def warning_listing(view: RunView, scope: Scope) -> list[Listing]:
         (
             _who(view, found),
             ", ".join(filter(None, (wording.sentence_case(sign_name(found.sign)), found.how_often))),
-            "In doubt" if found.doubts_worst_case else "Stands",
+            "The worst case"
+            if found.doubts_worst_case
+            else "FGSM, PGD and CW only"
+            if found.sign in TEXTBOOK_ONLY
+            else "No figure",
             found.text,
         )
         for found in sorted(others, key=lambda found: not found.doubts_worst_case)
     ]
-    header = (view.subject.title(), "Sign", "Worst case", "What was found")
-    return [Listing("Warnings", header, tuple(rows))] if rows else []
+    header = (view.subject.title(), "Warning", "Casts doubt on", "What was found")
+    return [Listing("Warnings", header, tuple(rows), main=1)] if rows else []
 
 
 def _who(view: RunView, found: Finding) -> str:

@@ -6,10 +6,12 @@ from typing import ClassVar
 
 @dataclass(frozen=True)
 class Statement:
-    """Text that starts with an emphasised `topic`."""
+    """Text that starts with an emphasised `topic`. It may end in a `command` to paste, or name a section to `see`."""
 
     topic: str
     text: str
+    command: str = ""
+    see: str = ""
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,14 @@ class Table:
     lines: tuple[Line, ...]
     key: str = ""
     folded: bool = False
+    #: The position in `columns` of the one that a narrow screen starts at.
+    main: int = 0
+    of_methods: bool = True
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Rows of text."""
+    """Rows of text. A list that is cut has all its rows as `whole`, or names the `file` of the run that has them."""
 
     kind: ClassVar[str] = "listing"
     title: str
@@ -63,6 +68,10 @@ class Listing:
     rows: tuple[tuple[str, ...], ...]
     key: str = ""
     folded: bool = False
+    #: The position in `header` of the column that a narrow screen starts at.
+    main: int = 0
+    whole: tuple[tuple[str, ...], ...] = ()
+    file: str = ""
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,8 @@ class Card:
     rows: tuple[tuple[str, tuple[Bar, ...]], ...]
     statements: tuple[tuple[Statement, ...], ...]
     key: str = ""
+    #: How many methods have no bar, and the section that has them.
+    left_out: tuple[int, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +105,9 @@ class Claim:
     subject: str
     text: str
     certainty: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.subject, self.text, self.certainty)))
 
 
 @dataclass(frozen=True)
@@ -116,6 +130,10 @@ class Chart:
     pdf: bytes
     #: The methods that the reader can show and hide in it.
     methods: tuple[str, ...] = ()
+    #: Whether it names them itself, as by a row for each.
+    named: bool = False
+    #: Its width, as a multiple of the usual one.
+    width: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -127,6 +145,15 @@ class Charts:
     small: bool = False
     title: str = ""
     folded: bool = False
+
+    @property
+    def methods(self) -> set[str]:
+        return {method for chart in self.charts for method in chart.methods}
+
+    @property
+    def starts_with_all(self) -> bool:
+        """A panel with a row for each method must not start with empty rows."""
+        return any(chart.named and chart.methods for chart in self.charts)
 
 
 @dataclass(frozen=True)

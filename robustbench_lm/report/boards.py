@@ -1,6 +1,7 @@
 """Tables of values by method: the leaderboard and its relatives."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +17,12 @@ from robustbench_lm.report.view import (
     TEXTBOOK,
     WORST_CASE,
     Cell,
-    Comparison,
     Measure,
     RunView,
     Scope,
 )
-from robustbench_lm.results.schema import AT_CHECKPOINTS, TEST_SET
+from robustbench_lm.results.readings import Comparison
+from robustbench_lm.results.schema import AT_CHECKPOINTS, RECORDED, TEST_SET
 
 #: More columns of values than this do not fit on a printed page, so the table is continued.
 MAX_COLUMNS = 8
@@ -30,7 +31,20 @@ _VERDICTS = {("better", True): "▲", ("worse", True): "▼", ("better", False):
 _MARKS = {
     wording.WARNED: f"{wording.WARNED}\xa0The audit doubts this value, so it cannot be called better.",
     wording.FAILED: f"{wording.FAILED}\xa0Some seeds failed and are left out.",
-    "∞": "∞: no attack succeeded on half of the examples.",
+}
+
+
+_MARGINS = {
+    "median_margin",
+    "median_margin_lower",
+    "median_margin_estimate",
+    "layer_margin",
+    "normalised_layer_margin",
+}
+_NO_GRADIENT = "∞ for an estimate: half of the examples have no gradient to divide by."
+_INFINITE = {
+    "median_margin": "∞ for a margin: no attack succeeded on half of the examples.",
+    "median_margin_lower": "∞ for a proved margin: no valid change can break half of the examples.",
 }
 
 
@@ -44,10 +58,7 @@ class ColumnSource:
 
 
 def sources(view: RunView, cell: Cell, measures: Iterable[Measure]) -> list[ColumnSource]:
-    return [
-        ColumnSource(Column(wording.metric_name(m.metric), wording.measure_detail(view, m)), cell, m)
-        for m in measures
-    ]
+    return [ColumnSource(wording.column(view, measure), cell, measure) for measure in measures]
 
 
 def across_cells(view: RunView, scope: Scope, measure: Measure) -> list[ColumnSource]:
@@ -56,7 +67,7 @@ def across_cells(view: RunView, scope: Scope, measure: Measure) -> list[ColumnSo
     found = []
     for cell in scope.cells:
         if view.readings(cell, measure) or measure == CLEAN:
-            detail = ",\xa0".join(filter(None, (f"{cell.train_size:,} examples", unit)))
+            detail = ",\xa0".join(filter(None, (wording.examples_name(view, cell), unit)))
             found.append(
                 ColumnSource(Column(wording.sentence_case(wording.noise_name(cell)), detail), cell, measure)
             )
@@ -73,6 +84,16 @@ def leading_measures(view: RunView, cell: Cell) -> list[Measure]:
 
 def is_attacked(view: RunView, cell: Cell) -> bool:
     return bool(view.measures(cell, "robust_accuracy", "median_margin"))
+
+
+def further_metrics(view: RunView) -> list[str]:
+    """The registered metrics that the study asked for."""
+    unasked = {BALANCED.metric, "wrong_label_auc"} - view.directions.keys()
+    return [name for name in view.run.results["metric"].unique() if name not in (*RECORDED, *unasked)]
+
+
+def of_metrics(view: RunView, cell: Cell, title: str, *metrics: str) -> list[Table]:
+    return values(view, title, sources(view, cell, view.measures(cell, *metrics)))
 
 
 def by_corruption(view: RunView, cell: Cell) -> list[Table]:
@@ -158,27 +179,78 @@ def differences(view: RunView, title: str, columns: Sequence[ColumnSource]) -> l
     return _tabulate(view, title, columns, partial(_difference, view), lambda _: key, without=view.baseline)
 
 
-def by_attack(view: RunView, cell: Cell, worst: Measure) -> list[Table]:
-    """The accuracy that each attack leaves at one threat, beside the worst case."""
-    measures = [m for m in view.measures(cell, worst.metric) if m._replace(attack=WORST_CASE) == worst]
-    order: list[str | None] = [WORST_CASE, *TEXTBOOK]
-    measures.sort(key=lambda m: order.index(m.attack) if m.attack in order else len(order))
-    if len(measures) < 2:
-        return []
-    columns = [ColumnSource(Column(wording.attack_name(m.attack), "%"), cell, m) for m in measures]
-    title = f"Accuracy left by each attack at {wording.threat_name(view, worst.threat, worst.eps)}"
-    key = "Beneath each attack's value is its excess over the worst case."
-    return _tabulate(view, title, columns, partial(_attack, view), lambda _: key)
+def by_attack(view: RunView, cell: Cell) -> list[Table]:
+    """For each threat with compared attacks: clean accuracy, each attack's and the worst case, at each checkpoint."""
+    order: list[str | None] = [*TEXTBOOK, "autoattack"]
+    found = []
+    for worst in view.worst_cases(cell):
+        attacks = [
+            m for m in view.measures(cell, worst.metric) if m != worst == m._replace(attack=WORST_CASE)
+        ]
+        if not attacks:
+            continue
+        attacks.sort(key=lambda m: order.index(m.attack) if m.attack in order else len(order))
+        columns = [
+            ColumnSource(Column(wording.attack_name(m.attack) or "Clean", "%"), cell, m)
+            for m in (CLEAN, *attacks, worst)
+        ]
+        title = f"Accuracy under each attack at {wording.threat_name(view, worst.threat, worst.eps)}"
+        both = view.measures(cell, "selected_robust_accuracy")
+        each = {
+            checkpoint: _tabulate(
+                view,
+                title,
+                [_at(c, checkpoint) for c in columns],
+                partial(_attack, view),
+                partial(_spread, view),
+            )
+            for checkpoint in (("selected", "last") if both else ("",))
+        }
+        found += [
+            _interleaved(dict(zip(each, parts, strict=True))) for parts in zip(*each.values(), strict=True)
+        ]
+    return found
+
+
+def _at(source: ColumnSource, checkpoint: str) -> ColumnSource:
+    metric = AT_CHECKPOINTS[source.measure.metric].get(checkpoint, source.measure.metric)
+    return replace(source, measure=source.measure._replace(metric=metric))
+
+
+def _interleaved(by_checkpoint: dict[str, Table]) -> Table:
+    """One table with a row for each method and checkpoint."""
+    first, *others = by_checkpoint.values()
+    if not others:
+        return first
+    lines = [
+        replace(line, remark=", ".join(filter(None, (f"{checkpoint} checkpoint", line.remark))))
+        for same in zip(*(table.lines for table in by_checkpoint.values()), strict=True)
+        for checkpoint, line in zip(by_checkpoint, same, strict=True)
+    ]
+    sentences = dict.fromkeys(
+        text for table in by_checkpoint.values() for text in re.split(r"(?<=\.) ", table.key)
+    )
+    return replace(
+        first,
+        lines=tuple(lines),
+        key=" ".join(["The selected checkpoint is the best on validation data.", *sentences]),
+    )
 
 
 def published(view: RunView) -> list[Table]:
     """The tables that are also written as Markdown and LaTeX, each titled so that it stands alone."""
     found = []
     for scope in view.scopes:
-        name = wording.scope_name(scope.main)
-        tables = leaderboard(view, scope.main, "Leaderboard") + attacked_checkpoints(view, scope)
-        for table in tables + regime_boards(view, scope):
-            found.append(replace(table, title=f"{table.title}: {name}"))
+        cell, name = scope.main, wording.scope_name(scope.main)
+        tables = (
+            leaderboard(view, cell, "Leaderboard") + by_attack(view, cell) + attacked_checkpoints(view, scope)
+        )
+        tables += of_metrics(view, cell, "Further metrics", *further_metrics(view)) + by_corruption(
+            view, cell
+        )
+        found += [
+            replace(table, title=f"{table.title}: {name}") for table in tables + regime_boards(view, scope)
+        ]
     return found
 
 
@@ -203,10 +275,12 @@ def verdict_meanings(view: RunView, entries: Iterable[TableCell]) -> list[str]:
 def value(view: RunView, cell: Cell, method: str, measure: Measure) -> TableCell:
     if not (reading := view.readings(cell, measure).get(method)):
         return _absent(view, cell, method)
-    text, low, high = (wording.number(measure.metric, v) for v in (reading.mean, reading.low, reading.high))
-    span = wording.interval(measure.metric, reading.low, reading.high) * (low != high)
+    text, low, high = (
+        wording.number(wording.quantity(view, measure), v) for v in (reading.mean, reading.low, reading.high)
+    )
+    span = wording.interval(wording.quantity(view, measure), reading.low, reading.high) * (low != high)
     if view.deviation:
-        text += f" ± {wording.number(measure.metric, reading.deviation)}" * (
+        text += f" ± {wording.number(wording.quantity(view, measure), reading.deviation)}" * (
             not math.isnan(reading.deviation)
         )
     flags = marks(view, cell, method, measure)
@@ -287,11 +361,23 @@ def _tabulate(
         )
         entries = [cell for line in lines for cell in line.entries]
         meanings = [key(part), *verdict_meanings(view, entries), *mark_meanings(e.text for e in entries)]
+        infinite = {
+            s.measure.metric
+            for line in lines
+            for s, e in zip(part, line.entries, strict=True)
+            if "∞" in e.text
+        }
+        meanings += dict.fromkeys(
+            _INFINITE.get(metric, _NO_GRADIENT) for metric in sorted(infinite & _MARGINS)
+        )
         meanings += ["Bold: the best mean, unless it is in doubt."] * any(e.best for e in entries)
         meanings += ["Shaded: the audit finds that PGD is fooled."] * any(e.masked for e in entries)
         name = f"{title or 'Leaderboard'}, continued" if start else title
         headings = tuple(source.column for source in part)
-        found.append(Table(name, view.subject.title(), headings, lines, " ".join(filter(None, meanings))))
+        main = next((at for at, source in enumerate(part) if source.measure.attack == WORST_CASE), 0)
+        found.append(
+            Table(name, view.subject.title(), headings, lines, " ".join(filter(None, meanings)), main=main)
+        )
     return found
 
 
@@ -302,7 +388,7 @@ def _absent(view: RunView, cell: Cell, method: str) -> TableCell:
 
 
 def _difference(view: RunView, cell: Cell, method: str, measure: Measure) -> TableCell:
-    found, metric = view.comparison(cell, method, measure), measure.metric
+    found, metric = view.comparison(cell, method, measure), wording.quantity(view, measure)
     if method not in view.readings(cell, measure):
         return _absent(view, cell, method)
     if not found or math.isnan(found.difference):
@@ -322,13 +408,10 @@ def _difference(view: RunView, cell: Cell, method: str, measure: Measure) -> Tab
 
 
 def _attack(view: RunView, cell: Cell, method: str, measure: Measure) -> TableCell:
-    reading = view.readings(cell, measure).get(method)
-    worst = view.readings(cell, measure._replace(attack=WORST_CASE)).get(method)
-    if not reading or not worst or measure.attack == WORST_CASE:
-        return replace(value(view, cell, method, measure), details=(), verdict="", best=False)
-    return TableCell(
-        wording.number(measure.metric, reading.mean),
-        (wording.number(measure.metric, reading.mean - worst.mean, signed=True),),
-        reading.mean,
-        masked=measure.attack == "pgd" and bool(audit.masking(view, cell, method, measure)),
-    )
+    """A loaded model has one checkpoint, which stands for both."""
+    if view.original[method] not in view.manifest.loaded and method not in view.readings(cell, measure):
+        return _absent(view, cell, method)
+    evaluated = measure._replace(metric="robust_accuracy" if measure.attack else CLEAN.metric)
+    measure = measure if method in view.readings(cell, measure) else evaluated
+    fooled = measure.attack == "pgd" and bool(audit.masking(view, cell, method, evaluated))
+    return replace(value(view, cell, method, measure), masked=fooled)

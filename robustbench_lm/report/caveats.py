@@ -12,6 +12,7 @@ from robustbench_lm.signs import ADVICE, REMARKS, TEXTBOOK_ONLY, UNPROVED
 from robustbench_lm.threat import NORMS
 
 _MOST_DOUBTS = 4
+_SECTIONS = {"Masked gradients": "audit", "Failed trials": "failures"}
 
 
 def caveats(view: RunView) -> list[Statement]:
@@ -28,7 +29,14 @@ def caveats(view: RunView) -> list[Statement]:
         "Left out": _left_out(view),
         "How sure": certainty(view),
     }
-    return found + [Statement(topic, text) for topic, text in texts.items() if text]
+    return found + [
+        Statement(topic, text, see=_SECTIONS.get(topic, "")) for topic, text in texts.items() if text
+    ]
+
+
+def unequal_terms(view: RunView) -> str:
+    """What a table that stands alone must say of how its methods differ."""
+    return " ".join(filter(None, (_remarks(view), _loaded(view))))
 
 
 def certainty(view: RunView) -> str:
@@ -80,10 +88,12 @@ def _doubts(view: RunView) -> Iterator[Statement]:
     doubts = [found for found in audit.findings(view) if found.doubts_worst_case]
     for found in doubts[:_MOST_DOUBTS]:
         who = ", ".join(filter(None, (wording.trained_name(view, found.cell, found.method), found.how_often)))
-        yield Statement(f"Warning {wording.WARNED}", f"{who}: {found.text}")
+        yield Statement(f"Warning {wording.WARNED}", f"{who}: {found.text}", see="audit")
     if rest := doubts[_MOST_DOUBTS:]:
         names = listed(dict.fromkeys(wording.trained_name(view, found.cell, found.method) for found in rest))
-        yield Statement(f"Warning {wording.WARNED}", f"The audit has {len(rest)} more, on {names}.")
+        yield Statement(
+            f"Warning {wording.WARNED}", f"The audit has {len(rest)} more, on {names}.", see="audit"
+        )
     cells = [cell for scope in view.scopes for cell in scope.cells]
     attacked = [(c, m) for c in cells for m in (*view.worst_cases(c), *view.measures(c, "median_margin"))]
     if attacked and not doubts and all(audit.is_exact(view, *each) for each in attacked):

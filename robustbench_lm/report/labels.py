@@ -7,6 +7,7 @@ from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Listing
 from robustbench_lm.report.questions import questions
 from robustbench_lm.report.view import Cell, RunView, Scope
+from robustbench_lm.results.files import TABLES
 from robustbench_lm.results.tables import unpack_training_examples
 
 _MOST_LABELS = 10
@@ -47,4 +48,6 @@ def _listing(view: RunView, scope: Scope, cell: Cell, rows: pd.DataFrame, *, fol
     if cell.noisy:
         key += f" {(firsts['label'] != firsts['given_label']).sum()} of these {len(firsts)} labels are indeed wrong."
     labels = f"With {wording.regime_name(scope, cell)}" if cell.noisy else "Among the data set's own labels"
-    return Listing(labels, header, tuple(lines), key, folded)
+    return Listing(
+        labels, header, tuple(lines), key, folded, len(header) - 1, file=TABLES["training_examples"]
+    )

@@ -1,6 +1,7 @@
 """What each method is: its loss in a line, its settings, and what tuning tried and chose."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -68,7 +69,10 @@ def descriptions(view: RunView) -> list[Listing]:
             if k in threat or not (loss and alike) or any(o.get(k) != v for o in alike)
         }
         rows.append((method, text, _spelt(own)))
-    key = "Tuned settings are those chosen with clean labels and all data." * (len(view.scopes) == 1)
+    tuned_on = _tuned_on(view, view.scopes[0].main) if view.scopes else ""
+    key = f"Tuned settings are those chosen for clean labels and all data{tuned_on}." * (
+        len(view.scopes) == 1
+    )
     header = ("Method", "What it is", "Settings")
     return [Listing("", header, tuple(rows), key * (not view.run.tuning.empty))] if rows else []
 
@@ -93,7 +97,7 @@ def tuning(view: RunView, scope: Scope) -> list[Listing]:
                 tried[method][settings][cell] = "✓ " * bool(row["chosen"]) + score
                 rows += [(method, settings, score, str(len(candidates)))] * bool(row["chosen"])
         if rows:
-            title = f"Chosen with {wording.regime_name(scope, cell)}"
+            title = f"Chosen for {wording.regime_name(scope, cell)}{_tuned_on(view, cell)}"
             header = ("Method", "Settings", f"Validation {_SCORES.get(scored, scored)}", "Candidates")
             chosen.append(Listing(title, header, tuple(rows), folded=bool(chosen)))
     for method, settings_tried in tried.items():
@@ -105,6 +109,13 @@ def tuning(view: RunView, scope: Scope) -> list[Listing]:
         key = "Validation scores. ✓ marks the candidate that was chosen."
         chosen.append(Listing(f"Every candidate of {method}", ("Settings", *names), scores, key, folded=True))
     return chosen
+
+
+def _tuned_on(view: RunView, cell: Cell) -> str:
+    """Say so if the candidates were trained on fewer examples than the cell has."""
+    most = origins(view.manifest)[0]["config"].get("tuning", {}).get("train_size") or math.inf
+    most = round(most * (view.manifest.datasets[cell.dataset].train_size or 0)) if most < 1 else most
+    return f", by trainings on only {most:,.0f} examples" if most < (cell.train_size or 0) else ""
 
 
 def setting_name(key: str) -> str:

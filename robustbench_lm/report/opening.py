@@ -6,6 +6,7 @@ from robustbench_lm.report import one_model
 from robustbench_lm.report.answer import answers
 from robustbench_lm.report.blocks import Answer, Statement
 from robustbench_lm.report.caveats import caveats
+from robustbench_lm.report.next_steps import next_steps
 from robustbench_lm.report.view import CLEAN, RunView
 
 
@@ -23,5 +24,5 @@ def is_one_model(view: RunView) -> bool:
 
 def opening(view: RunView) -> Opening:
     if is_one_model(view):
-        return Opening([one_model.answer(view)], caveats(view), list(one_model.next_steps(view)))
+        return Opening([one_model.answer(view)], caveats(view), list(next_steps(view)))
     return Opening(answers(view), caveats(view), [])

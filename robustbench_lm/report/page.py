@@ -15,6 +15,7 @@ from robustbench_lm.report.opening import Opening
 from robustbench_lm.report.palette import styles
 from robustbench_lm.report.sections import WITH_EXAMPLES
 from robustbench_lm.report.view import RunView
+from robustbench_lm.results.tables import text_as_csv
 
 _UNBROKEN = re.compile(r"(?:L[∞12] )?ε = |\bp [=<] ")
 _COMMAND = re.compile(r"((?<![\w-])--[a-z]+(?:-[a-z]+)?\b|run-bench (?:check|baseline))")
@@ -28,6 +29,7 @@ def render(view: RunView, opening: Opening, sections: Sequence[Section]) -> str:
         "base64": _base64,
         "unbroken": _unbroken,
         "commands": _commands,
+        "csv": lambda listing: _base64(text_as_csv(listing.header, listing.whole)),
         "percent": lambda part: f"{part:.2%}",
     }
     script = _source("report.js")
@@ -37,6 +39,7 @@ def render(view: RunView, opening: Opening, sections: Sequence[Section]) -> str:
         overview=provenance.overview(view),
         opening=opening,
         sections=sections,
+        anchors={section.anchor for section in sections},
         shows_data=any(section.anchor in WITH_EXAMPLES for section in sections),
         metadata=provenance.metadata(view),
         recipes=provenance.recipes(view.manifest),

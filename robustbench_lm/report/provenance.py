@@ -11,7 +11,7 @@ from robustbench_lm.report import wording
 from robustbench_lm.report.view import RunView
 from robustbench_lm.results.files import file_name
 from robustbench_lm.results.schema import Manifest
-from robustbench_lm.threat import format_eps
+from robustbench_lm.threat import NORMS, format_eps
 
 #: The only key in the config of a merged run. It lists each source's `name`, `command`, `commits` and `config`.
 MERGED = "merged"
@@ -88,16 +88,23 @@ def metadata(view: RunView) -> list[tuple[str, str]]:
     found = []
     for name, data in manifest.datasets.items():
         shape = f" {wording.TIMES} ".join(map(str, data.input_shape))
-        trained = f"{data.train_size:,} training examples, " if data.train_size else ""
-        roles = f" Constraints on columns: {data.table.summary()}." if data.table else ""
-        found.append(
-            (
-                f"Data: {name}",
-                f"{len(data.classes)} classes, inputs of {shape}, {trained}{data.examples:,} test examples "
-                f"attacked. ε is in {data.eps_unit}.{roles} "
-                f"Fingerprints: test {data.test[:12]}, sample {data.sample[:12]}.",
-            )
+        parts = [f"{len(data.classes)} classes", f"inputs of {shape}"]
+        main = next(
+            (scope.main for scope in view.scopes if scope.main.dataset == name and scope.main.train_size),
+            None,
         )
+        parts += [f"trained on {wording.examples_name(view, main)}"] if main else []
+        attacked = bool(protocol.threats or protocol.margins)
+        parts += [f"{data.examples:,} test examples attacked"] if attacked else []
+        sentences = [", ".join(parts)]
+        sentences += (
+            [f"ε is in {data.eps_unit}"] if {*protocol.threats, *protocol.margins} & set(NORMS) else []
+        )
+        sentences += [f"Constraints on columns: {data.table.summary()}"] if data.table and attacked else []
+        sentences.append(f"Fingerprints: test {data.test[:12]}, sample {data.sample[:12]}.")
+        found.append((f"Data: {name}", ". ".join(sentences)))
+    scaled = any(data.table and data.table.scaled for data in manifest.datasets.values())
+    suite = f"{', '.join(protocol.suite)} (fingerprint {protocol.suite_fingerprint[:12]})"
     threats = (
         f"{wording.threat_name(view, norm)} at {', '.join(map(format_eps, values))}"
         for norm, values in protocol.threats.items()
@@ -105,8 +112,8 @@ def metadata(view: RunView) -> list[tuple[str, str]]:
     )
     found += [
         ("Threats", "; ".join(threats)),
-        ("Input range", "{:g} to {:g}".format(*protocol.bounds)),
-        ("Attack suite", f"{', '.join(protocol.suite)} (fingerprint {protocol.suite_fingerprint[:12]})"),
+        ("Input range", "" if scaled else "{:g} to {:g}".format(*protocol.bounds)),
+        ("Attack suite", suite if {*protocol.threats, *protocol.margins} & set(NORMS) else ""),
         ("Seeds", ", ".join(map(str, manifest.seeds))),
         ("Device", manifest.device),
         ("Versions", ", ".join(f"{name} {version}" for name, version in manifest.versions.items())),

@@ -37,6 +37,10 @@ def questions(view: RunView, scope: Scope) -> list[Question]:
     return _answerable(view, found) or _answerable(view, fallback)
 
 
+def main_measure(view: RunView, cell: Cell) -> Measure:
+    return next((question.measure for question in questions(view, view.scope_of(cell))), CLEAN)
+
+
 def ranking(view: RunView, question: Question) -> list[str]:
     readings = view.readings(question.cell, question.measure)
     return sorted(readings, key=lambda method: -readings[method].mean)

@@ -5,13 +5,22 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from robustbench_lm.report import audit, boards, caveats, labels, methods, one_model, wording
+from robustbench_lm.report import audit, boards, breakdown, caveats, labels, methods, wording
 from robustbench_lm.report.blocks import Block, Chart, Charts, Part, Section
 from robustbench_lm.report.opening import is_one_model
-from robustbench_lm.report.plots import attacks, budget, cost, curves, features, gallery, margins, sweeps
+from robustbench_lm.report.plots import (
+    attacks,
+    budget,
+    cost,
+    curves,
+    features,
+    gallery,
+    margins,
+    sweeps,
+    threats,
+)
 from robustbench_lm.report.plots.canvas import Canvas, theme
 from robustbench_lm.report.view import BALANCED, CLEAN, RunView, Scope
-from robustbench_lm.results.schema import RECORDED
 
 _GEOMETRY = ("angular_margin", "intra_class_angle", "inter_class_angle")
 _VERIFICATION = ("verification_accuracy", "verification_auc")
@@ -25,7 +34,7 @@ _BY_REGIME = {
 #: The sections that show every data set and model together.
 _ACROSS_SCOPES = ("methods", "sweeps")
 #: The sections that show or name single examples.
-WITH_EXAMPLES = ("weakest", "labels", "witnesses")
+WITH_EXAMPLES = ("groups", "weakest", "labels", "witnesses")
 
 
 class _Entry(NamedTuple):
@@ -41,7 +50,7 @@ def sections(view: RunView) -> list[Section]:
     evidence = "budget" if attacked or not any(scope.regimes for scope in view.scopes) else "regimes"
     opened = {"leaderboard", "sweeps" if sweeps.sweeps(view) or len(view.scopes) > 1 else evidence}
     if is_one_model(view):
-        opened = {"leaderboard", "classes", "weakest", "witnesses"}
+        opened = {"leaderboard", "classes", "groups", "weakest", "witnesses"}
     found = []
     with theme():
         for anchor, title, blocks, introduction in _outline(_Contents(view), attacked):
@@ -69,14 +78,33 @@ def _outline(contents: "_Contents", attacked: bool) -> list[_Entry]:
         _Entry(
             "classes",
             "Classes",
-            partial(contents.per_model, one_model.class_tables),
+            partial(contents.per_model, breakdown.class_tables),
             "The weakest come first.",
+        ),
+        _Entry(
+            "groups",
+            "Accuracy by other columns",
+            partial(contents.per_model, breakdown.group_tables),
+            "Ranges are 95% intervals over the group's examples. The weakest group comes first.",
         ),
         _Entry(
             "weakest",
             "Weakest examples",
-            partial(contents.per_model, one_model.example_listings),
+            partial(contents.per_model, breakdown.example_listings),
             "An example without a file name or a row id goes by its position, counted from 0.",
+        ),
+        _Entry(
+            "witnesses",
+            "Adversarial examples",
+            contents.adversarial_examples,
+            "Each is the closest misclassified point found for a correctly classified input. Only those within "
+            "a budget count against the accuracy at that budget.",
+        ),
+        _Entry(
+            "attacks",
+            "Accuracy under each attack",
+            contents.by_attack,
+            "leaderboard.tex has these too. Clean accuracy may be taken on more examples than were attacked.",
         ),
         _Entry("sweeps", "Sweeps", contents.sweeps, "Methods that differ in one number, as a curve over it."),
         _Entry(
@@ -114,13 +142,6 @@ def _outline(contents: "_Contents", attacked: bool) -> list[_Entry]:
             contents.audit,
             "Papers often report FGSM, PGD or CW alone. The audit flags a model if, with 95% confidence, more than a "
             "tenth of the examples survive PGD and fall to another attack. That faults PGD, not the worst case.",
-        ),
-        _Entry(
-            "witnesses",
-            "Adversarial examples",
-            contents.adversarial_examples,
-            "Each is the closest misclassified point found for a correctly classified input. Only those within "
-            "a budget count against the accuracy at that budget.",
         ),
         _Entry(
             "margins",
@@ -175,13 +196,19 @@ class _Contents:
 
     def leaderboard(self, scope: Scope) -> list[Block]:
         view, cell = self.view, scope.main
-        further = self._table(scope, "Further metrics", *self._further())
+        further = self._table(scope, "Further metrics", *boards.further_metrics(view))
         if is_one_model(view):  # the answer has every value
             return further
         columns = boards.sources(view, cell, boards.leading_measures(view, cell))
         differences = boards.differences(view, f"Differences from {view.baseline}, with p-values", columns)
         tables = boards.leaderboard(view, cell) + boards.attacked_checkpoints(view, scope)
-        return [*tables, *further, *_folded(differences)]
+        pictures = _charts(
+            threats.methods_by_threat(self.canvas, cell) + curves.robust_overfitting(self.canvas, cell)
+        )
+        return [*tables, *further, *pictures, *_folded(differences)]
+
+    def by_attack(self, scope: Scope) -> list[Block]:
+        return [*boards.by_attack(self.view, scope.main)]
 
     def per_model(self, blocks: Callable[..., Sequence[Block]], scope: Scope) -> list[Block]:
         models = self.view.methods(scope.main) if self.view.is_eval else []
@@ -210,7 +237,11 @@ class _Contents:
         title = f"Differences in test accuracy from {view.baseline}, with p-values"
         first, *tables = boards.regime_boards(view, scope)
         tables += boards.differences(view, title, boards.across_cells(view, scope, CLEAN))
-        further = {name: wording.metric_name(name) for name in self._further() if name != BALANCED.metric}
+        further = {
+            name: wording.metric_name(name)
+            for name in boards.further_metrics(view)
+            if name != BALANCED.metric
+        }
         for metric, title in (_BY_REGIME | further).items():
             measures = dict.fromkeys(m for cell in scope.cells for m in view.measures(cell, metric))
             columns = [column for m in measures for column in boards.across_cells(view, scope, m)]
@@ -223,7 +254,6 @@ class _Contents:
             *audit.masking_listing(view, scope),
             *audit.warning_listing(view, scope),
             *_charts(attacks.beside_worst_case(self.canvas, cell)),
-            *_folded(t for worst in view.worst_cases(cell) for t in boards.by_attack(view, cell, worst)),
         ]
 
     def adversarial_examples(self, scope: Scope) -> list[Block]:
@@ -253,12 +283,5 @@ class _Contents:
             *self._table(scope, "Cost of one training", "train_seconds", "train_steps", "peak_memory_mb"),
         ]
 
-    def _further(self) -> list[str]:
-        """The registered metrics that the study asked for."""
-        found = self.view.run.results["metric"].unique()
-        unasked = {BALANCED.metric} - self.view.directions.keys()
-        return [name for name in found if name not in (*RECORDED, *_BY_REGIME, *unasked)]
-
     def _table(self, scope: Scope, title: str, *metrics: str) -> list[Block]:
-        columns = boards.sources(self.view, scope.main, self.view.measures(scope.main, *metrics))
-        return [*boards.values(self.view, title, columns)]
+        return [*boards.of_metrics(self.view, scope.main, title, *metrics)]

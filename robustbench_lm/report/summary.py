@@ -1,10 +1,11 @@
 """summary.md: the answer and the leaderboards, for a pull request or a message. It names no example."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from robustbench_lm.report import audit, boards, caveats, one_model, provenance, wording
-from robustbench_lm.report.blocks import Listing, Statement, Table, TableCell
+from robustbench_lm.report import audit, boards, breakdown, caveats, provenance, wording
+from robustbench_lm.report.blocks import Claim, Listing, Statement, Table, TableCell
 from robustbench_lm.report.escaping import markdown
 from robustbench_lm.report.opening import Opening, is_one_model
 from robustbench_lm.report.view import RunView
@@ -14,21 +15,17 @@ def render(view: RunView, opening: Opening) -> str:
     parts = [f"# {markdown(view.manifest.name)}", markdown(" · ".join(provenance.overview(view)))]
     for answer in opening.answers:
         parts.append(f"## {markdown(answer.title or 'The answer')}")
-        for line in answer.lead:
-            parts.append(
-                f"**{markdown(line.subject)}** " * bool(line.subject)
-                + markdown(f"{line.text} {line.certainty}")
-            )
+        parts += map(claim, answer.lead)
         for card in answer.cards:
             for column, statements in zip(card.columns, card.statements, strict=True):
                 parts += [
                     f"### {markdown(': '.join(filter(None, (card.title, column))))}",
-                    _bullets(statements),
+                    bullets(statements),
                 ]
-    parts += ["## How far to trust it", _bullets(opening.caveats)]
-    parts += ["## What to try next", _bullets(opening.next_steps)] * bool(opening.next_steps)
+    parts += ["## How far to trust it", bullets(opening.caveats)]
+    parts += ["## What to try next", bullets(opening.next_steps)] * bool(opening.next_steps)
     for title, block in _blocks(view):
-        parts += [f"## {markdown(title)}", _table(block) if isinstance(block, Table) else _listing(block)]
+        parts += [f"## {markdown(title)}", table(block) if isinstance(block, Table) else _listing(block)]
         parts.append(markdown(block.key))
     parts += ["## Make it again", *map(markdown, view.manifest.notes), *_recipes(view)]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -37,9 +34,12 @@ def render(view: RunView, opening: Opening) -> str:
 def _blocks(view: RunView) -> Iterator[tuple[str, Table | Listing]]:
     if is_one_model(view):
         cell, model = view.scopes[0].main, view.all_methods[0]
-        yield from (("Classes", table) for table in one_model.class_tables(view, cell, model)[:1])
+        found = [*boards.by_attack(view, cell), *boards.by_corruption(view, cell)]
+        yield from (
+            (one.title or "Classes", one) for one in (*breakdown.class_tables(view, cell, model)[:1], *found)
+        )
     else:
-        yield from ((table.title, table) for table in boards.published(view))
+        yield from ((one.title, one) for one in boards.published(view))
     for listings in (audit.masking_listing, audit.warning_listing, caveats.failure_listing):
         for scope in view.scopes:
             for listing in listings(view, scope):
@@ -61,17 +61,25 @@ def _fenced(language: str, code: str) -> str:
     return f"{fence}{language}\n{code.rstrip()}\n{fence}"
 
 
-def _bullets(found: Iterable[Statement]) -> str:
-    return "\n".join(f"- **{markdown(line.topic)}:** {markdown(line.text)}" for line in found)
+def bullets(found: Iterable[Statement]) -> str:
+    def bullet(line: Statement) -> str:
+        command = "\n" + textwrap.indent(_fenced("sh", line.command), "  ") if line.command else ""
+        return f"- **{markdown(line.topic)}:** {markdown(line.text)}{command}"
+
+    return "\n".join(map(bullet, found))
 
 
-def _table(table: Table) -> str:
-    header = [markdown(f"{c.name} ({c.detail})" if c.detail else c.name) for c in table.columns]
+def claim(line: Claim) -> str:
+    return f"**{markdown(line.subject)}** " * bool(line.subject) + markdown(f"{line.text} {line.certainty}")
+
+
+def table(found: Table) -> str:
+    header = [markdown(f"{c.name} ({c.detail})" if c.detail else c.name) for c in found.columns]
     rows = [
         [markdown(line.name + f" ({line.remark})" * bool(line.remark)), *map(_entry, line.entries)]
-        for line in table.lines
+        for line in found.lines
     ]
-    return _grid([table.subject, *header], rows, align="--:")
+    return _grid([found.subject, *header], rows, align="--:")
 
 
 def _listing(listing: Listing) -> str:

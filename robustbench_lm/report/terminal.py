@@ -42,7 +42,7 @@ def render(run: Run, *, width: int | None = None, encoding: str = "utf-8") -> st
             out.paragraph(" ".join(key))
     for answer in found.answers:
         for place, claim in enumerate(answer.lead):
-            out.paragraph(f"{claim.subject} {claim.text} {claim.certainty}", apart=not place)
+            out.paragraph(str(claim), apart=not place)
         for card in answer.cards:
             for column, statements in zip(card.columns, card.statements, strict=True):
                 out.paragraph(": ".join(filter(None, (card.title, column))), indent=2)
@@ -50,6 +50,7 @@ def render(run: Run, *, width: int | None = None, encoding: str = "utf-8") -> st
                     out.paragraph(f"{line.topic}: {line.text}", indent=4)
     for place, line in enumerate([*found.caveats, *found.next_steps[:1], *_failures(view)]):
         out.paragraph(f"{line.topic}: {line.text}", apart=not place)
+        out.lines += [f"  {one_line(line.command)}"] if line.command else []
     return "\n".join(out.lines)
 
 

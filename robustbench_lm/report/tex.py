@@ -1,6 +1,6 @@
 """leaderboard.tex: the leaderboards as tables for a paper."""
 
-from robustbench_lm.report import boards
+from robustbench_lm.report import boards, caveats
 from robustbench_lm.report.blocks import Table, TableCell
 from robustbench_lm.report.escaping import latex
 from robustbench_lm.report.view import RunView
@@ -11,10 +11,15 @@ _FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 
 def render(view: RunView) -> str:
-    return "\n\n".join([_PREAMBLE, *(_table(table) for table in boards.published(view))]) + "\n"
+    return (
+        "\n\n".join(
+            [_PREAMBLE, *(_table(table, caveats.unequal_terms(view)) for table in boards.published(view))]
+        )
+        + "\n"
+    )
 
 
-def _table(table: Table) -> str:
+def _table(table: Table, caveat: str) -> str:
     rows: list[str] = []
     for line in table.lines:
         rows += [r"\addlinespace[2pt]"] * bool(rows)
@@ -28,7 +33,7 @@ def _table(table: Table) -> str:
         [
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{latex(f'{table.title}. {table.key}'.strip())}}}",
+            rf"\caption{{{latex(f'{table.title}. {table.key} {caveat}'.strip())}}}",
             r"\smallskip",
             _FIT,
             rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",

@@ -3,20 +3,19 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
-from robustbench_lm import stats
 from robustbench_lm.errors import InputError, unknown
 from robustbench_lm.results import schema
 from robustbench_lm.results.compare import Sample, compare
 from robustbench_lm.results.folder import Run, Samples
+from robustbench_lm.results.readings import Comparison, Reading, comparison_of, reading_of
 from robustbench_lm.results.schema import Row, ThreatMetadata
-from robustbench_lm.results.summary import OF_WEIGHTS, against_baseline, between_pairs, value_range
+from robustbench_lm.results.summary import against_baseline, between_pairs
 from robustbench_lm.results.trials import WORST_CASE, Measure, Seeds
 from robustbench_lm.threat import NORMS
 
@@ -54,59 +53,6 @@ SECONDS = Measure("train_seconds")
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A method's mean and 95% interval on one measure, with the audit's signs against it.
-
-    The interval covers the seeds, if there are several, and the choice of test examples if `sampled`.
-    """
-
-    mean: float
-    low: float = math.nan
-    high: float = math.nan
-    seeds: int = 0
-    signs: tuple[str, ...] = ()
-    deviation: float = math.nan
-    sampled: bool = False
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """One method minus another.
-
-    `over_seeds`, `p`, `verdict` and `note` are as in the run's tables. `low` to `high` adds the choice of test
-    examples, if `sampled`.
-    """
-
-    difference: float
-    low: float
-    high: float
-    over_seeds: tuple[float, float]
-    p: float
-    verdict: str
-    note: str | None
-    seeds: int
-    sampled: bool
-    #: Under label noise, the same comparison at the last and at the selected checkpoint.
-    checkpoints: Mapping[str, "Comparison"] = field(default_factory=dict)
-    paired: bool = True
-
-    @property
-    def of_weights(self) -> bool:
-        """As `Difference.of_weights`."""
-        return not self.paired and self.seeds == 1
-
-    @property
-    def firm(self) -> bool:
-        """Whether there is a verdict that the choice of test examples cannot explain, at any checkpoint."""
-        here = self.verdict != "inconclusive" and not self.low <= 0 <= self.high
-        return here and all(found.firm for found in self.checkpoints.values())
-
-    @property
-    def wins(self) -> bool:
-        return self.firm and self.verdict == "better"
-
-
-@dataclass(frozen=True)
 class Scope:
     """One data set and model. `main` is the cell with clean labels and the most data."""
 
@@ -116,10 +62,6 @@ class Scope:
     @property
     def cells(self) -> tuple[Cell, ...]:
         return (self.main, *self.regimes)
-
-
-def _number(value: float | None) -> float:
-    return math.nan if value is None else float(value)
 
 
 def _measure(row: Row) -> Measure:
@@ -171,7 +113,7 @@ class RunView:
                 for measure in self._trials.measures(group):
                     sample = Sample(self._trials.having(group, measure), measure)
                     if not math.isnan(sample.over_seeds.mean):
-                        reading = _reading(sample, self._trials.signs(group, measure))
+                        reading = reading_of(sample, self._trials.signs(group, measure))
                         self._readings[cell].setdefault(measure, {})[method] = reading
         self.scopes = _scopes(dict.fromkeys(cell for cell, _ in self._finished))
         self._compared: dict[tuple[Cell, str, Measure, str], Comparison | None] = {}
@@ -192,6 +134,20 @@ class RunView:
 
     def scope_of(self, cell: Cell) -> Scope:
         return next(scope for scope in self.scopes if scope.main[:2] == cell[:2])
+
+    def trained_on(self, cell: Cell) -> int | None:
+        """How many of the cell's examples are not held out for validation, where its config tells that."""
+        config, size = self.manifest.config, cell.train_size
+        split, full = config.get("validation"), self.manifest.datasets[cell.dataset].train_size
+        if size and split is None and "validation" not in config and cell.label_noise:
+            split = {"examples": round(0.2 * size)} if self.measures(cell, "selected_accuracy") else None
+        if not (size and full and split) or (cell.has_regime and not cell.noisy):
+            return size
+        return (
+            round(size * (1 - split["fraction"]))
+            if split.get("fraction")
+            else min(size, full - split["examples"])
+        )
 
     def class_name(self, cell: Cell, number: int) -> str:
         classes = self.manifest.datasets[cell.dataset].classes
@@ -288,19 +244,7 @@ class RunView:
         found = compare(self._finished[cell, method], self._finished[cell, other], measure, paired=paired)
         names = schema.AT_CHECKPOINTS.get(measure.metric, {}) if cell.noisy else {}
         at = {c: self.comparison(cell, method, measure._replace(metric=m), other) for c, m in names.items()}
-        return Comparison(
-            found.over_both.mean,
-            found.over_both.low,
-            found.over_both.high,
-            (found.over_seeds.low, found.over_seeds.high),
-            _number(row["p"]),
-            row["verdict"],
-            None if row["note"] == OF_WEIGHTS else row["note"],
-            row["seeds"],
-            sampled=found.over_both is not found.over_seeds,
-            checkpoints={checkpoint: there for checkpoint, there in at.items() if there},
-            paired=paired,
-        )
+        return comparison_of(found, row, at)
 
     @cached_property
     def _against_baseline(self) -> dict[tuple[Any, ...], Row]:
@@ -347,22 +291,6 @@ class RunView:
                 if row["seed"] not in self._failed.get((cell, method), ()):
                     found[cell, method, *schema.key(row, extra)][row["seed"]] = part
         return dict(found)
-
-
-def _reading(sample: Sample, signs: Sequence[str]) -> Reading:
-    estimate, values, (least, most) = sample.over_seeds, sample.values, value_range(sample)
-    estimate = stats.Estimate(estimate.mean, max(estimate.low, least), min(estimate.high, most))
-    if sample.over_examples:
-        estimate = stats.combined(estimate, sample.over_examples)
-    return Reading(
-        estimate.mean,
-        max(estimate.low, least),
-        min(estimate.high, most),
-        len(values),
-        tuple(signs),
-        float(np.std(values, ddof=1)) if len(values) > 1 and np.isfinite(values).all() else math.nan,
-        sampled=bool(sample.over_examples),
-    )
 
 
 def _display_names(known: Sequence[str], chosen: Sequence[str], names: Mapping[str, str]) -> dict[str, str]:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable
 
-from robustbench_lm.report.view import WORST_CASE, Cell, Measure, Reading, RunView, Scope
+from robustbench_lm.report.blocks import Column
+from robustbench_lm.report.view import WORST_CASE, Cell, Measure, RunView, Scope
 from robustbench_lm.results import schema
-from robustbench_lm.threat import NORMS, format_eps, get_norm
+from robustbench_lm.results.readings import Reading
+from robustbench_lm.threat import LINF, NORMS, format_eps
 
 WARNED = "†"
 FAILED = "‡"
@@ -13,7 +15,15 @@ MINUS = "\N{MINUS SIGN}"
 SIGMA = "\N{GREEK SMALL LETTER SIGMA}"
 TIMES = "\N{MULTIPLICATION SIGN}"
 
-_ATTACKS = {"fgsm": "FGSM", "pgd": "PGD", "cw": "CW", "transfer": "Transfer", WORST_CASE: "Worst case"}
+_ATTACKS = {
+    "fgsm": "FGSM",
+    "pgd": "PGD",
+    "cw": "CW",
+    "autoattack": "AutoAttack",
+    "transfer": "Transfer",
+    WORST_CASE: "Worst case",
+}
+_LEVELS = "pixel levels"
 _NOISES = {"symmetric": "label", "instance": "instance-dependent", "transition": "transition-matrix"}
 _METRICS = {
     "wrong_label_auc": "Wrong-label AUC",
@@ -67,6 +77,22 @@ def attacks_name(view: RunView, threat: str | None, *, plural: bool = True) -> s
     return f"{title} attack{'s' * plural}" if described.searches else title
 
 
+def in_levels(view: RunView, threat: str | None) -> bool:
+    """Whether lengths under that threat are given in 255ths, as they are if its budgets are."""
+    return threat == LINF and any(
+        "/" in format_eps(eps) for eps in view.manifest.protocol.threats.get(LINF, ())
+    )
+
+
+def quantity(view: RunView, measure: Measure) -> str:
+    """What the functions that write numbers take as the `metric` for that measure."""
+    return (
+        _LEVELS
+        if measure.metric.startswith("median_margin") and in_levels(view, measure.threat)
+        else measure.metric
+    )
+
+
 def is_percent(metric: str) -> bool:
     return schema.is_share(metric) and not metric.endswith("_auc")
 
@@ -80,6 +106,20 @@ def measure_detail(view: RunView, measure: Measure) -> str:
         where = f"{SIGMA} = {format_eps(measure.eps or 0.0)}"
     unit = "%" if is_percent(measure.metric) else _UNITS.get(measure.metric)
     return ", ".join(filter(None, (measure.layer or where, unit)))
+
+
+def column(view: RunView, measure: Measure) -> Column:
+    """A heading. That of a worst case under a threat that is no norm is short, since there may be many."""
+    if measure.metric == "robust_accuracy" and measure.threat not in NORMS:
+        threat = view.threat(measure.threat)
+        return Column(threat.title, f"{threat.level(measure.eps or 0)}, %")
+    return Column(metric_name(measure.metric), measure_detail(view, measure))
+
+
+def examples_name(view: RunView, cell: Cell) -> str:
+    """How many examples the cell's models were trained on."""
+    trained, size = view.trained_on(cell), cell.train_size
+    return f"{size:,} examples" if trained == size else f"{trained:,} of {size:,} examples"
 
 
 def scope_name(cell: Cell) -> str:
@@ -127,6 +167,8 @@ def number(metric: str, value: float, *, signed: bool = False) -> str:
     """A value without its unit: a share in percent to one decimal, anything else to three digits."""
     if math.isnan(value):
         return "undefined"
+    if metric == _LEVELS and 0 < abs(value) < math.inf:
+        return number("margin", 255 * value, signed=signed) + "/255"
     size = abs(value)
     if math.isinf(value):
         digits = "∞"
@@ -166,9 +208,7 @@ def distance(view: RunView, threat: str | None, length: float) -> str:
     """The size of a change, in pixel levels if the budgets are."""
     if threat not in NORMS:
         return view.threat(threat).level(float(f"{length:.4g}"))
-    budgets = view.manifest.protocol.threats.get(threat, ())
-    in_levels = get_norm(threat).is_box and any("/" in format_eps(eps) for eps in budgets)
-    return f"{255 * length:.3g}/255" if in_levels else f"{length:.3g}"
+    return number(_LEVELS, length) if in_levels(view, threat) else f"{length:.3g}"
 
 
 def p_value(p: float) -> str:

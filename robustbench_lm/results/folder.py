@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +47,7 @@ class Samples:
     arrays: dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Run:
     """A run's manifest and tables. `summary`, `comparisons` and `pairwise` always derive from `results`."""
 
@@ -61,6 +62,12 @@ class Run:
     unfinished: str | None = None
     #: The content of training_examples.csv.gz. It can have millions of rows, and is parsed on first use.
     packed_training_examples: bytes = field(default=b"", repr=False)
+
+    def __repr__(self) -> str:
+        return _shown().as_text(self)
+
+    def _repr_markdown_(self) -> str:
+        return _shown().as_markdown(self)
 
     @property
     def trials(self) -> Trials:
@@ -97,7 +104,7 @@ class Run:
             Samples(found.trial, {name: array for name, array in found.arrays.items() if "/" not in name})
             for found in self.samples
         ]
-        examples = table("examples", self.examples.assign(name=None))
+        examples = table("examples", self.examples.assign(name=None, groups=None))
         return replace(self, examples=examples, samples=samples, packed_training_examples=b"")
 
     @cached_property
@@ -127,6 +134,11 @@ class Run:
         if trial["status"] != "ok":
             raise InputError(f"the trial of {trial['method']} with seed {trial['seed']} failed")
         return robustbench_lm.load_checkpoint(self.folder / "checkpoints" / name)
+
+
+def _shown() -> Any:
+    """The report builds on this module, so it is looked up only when a run is shown."""
+    return import_module("robustbench_lm.report.notebook")
 
 
 def _unfinished(folder: Path) -> str | None:

@@ -37,7 +37,7 @@ OPTIONAL_COLUMNS = (
     *_MEMORISATION,
     *_ROBUST_CURVES,
 )
-OPTIONAL_COLUMNS += ("scored_by", "format_1_content")
+OPTIONAL_COLUMNS += ("scored_by", "format_1_content", "groups")
 COLUMNS = {
     "results": [*_WHO, "seed", *_WHAT, "value", "n", "status", *_WHERE, "architecture", "threat"],
     "summary": [*_WHO, *_WHAT, "mean", "low", "high", "seeds", "failed", "warnings", *_WHERE, "threat"],
@@ -46,7 +46,7 @@ COLUMNS = {
     "examples": [
         *(*_WHO, "seed", "norm", "index", "label", "prediction"),
         *("margin_lower", "margin_estimate", "margin_upper", "noise_type", "name", "content"),
-        *("adversarial_prediction", "format_1_content", "threat"),
+        *("adversarial_prediction", "format_1_content", "threat", "groups"),
     ],
     "training_examples": [*TRIAL, "index", "label", "given_label", "mean_margin", "source"],
     "history": [
@@ -105,7 +105,7 @@ RECORDED |= set(AT_CHECKPOINTS["balanced_accuracy"].values())
 
 TEXT_COLUMNS = {"dataset", "model", "method", "metric", "attack", "norm", "status", "noise_type", "layer"}
 TEXT_COLUMNS |= {"warnings", "baseline", "verdict", "note", "settings", "name", "content"}
-TEXT_COLUMNS |= {"architecture", "source", "scored_by", "format_1_content", "threat"}
+TEXT_COLUMNS |= {"architecture", "source", "scored_by", "format_1_content", "threat", "groups"}
 WHOLE_COLUMNS = {
     "train_size",
     "seed",

@@ -4,7 +4,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -27,6 +27,14 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 def to_csv(frame: pd.DataFrame, *, header: bool = True) -> bytes:
     return _map_text(frame, _escape).to_csv(index=False, header=header, lineterminator="\n").encode()
+
+
+def text_as_csv(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:
+    return (
+        pd.DataFrame([list(map(_escape, row)) for row in (header, *rows)])
+        .to_csv(index=False, header=False)
+        .encode()
+    )
 
 
 def from_csv(content: bytes, name: str, path: Path) -> pd.DataFrame:

@@ -1,5 +1,7 @@
 """Describe a test set for the run folder: its fingerprints, its columns, and who each example is."""
 
+import json
+
 import pandas as pd
 from torch import Tensor
 
@@ -59,10 +61,14 @@ def range_unit(rows: str) -> str:
 def identities(
     test: Split, index: Tensor, source: Examples, schema: Schema | None, oldest_format: int = 1
 ) -> pd.DataFrame:
-    """The `name` and `content` of the examples at `index`, by their index. Format 1 gave rows another `content`."""
+    """The `name`, `content` and `groups` of the examples at `index`. Format 1 gave rows another `content`."""
     rows = index.tolist()
     found = {"name": list(map(source.name_of, rows)) if source.name_of else None}
     found["content"] = row_digests(source.rows.take(rows)) if schema else test.take(index).digests()
+    if source.groups is not None:
+        found["groups"] = [
+            json.dumps(row, ensure_ascii=False) for row in source.groups.take(rows).to_dict("records")
+        ]
     if schema and oldest_format == 1:
         found["format_1_content"] = format_1_digests(schema, source.rows.take(rows))
     return pd.DataFrame(found, index=rows)

@@ -23,6 +23,8 @@ class ThreatModel:
     unit: ClassVar[str] = "level"
     #: Whether `claims` lists every change that a level allows, so that the figure is exact.
     exhaustive: ClassVar[bool] = False
+    #: Whether `attack` finds the worst case of a linear model even without gradients.
+    exact_if_linear = False
     #: Whether to give the accuracy under the last of a level's `claims` alone too, as `corrupted_accuracy`.
     scored_alone: ClassVar[bool] = False
     #: The threats of which it is the mean. It then has no claims of its own.

@@ -6,16 +6,20 @@ import torch
 from torch import Tensor
 
 from robustbench_lm.attacks import Target
-from robustbench_lm.attacks.sparse import Units, sparse_attack
+from robustbench_lm.attacks.sparse import Units, can_try_each, sparse_attack
 from robustbench_lm.registry import register
 from robustbench_lm.threat_models.base import ThreatModel, require_whole
 
 
 @register.threat("l0")
 class L0(ThreatModel):
-    """So many pixels, with all their channels, or so many columns may take any valid value."""
+    """Any valid value may replace so many of the columns, or of the pixels with all their channels."""
 
     title, level_format, unit = "L0", "k = {}", "pixels or columns changed"
+
+    @property
+    def exact_if_linear(self) -> bool:  # type: ignore[override]
+        return can_try_each(int(self._owners().max()) + 1)
 
     def check(self, level: float) -> None:
         what = "pixels" if self.space.has_images else "columns"

@@ -16,7 +16,7 @@ _BRIGHTNESSES, _QUANTILES = 256, 1024
 
 @register.threat("gaussian")
 class Gaussian(ThreatModel):
-    """Gaussian noise of a given standard deviation, in the unit of eps, on inputs of any kind."""
+    """Every value gets Gaussian noise, whose standard deviation is the level."""
 
     title, level_format, unit = "Noise", "\N{GREEK SMALL LETTER SIGMA} = {}", "standard deviation"
 

@@ -1,5 +1,6 @@
 """The page as a browser shows it."""
 
+import itertools
 import re
 import shutil
 from pathlib import Path
@@ -56,7 +57,9 @@ def test_every_picture_loads_and_every_reference_has_a_target(page):
     assert len(ids) == len(set(ids))
     references = set(re.findall(r'(?:href="|url\()#([^")]*)', page.content()))
     assert references and references <= set(ids)
-    assert page.evaluate("[...document.links].map(link => link.protocol)") == ["data:"]
+    assert page.evaluate("[...document.links].filter(link => !link.hash).map(link => link.protocol)") == [
+        "data:"
+    ]
 
 
 def test_the_first_screen_answers_and_the_page_takes_five(page):
@@ -132,3 +135,70 @@ def test_print_unfolds_everything_and_cuts_off_no_table(page):
     assert page.evaluate("document.documentElement.scrollWidth") == 688
     page.evaluate("dispatchEvent(new Event('afterprint'))")
     assert page.locator("details[open]").count() == opened
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_link_opens_its_folded_section(page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    assert not page.locator("#audit table").first.is_visible()
+    page.locator("#trust a[href='#audit']").first.click()
+    assert page.locator("#audit table").first.is_visible()
+    page.evaluate("location.hash = 'training'")
+    page.locator("#training table").first.wait_for()
+
+
+def test_a_list_sorts_by_its_numbers(page):
+    page.evaluate(UNFOLD)
+    listing = page.locator("#audit table.listing").first
+    for descending in (True, False):
+        listing.locator("thead th").nth(2).click()
+        values = [
+            float(text.split()[0]) for text in listing.locator("tbody td:nth-child(3)").all_inner_texts()
+        ]
+        assert len(set(values)) > 1 and values == sorted(values, reverse=descending)
+    assert page.evaluate(
+        "[...document.querySelectorAll(':is(.figures, .listing) thead th')].every(th => th.querySelector('button'))"
+    )
+
+
+def test_the_checkboxes_govern_every_plot_beneath_them_and_each_plot_names_its_lines(page):
+    page.evaluate(UNFOLD)
+    blocks = page.locator(".plots:has(fieldset)").all()
+    assert len(blocks) > 5
+    for block in blocks:
+        box = block.locator("label", has_text="wide").locator("input")
+        assert block.locator(".charts").get_by_text("wide", exact=True).locator("visible=true").count()
+        figures = block.locator(".charts:not(.small) > figure").all()
+        assert all(figure.get_by_text("wide", exact=True).count() for figure in figures)
+        box.uncheck()
+        assert not block.locator(".charts").get_by_text("wide", exact=True).locator("visible=true").count()
+        assert not block.locator(f".charts .{box.get_attribute('class')}").locator("visible=true").count()
+
+
+def test_on_a_phone_the_main_column_is_in_view_and_a_cut_table_says_so(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.evaluate(UNFOLD)
+    page.wait_for_function("document.querySelector('#attacks .frame').classList.contains('cut-left')")
+    frames = page.evaluate(
+        """[...document.querySelectorAll('.frame')].map(frame => [
+            frame.querySelector('th.main').getBoundingClientRect().right,
+            frame.querySelector('table').offsetWidth > frame.offsetWidth + 1,
+            getComputedStyle(frame, '::before').content.includes('more columns')])"""
+    )
+    assert all(right <= 390 and cut == said for right, cut, said in frames)
+
+
+def test_no_two_names_of_classes_overprint(browser):
+    page = browser.new_page(offline=True, viewport=SCREEN)
+    page.goto((Path(__file__).parents[2] / "reports/published/fashion-mnist-robustness/report.html").as_uri())
+    page.evaluate(UNFOLD)
+    for figure in page.locator("#features figure").all():
+        boxes = figure.evaluate(
+            "f => [...f.querySelectorAll('div > svg text')].map(t => t.getBoundingClientRect().toJSON())"
+        )
+        assert len(boxes) == 10
+        for a, b in itertools.combinations(boxes, 2):
+            assert (
+                a["right"] < b["left"] or b["right"] < a["left"] or abs(a["y"] - b["y"]) > 0.8 * a["height"]
+            )
+    page.close()

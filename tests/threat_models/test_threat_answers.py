@@ -72,7 +72,8 @@ def test_l0_needs_no_gradients_to_be_exact_on_rows(digits):
     slope, scores = model.coef_[y, None] - model.coef_, model.decision_function(x)
     fall = np.sort(slope * (x[:, None] - (slope < 0)), 2)[..., -2:].sum(2)
     truth = (scores[np.arange(150), y, None] - scores >= fall).all(1)
-    assert evaluate(model, x, y, threat="l0", eps=2).robust[0].tolist() == truth.tolist()
+    found = evaluate(model, x, y, threat="l0", eps=2)
+    assert found.robust[0].tolist() == truth.tolist() and found.warnings == []
 
 
 @pytest.mark.parametrize("estimator", [LogisticRegression(), GradientBoostingClassifier(n_estimators=15)])

@@ -1,13 +1,17 @@
 """Each textbook attack beside the worst case."""
 
+from typing import Any
+
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from robustbench_lm.report import audit, wording
 from robustbench_lm.report.blocks import Chart
-from robustbench_lm.report.plots.canvas import INK, Canvas, name_rows, rows_panel
+from robustbench_lm.report.plots.canvas import INK, Canvas, rows_panel
 from robustbench_lm.report.plots.curves import warned_note
 from robustbench_lm.report.questions import questions
-from robustbench_lm.report.view import TEXTBOOK, Cell, Measure, Reading, RunView
+from robustbench_lm.report.view import TEXTBOOK, Cell, Measure, RunView
+from robustbench_lm.results.readings import Reading
 
 _MARKERS = {"fgsm": "s", "pgd": "o", "cw": "|"}
 
@@ -28,31 +32,26 @@ def _textbook(view: RunView, cell: Cell, worst: Measure) -> dict[str, dict[str, 
 
 def _chart(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
     readings, attacks = canvas.view.readings(cell, worst), _textbook(canvas.view, cell, worst)
-    names = [method + f" {wording.WARNED}" * bool(reading.signs) for method, reading in readings.items()]
-    ax, rows = rows_panel(names, above=0.25), range(len(readings))
-    floor = [100 * reading.mean for reading in readings.values()]
-    ax.barh(rows, floor, height=0.56, color=list(canvas.colours(readings).values()), linewidth=0, alpha=0.62)
-    furthest = [
-        100 * max((a[m].mean for a in attacks.values() if m in a), default=r.mean)
-        for m, r in readings.items()
-    ]
-    ax.hlines(rows, floor, furthest, color="#8c959f", linewidth=0.8)
-    for attack, found in attacks.items():
-        places = [(100 * found[method].mean, row) for row, method in enumerate(readings) if method in found]
-        ax.plot(
-            [x for x, _ in places],
-            [row for _, row in places],
-            linestyle="",
-            marker=_MARKERS[attack],
-            markersize=9 if attack == "cw" else 5.5,
-            markerfacecolor="white",
-            markeredgewidth=1.2,
-            color=INK,
-            label=wording.attack_name(attack),
-            clip_on=False,
+    marks = {method: f" {wording.WARNED}" for method, reading in readings.items() if reading.signs}
+    ax, keys = rows_panel([method + marks.get(method, "") for method in readings], above=0.25), {}
+    for row, (method, reading) in enumerate(readings.items()):
+        own = {attack: 100 * found[method].mean for attack, found in attacks.items() if method in found}
+        floor, colour = 100 * reading.mean, canvas.styles[method].colour
+        canvas.tag(method, *ax.barh(row, floor, height=0.56, color=colour, linewidth=0, alpha=0.62))
+        canvas.tag(
+            method, ax.hlines(row, floor, max(own.values(), default=floor), color="#8c959f", linewidth=0.8)
         )
+        for attack, value in own.items():
+            look: dict[str, Any] = {
+                "marker": _MARKERS[attack],
+                "markersize": 9 if attack == "cw" else 5.5,
+                "color": INK,
+            }
+            look |= {"linestyle": "", "markerfacecolor": "white", "markeredgewidth": 1.2, "clip_on": False}
+            canvas.tag(method, *ax.plot(value, row, **look))
+            keys[attack] = Line2D([], [], label=wording.attack_name(attack), **look)
     ax.legend(
-        handles=[Patch(color="#8c959f", label="Worst case"), *ax.lines],
+        handles=[Patch(color="#8c959f", label="Worst case"), *keys.values()],
         loc="lower right",
         bbox_to_anchor=(1, 1),
         ncols=4,
@@ -62,10 +61,10 @@ def _chart(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
         handletextpad=0.4,
         columnspacing=1,
     )
-    name_rows(ax, names)
+    canvas.name_rows(ax, list(readings), marks)
     threat = wording.threat_name(canvas.view, worst.threat, worst.eps)
     ax.set(xlim=(0, 100), xlabel=f"Accuracy (%) at {threat}")
     note = warned_note(canvas.view, cell, [worst])
     return canvas.finish(
-        ax, canvas.name(cell, "attacks", worst.threat), f"Textbook attacks at {threat}", note=note
+        ax, canvas.name(cell, "attacks", worst.threat), f"Textbook attacks at {threat}", note=note, named=True
     )

@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from robustbench_lm import stats
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
-from robustbench_lm.report.plots.canvas import Canvas, panel
+from robustbench_lm.report.plots.canvas import Canvas, in_unit, panel
 from robustbench_lm.report.plots.curves import bars_note, draw_points, tick_at, warned_note
-from robustbench_lm.report.view import CLEAN, Cell, Measure, Reading
+from robustbench_lm.report.view import CLEAN, Cell, Measure
+from robustbench_lm.results.readings import Reading, reading_of_shares
 from robustbench_lm.threat import NORMS, format_eps
 
 _GRID_POINTS = 81
@@ -36,6 +37,7 @@ def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
         grid = np.linspace(0, _reach(examples, max(points, default=0.0)), _GRID_POINTS)
         grid = np.union1d(grid, list(points))
         _draw_survival(canvas, ax, examples, grid, marked=list(points))
+        in_unit(ax.xaxis, view, norm)
         note = "The whole curve, from each example's smallest attack."
         note += " Bands are 95% intervals." * (len(examples) <= _MOST_BANDS)
     elif points:
@@ -86,10 +88,7 @@ def _shares(seeds: list[pd.DataFrame], column: str, grid: np.ndarray) -> np.ndar
 
 def _reading(seeds: list[pd.DataFrame], eps: float) -> Reading:
     """The accuracy at any budget, with the interval that the tables would give it."""
-    shares, count = _shares(seeds, "margin_upper", np.array([eps]))[:, 0], len(seeds[0])
-    over_seeds = stats.mean_interval(shares, resolution=1 / count)
-    found = stats.combined(over_seeds, stats.share_interval(over_seeds.mean * count, count))
-    return Reading(found.mean, max(found.low, 0.0), min(found.high, 1.0))
+    return reading_of_shares(_shares(seeds, "margin_upper", np.array([eps]))[:, 0], len(seeds[0]))
 
 
 def _draw_survival(

@@ -8,7 +8,7 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -113,16 +113,9 @@ def panel(*, height: float = HEIGHT, left: float = 0.58, bottom: float = 0.47, a
 
 
 def rows_panel(names: Sequence[str], *, above: float = 0.0) -> Axes:
-    """A panel with a labelled row for each name. Call `name_rows` once it is drawn."""
+    """A panel with a labelled row for each name. Call `Canvas.name_rows` once it is drawn."""
     height = 0.6 + max(1.0, len(names) * min(0.5, max(0.3, 2 / len(names))))
     return panel(height=height, left=min(text_width(map(row_label, names)) + 0.2, WIDTH / 2), above=above)
-
-
-def name_rows(ax: Axes, names: Sequence[str]) -> None:
-    ax.set_yticks(range(len(names)), [row_label(name) for name in names], linespacing=1)
-    ax.set(ylim=(len(names) - 0.5, -0.5), ylabel="")
-    ax.grid(False, axis="y")
-    ax.grid(True, axis="x")
 
 
 def log_ticks(axis: Axis, low: float, high: float) -> None:
@@ -144,6 +137,19 @@ def log_if_wide(ax: Axes, name: Literal["x", "y"], values: Sequence[float]) -> b
     ax.set(**{f"{name}scale": "log"})
     log_ticks(ax.xaxis if name == "x" else ax.yaxis, *(ax.get_xlim() if name == "x" else ax.get_ylim()))
     return True
+
+
+def in_unit(axis: Axis, view: RunView, threat: str) -> None:
+    """Mark an axis of lengths in the unit in which the threat's budgets are given."""
+    if wording.in_levels(view, threat):
+        low, high = axis.get_view_interval()
+        marks = (
+            axis.get_ticklocs() * 255
+            if axis.get_scale() == "log"
+            else MaxNLocator(4).tick_values(255 * low, 255 * high)
+        )
+        marks = [float(f"{mark:.2g}") for mark in marks if low <= mark / 255 <= high]
+        axis.set_ticks([mark / 255 for mark in marks], [f"{mark:g}/255" if mark else "0" for mark in marks])
 
 
 def _plain(value: float, _: object) -> str:
@@ -181,28 +187,43 @@ class Canvas:
     def bars(self, ax: Axes, method: str, x: ArrayLike, low: ArrayLike, high: ArrayLike) -> None:
         self.tag(method, ax.vlines(x, low, high, color=self.styles[method].colour, linewidth=1.1, alpha=0.7))
 
+    def name_rows(self, ax: Axes, methods: Sequence[str], marks: Mapping[str, str] = {}) -> None:
+        """Label a row for each method."""
+        ax.set_yticks(range(len(methods)), [row_label(m + marks.get(m, "")) for m in methods], linespacing=1)
+        ax.set(ylim=(len(methods) - 0.5, -0.5), ylabel="")
+        ax.grid(False, axis="y")
+        ax.grid(True, axis="x")
+        for method, text in zip(methods, ax.get_yticklabels(), strict=True):
+            self.tag(method, text)
+
     def colours(self, methods: Iterable[str]) -> dict[str, str]:
         return {method: self.styles[method].colour for method in methods}
 
     def name(self, cell: Cell, *parts: object) -> str:
         return _slug(*parts, *(cell[:2] if len(self.view.scopes) > 1 else ()))
 
-    def finish(self, ax: Axes, name: str, title: str, *, note: str = "") -> Chart:
-        """Render a panel as a chart. The PDF has the methods that the page starts with, and a legend of its own."""
+    def finish(self, ax: Axes, name: str, title: str, *, note: str = "", named: bool = False) -> Chart:
+        """Render a panel as a chart. Unless it has `named` its methods, the PDF has a legend and the first few."""
         figure, svg = ax.figure, io.StringIO()
         assert isinstance(figure, Figure)
         figure.savefig(
             svg, format="svg", dpi=130, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
         )
         by_tag = {style.tag: method for method, style in self.styles.items()}
-        artists = [(by_tag[tag], a) for a in ax.get_children() if (tag := a.get_gid() or "") in by_tag]
+        artists = [
+            (by_tag[tag], a)
+            for a in (*ax.get_children(), *ax.get_yticklabels())
+            if (tag := a.get_gid() or "") in by_tag
+        ]
         for method, artist in artists:
-            artist.set_visible(self.styles[method].shown)
+            artist.set_visible(named or self.styles[method].shown)
         drawn = tuple(dict.fromkeys(method for method, _ in artists))
-        legend = [method for method in drawn if self.styles[method].shown]
+        legend = [method for method in drawn if self.styles[method].shown and not named]
         width, height = figure.get_size_inches()
         box = Bbox.from_extents(0, -self._add_legend(figure, legend), width, height)
-        return Chart(name, title, note, self._inline(svg.getvalue()), as_pdf(figure, bbox_inches=box), drawn)
+        return Chart(
+            name, title, note, self._inline(svg.getvalue()), as_pdf(figure, bbox_inches=box), drawn, named
+        )
 
     def _inline(self, svg: str) -> str:
         """Make an SVG file fit to stand in the page: no style sheet, methods as classes, and ids of its own."""

@@ -9,12 +9,14 @@ from robustbench_lm.report.plots.curves import warned_note
 from robustbench_lm.report.questions import questions
 from robustbench_lm.report.view import SECONDS, Scope
 
+_MOST_PANELS = 3
+
 
 def against_training_time(canvas: Canvas, scope: Scope) -> list[Chart]:
-    """A panel for each norm, or for the first question if nothing was attacked."""
+    """A panel for each of the first threats, or for the first question if nothing was attacked."""
     view, charts = canvas.view, []
     asked = questions(view, scope)
-    for question in [question for question in asked if question.about_attacks] or asked[:1]:
+    for question in [question for question in asked if question.about_attacks][:_MOST_PANELS] or asked[:1]:
         cell, measure = question.cell, question.measure
         seconds, percent = view.readings(cell, SECONDS), wording.is_percent(measure.metric)
         readings = view.readings(cell, measure)

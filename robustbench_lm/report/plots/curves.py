@@ -11,7 +11,8 @@ from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import Canvas, log_if_wide, panel
 from robustbench_lm.report.questions import questions
-from robustbench_lm.report.view import CLEAN, Cell, Measure, Reading, RunView, Scope
+from robustbench_lm.report.view import CLEAN, Cell, Measure, RunView, Scope
+from robustbench_lm.results.readings import Reading
 
 #: With more methods than this, their intervals hide the curves, and are left to the tables.
 _MOST_WITH_INTERVALS = 6
@@ -22,16 +23,15 @@ _NAMES = {
     "loss": "Training loss",
     "train_accuracy": "Training accuracy",
     "validation_score": "Validation score",
-    "train_robust_accuracy": "Robust training accuracy",
-    "robust_accuracy": "Robust validation accuracy",
     "wrong_label_accuracy": "Wrong labels memorised",
     "wrong_label_corrected": "Wrong labels corrected",
 }
+_SAMPLE = "It is taken on a sample of them, so it may differ from the tables, which count all."
 _NOTES = {
     "loss": "Each loss has its own scale: compare shapes, not heights.",
-    "robust_accuracy": "A quick attack on a small sample. A fall while the training curve rises is robust overfitting.",
-    "wrong_label_accuracy": "The share of wrongly labelled examples on which the model predicts the wrong label.",
-    "wrong_label_corrected": "The share of wrongly labelled examples on which the model predicts the true label.",
+    "train_accuracy": "On a sample of the training examples, so it may differ from the tables.",
+    "wrong_label_accuracy": f"The share of wrongly labelled examples that get the wrong label. {_SAMPLE}",
+    "wrong_label_corrected": f"The share of wrongly labelled examples that get the true label. {_SAMPLE}",
 }
 _MARKS_PER_CURVE = 4
 
@@ -119,11 +119,33 @@ def _regime_note(canvas: Canvas, cells: Sequence[Cell], methods: Sequence[str]) 
 
 
 def training_curves(canvas: Canvas, scope: Scope) -> list[Chart]:
-    columns = ["loss", "train_accuracy", "validation_score", "train_robust_accuracy", "robust_accuracy"]
+    columns = ["loss", "train_accuracy", "validation_score"]
     history = canvas.view.run.history.dropna(subset="robust_accuracy")
     if len(history) and history["robust_accuracy"].equals(history["validation_score"]):
         columns.remove("validation_score")
     return [chart for column in columns for chart in _curve(canvas, scope, scope.main, column)]
+
+
+def robust_overfitting(canvas: Canvas, cell: Cell) -> list[Chart]:
+    """Robust accuracy during training: on validation examples, with a mark at its best, and on training examples."""
+    held, seen = (
+        _means(canvas.view, cell, column) for column in ("robust_accuracy", "train_robust_accuracy")
+    )
+    if not (held or seen):
+        return []
+    ax = panel()
+    for method, mean in seen.items():
+        canvas.line(
+            ax, method, mean.index.to_numpy(float), 100 * mean, linestyle="--", linewidth=1, marker=""
+        )
+    for method, mean in held.items():
+        canvas.line(
+            ax, method, mean.index.to_numpy(float), 100 * mean, markevery=[int(mean.argmax())], markersize=7
+        )
+    ax.set(xlabel="Step", ylabel="Robust accuracy (%)")
+    note = "Solid: validation examples, marked at the best step. " if held else "No examples were held out. "
+    note += "Dashed: training examples. A quick attack on a small sample, so higher than the tables."
+    return [canvas.finish(ax, canvas.name(cell, "robust-overfitting"), "Robust overfitting", note=note)]
 
 
 def memorisation(canvas: Canvas, scope: Scope) -> list[Chart]:
@@ -135,14 +157,19 @@ def memorisation(canvas: Canvas, scope: Scope) -> list[Chart]:
     return charts
 
 
-def _curve(canvas: Canvas, scope: Scope, cell: Cell, column: str) -> list[Chart]:
-    view, means = canvas.view, {}
+def _means(view: RunView, cell: Cell, column: str) -> dict[str, pd.Series]:
+    """Each method's mean over seeds, by step."""
+    means = {}
     for method in view.methods(cell):
         if seeds := view.history(cell, method):
             mean = pd.concat(seeds.values()).groupby("step")[column].mean()
             if len(mean := mean[np.isfinite(mean)]):
                 means[method] = mean
-    if not means:
+    return means
+
+
+def _curve(canvas: Canvas, scope: Scope, cell: Cell, column: str) -> list[Chart]:
+    if not (means := _means(canvas.view, cell, column)):
         return []
     ax, percent = panel(left=0.7), column not in ("loss", "validation_score")
     for position, (method, mean) in enumerate(means.items()):

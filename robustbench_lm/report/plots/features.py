@@ -1,11 +1,14 @@
 """Where each class lies in a model's feature space."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import numpy as np
 import seaborn as sns
 from matplotlib.figure import Figure
 
 from robustbench_lm.report.blocks import Chart
-from robustbench_lm.report.plots.canvas import Canvas, label
+from robustbench_lm.report.plots.canvas import INK, Canvas, label, text_width
 from robustbench_lm.report.view import Cell
 
 MOST_CLASSES = 10
@@ -45,20 +48,30 @@ def projections(canvas: Canvas, cell: Cell) -> list[Chart]:
             alpha=0.75,
             rasterized=True,
         )
-        for number in np.unique(labels):  # named in place, so that nobody has to tell ten colours apart
-            x, y = np.median(points[labels == number], axis=0)
-            name = label(classes[number] if number < len(classes) else str(number), 12)
-            box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "alpha": 0.75, "linewidth": 0}
-            ax.text(
-                x,
-                y,
-                name,
-                ha="center",
-                va="center",
-                fontsize=9 if len(name) < 3 else 7,
-                weight="bold",
-                bbox=box,
-            )
+        # Named in place, so that nobody has to tell ten colours apart.
+        names = {n: label(classes[n] if n < len(classes) else str(n), 12) for n in np.unique(labels)}
+        centres = np.array([np.median(points[labels == number], axis=0) for number in names])
+        for name, centre, place in zip(
+            names.values(), centres, _apart(centres, names.values(), reach), strict=True
+        ):
+            box = {"boxstyle": "round,pad=0.12", "facecolor": "white", "alpha": 0.8, "linewidth": 0}
+            ax.plot(*zip(centre, place, strict=True), color=INK, linewidth=0.5)
+            ax.text(place[0], place[1], name, ha="center", va="center", fontsize=7, weight="bold", bbox=box)
         ax.set(xlim=(-reach, reach), ylim=(-reach, reach))
-        charts.append(canvas.finish(ax, canvas.name(cell, "features", method), method))
+        chart = canvas.finish(ax, canvas.name(cell, "features", method), method)
+        charts.append(replace(chart, methods=(method,), named=True))
     return charts
+
+
+def _apart(centres: np.ndarray, names: Iterable[str], reach: float) -> np.ndarray:
+    """A place for each name: the nearest above or below its centre at which it covers no other, nor the edge."""
+    per_inch = 2 * reach / _SIDE
+    halves, height = np.array([text_width([name]) + 0.06 for name in names]) * per_inch / 2, 0.15 * per_inch
+    places = np.stack([centres[:, 0].clip(halves - reach, reach - halves), centres[:, 1]], 1)
+    for at, (x, y) in enumerate(places):
+        beside = places[:at, 1][abs(places[:at, 0] - x) < halves[:at] + halves[at]]
+        tried = (y + step * height / 3 for step in sorted(range(-45, 46), key=abs))
+        places[at, 1] = next(
+            (t for t in tried if abs(t) < reach - height / 2 and (abs(beside - t) >= height).all()), y
+        )
+    return places

@@ -13,13 +13,14 @@ from PIL import Image
 
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Exhibit, Gallery
-from robustbench_lm.report.one_model import example_name
+from robustbench_lm.report.breakdown import detailed_measure, example_name
 from robustbench_lm.report.plots.canvas import Canvas, as_pdf, label, row_label, text_width
 from robustbench_lm.report.view import Cell, RunView
 from robustbench_lm.results.schema import ThreatMetadata
 from robustbench_lm.threat import NORMS, format_eps, get_norm
 
-_MOST_COLUMNS = 12
+#: The figure for a paper has room for so many of a row's changed columns.
+_MOST_COLUMNS = 40
 #: How many examples of a model are shown, and at how many pixels at most: if it is alone, and among others.
 _ALONE, AMONG_OTHERS = (6, 224), (2, 96)
 
@@ -27,7 +28,11 @@ _ALONE, AMONG_OTHERS = (6, 224), (2, 96)
 def galleries(canvas: Canvas, cell: Cell) -> list[Gallery]:
     view, found = canvas.view, []
     count, side = _ALONE if len(view.run.samples) == 1 else AMONG_OTHERS
-    for norm in sorted({*view.manifest.protocol.threats, *view.manifest.protocol.margins}, key=view.place):
+    threats, first = (
+        {*view.manifest.protocol.threats, *view.manifest.protocol.margins},
+        detailed_measure(view, cell).threat,
+    )
+    for norm in sorted(threats, key=lambda name: (name != first, view.place(name))):
         rows = {m: tuple(islice(_exhibits(view, cell, m, norm, side), count)) for m in view.methods(cell)}
         if rows := {method: exhibits for method, exhibits in rows.items() if exhibits}:
             name, title = (
@@ -56,7 +61,7 @@ def _exhibits(view: RunView, cell: Cell, method: str, norm: str, side: int) -> I
         distance = float(np.linalg.norm(change.ravel(), get_norm(norm).p)) if norm in NORMS else math.nan
         if frame is not None and len(rows := frame[frame["index"] == index]):
             # The referee's distance decides the accuracy, and the rounded picture's may fall across a budget.
-            name, distance = example_name(rows.iloc[0]), rows["margin_upper"].iloc[0]
+            name, distance = example_name(index, rows["name"].iloc[0]), rows["margin_upper"].iloc[0]
         exhibit = Exhibit(
             name,
             view.class_name(cell, truth),
@@ -88,14 +93,21 @@ def _illustrated(
     if table := view.manifest.datasets[cell.dataset].table:
         changes = table.changes(clean.tolist(), adversarial.tolist())
         lines = [f"{label(name)}: {label(a)} → {label(b)}" for name, a, b in changes]
-        more = [f"and {len(lines) - _MOST_COLUMNS} more columns"] * (len(lines) > _MOST_COLUMNS)
-        return replace(exhibit, columns=(*lines[:_MOST_COLUMNS], *more))
+        return replace(exhibit, columns=tuple(lines))
     (low, high), change = view.manifest.protocol.bounds, adversarial.astype(float) - clean
     if not math.isfinite(high - low):
         low, high = min(clean.min(), adversarial.min()), max(clean.max(), adversarial.max())
     pictures = [_as_picture((values - low) / (high - low)) for values in (clean, adversarial)]
     pictures.append(_tinted(_as_picture(change / np.abs(change).max())))
-    captions = (f"Clean: {exhibit.truth}", f"Adversarial: {exhibit.prediction}", "Difference, amplified")
+    # Grey is no change, so the largest one gets half of the scale.
+    times = wording.number(
+        "factor", (high - low) / np.abs(change).max() / (2 if pictures[0].ndim == 3 else 1)
+    )
+    captions = (
+        f"Clean: {exhibit.truth}",
+        f"Changed: {exhibit.prediction}",
+        f"Difference {wording.TIMES}{times}",
+    )
     return replace(exhibit, images=tuple(_png(picture, side) for picture in pictures), captions=captions)
 
 
@@ -127,7 +139,9 @@ def _sheet(by_method: dict[str, tuple[Exhibit, ...]]) -> bytes:
     rows = [
         (m, found[start : start + 2]) for m, found in by_method.items() for start in range(0, len(found), 2)
     ]
-    side = max(0.85, *(0.115 * len(exhibit.columns) for _, pair in rows for exhibit in pair))
+    side = max(
+        0.85, *(0.115 * min(len(exhibit.columns), _MOST_COLUMNS + 1) for _, pair in rows for exhibit in pair)
+    )
     left, pitch_x, pitch_y = text_width(map(row_label, by_method)) + 0.2, 3.0, side + 0.4
     width, height = left + 2 * pitch_x, pitch_y * len(rows)
     figure = Figure(figsize=(width, height))
@@ -143,7 +157,14 @@ def _sheet(by_method: dict[str, tuple[Exhibit, ...]]) -> bytes:
             )
             ax.text(x, top + 0.03, caption, va="bottom", fontsize=6)
             if exhibit.columns:
-                ax.text(x, top - 0.03, "\n".join(exhibit.columns), va="top", fontsize=6.5)
+                more = [f"and {len(rest)} more"] if (rest := exhibit.columns[_MOST_COLUMNS:]) else []
+                ax.text(
+                    x,
+                    top - 0.03,
+                    "\n".join([*exhibit.columns[:_MOST_COLUMNS], *more]),
+                    va="top",
+                    fontsize=6.5,
+                )
                 continue
             strip = np.hstack(
                 [np.asarray(Image.open(io.BytesIO(png)).convert("RGB")) for png in exhibit.images]

@@ -13,10 +13,10 @@ from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import (
     INK,
     Canvas,
+    in_unit,
     label,
     log_if_wide,
     log_ticks,
-    name_rows,
     panel,
     rows_panel,
 )
@@ -73,40 +73,31 @@ def _distribution(canvas: Canvas, cell: Cell, norm: str, found: Mapping[str, pd.
     if not any(values.any() for values in finite.values()):
         return []
     methods, ax = list(margins), rows_panel(list(margins))
-    rows = np.repeat(methods, [len(values) for values in finite.values()])
-    sns.violinplot(
-        x=np.concatenate(list(finite.values())),
-        y=rows,
-        hue=rows,
-        order=methods,
-        palette=canvas.colours(methods),
-        orient="y",
-        cut=0,
-        gridsize=60,
-        inner=None,
-        density_norm="width",
-        saturation=1,
-        linewidth=0,
-        alpha=0.75,
-        legend=False,
-        ax=ax,
-    )
+    for row, (method, values) in enumerate(finite.items()):
+        drawn = len(ax.collections)
+        shape = {"cut": 0, "gridsize": 60, "inner": None, "saturation": 1, "linewidth": 0, "alpha": 0.75}
+        if np.unique(values).size > 1:
+            colour = canvas.styles[method].colour
+            sns.violinplot(
+                x=values, y=[row] * len(values), orient="y", native_scale=True, color=colour, ax=ax, **shape
+            )
+        canvas.tag(method, *ax.collections[drawn:])
     # A few far-flung examples would squeeze every shape into the left of the panel.
     right = 1.15 * max(stats.quantile(values[values > 0], 0.99) for values in finite.values() if values.any())
     # Quartiles count the unbroken examples too; those beyond the axis end at its edge.
-    first, median, third = np.array(
-        [[stats.quantile(v, q) for q in (0.25, 0.5, 0.75)] for v in margins.values()]
-    ).T
-    ax.hlines(range(len(methods)), np.minimum(first, right), np.minimum(third, right), color=INK, linewidth=2)
-    ax.plot(median, range(len(methods)), "o", color="white", markeredgecolor=INK, markersize=4.5)
-    name_rows(ax, methods)
+    for row, (method, values) in enumerate(margins.items()):
+        first, median, third = (stats.quantile(values, q) for q in (0.25, 0.5, 0.75))
+        canvas.tag(method, ax.hlines(row, min(first, right), min(third, right), color=INK, linewidth=2))
+        canvas.tag(method, *ax.plot(median, row, "o", color="white", markeredgecolor=INK, markersize=4.5))
+    canvas.name_rows(ax, methods)
     ax.set(xlim=(0, right), xlabel=f"{wording.threat_name(canvas.view, norm)} margin")
+    in_unit(ax.xaxis, canvas.view, norm)
     note = "Dot and bar: median and quartiles. A misclassified example counts as 0."
     if unbroken := sum(len(margins[method]) - len(finite[method]) for method in methods):
         note += f" The shapes leave out {wording.counted(unbroken, 'case')} in which no attack succeeded."
     note += " " + warned_note(canvas.view, cell, [Measure("median_margin", threat=norm)])
     title = f"Measured {wording.threat_name(canvas.view, norm)} margins"
-    return [canvas.finish(ax, canvas.name(cell, "margins", norm), title, note=note.strip())]
+    return [canvas.finish(ax, canvas.name(cell, "margins", norm), title, note=note.strip(), named=True)]
 
 
 def _estimate_against_measured(
@@ -132,6 +123,8 @@ def _estimate_against_measured(
     ax.set(xscale="log", yscale="log", xlim=(left, right), ylim=(ends[0], ends[1]))
     log_ticks(ax.xaxis, left, right)
     log_ticks(ax.yaxis, *ends)
+    for axis in (ax.xaxis, ax.yaxis):
+        in_unit(axis, canvas.view, norm)
     ax.set(xlabel=f"Measured {wording.threat_name(canvas.view, norm)} margin", ylabel="First-order estimate")
     note = "A sample of examples. Above the dashed line, the estimate claims a margin that an attack refutes."
     name = canvas.name(cell, "margin-estimates", norm)

@@ -13,7 +13,8 @@ from robustbench_lm.report.palette import COLOURS, SHAPES
 from robustbench_lm.report.plots.canvas import Canvas, label, log_if_wide, panel
 from robustbench_lm.report.plots.curves import tick_at, warned_note
 from robustbench_lm.report.questions import questions
-from robustbench_lm.report.view import CLEAN, Reading, RunView, Scope
+from robustbench_lm.report.view import CLEAN, RunView, Scope
+from robustbench_lm.results.readings import Reading
 
 _MOST_CURVES = 6
 
