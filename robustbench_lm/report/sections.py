@@ -49,6 +49,7 @@ def sections(view: RunView) -> list[Section]:
     attacked = any(boards.is_attacked(view, scope.main) for scope in view.scopes)
     evidence = "budget" if attacked or not any(scope.regimes for scope in view.scopes) else "regimes"
     opened = {"leaderboard", "sweeps" if sweeps.sweeps(view) or len(view.scopes) > 1 else evidence}
+    opened |= {"threats"} if "budget" in opened else set()
     if is_one_model(view):
         opened = {"leaderboard", "classes", "groups", "weakest", "witnesses"}
     found = []
@@ -75,6 +76,7 @@ def _outline(contents: "_Contents", attacked: bool) -> list[_Entry]:
             "Worst case is the share of examples that no attack broke at that level. A margin is the distance "
             "to the closest misclassified point found. A stronger attack can only lower them." * attacked,
         ),
+        _Entry("threats", "Methods against threats", contents.threats, ""),
         _Entry(
             "classes",
             "Classes",
@@ -202,10 +204,11 @@ class _Contents:
         columns = boards.sources(view, cell, boards.leading_measures(view, cell))
         differences = boards.differences(view, f"Differences from {view.baseline}, with p-values", columns)
         tables = boards.leaderboard(view, cell) + boards.attacked_checkpoints(view, scope)
-        pictures = _charts(
-            threats.methods_by_threat(self.canvas, cell) + curves.robust_overfitting(self.canvas, cell)
-        )
-        return [*tables, *further, *pictures, *_folded(differences)]
+        overfitting = _charts(curves.robust_overfitting(self.canvas, cell))
+        return [*tables, *further, *overfitting, *_folded(differences)]
+
+    def threats(self, scope: Scope) -> list[Block]:
+        return _charts(threats.methods_by_threat(self.canvas, scope.main))
 
     def by_attack(self, scope: Scope) -> list[Block]:
         return [*boards.by_attack(self.view, scope.main)]

@@ -167,6 +167,7 @@ def test_the_checkboxes_govern_every_plot_beneath_them_and_each_plot_names_its_l
     assert len(blocks) > 5
     for block in blocks:
         box = block.locator("label", has_text="wide").locator("input")
+        box.check()
         assert block.locator(".charts").get_by_text("wide", exact=True).locator("visible=true").count()
         figures = block.locator(".charts:not(.small) > figure").all()
         assert all(figure.get_by_text("wide", exact=True).count() for figure in figures)

@@ -37,8 +37,8 @@ def small_run(**changes):
 
 def test_a_full_run_has_every_section_and_stays_small(full_report):
     assert anchors(full_report) == [
-        *("answer", "trust", "leaderboard", "sweeps", "budget", "methods", "regimes", "audit"),
-        *("witnesses", "margins", "features", "training", "failures", "reproduce"),
+        *("answer", "trust", "leaderboard", "sweeps", "threats", "witnesses", "attacks", "budget"),
+        *("methods", "regimes", "audit", "margins", "features", "training", "failures", "reproduce"),
     ]
     assert full_report.stat().st_size < 5_000_000
     figures = {path.stem: path.read_bytes() for path in (full_report.parent / "figures").glob("*.pdf")}
@@ -192,11 +192,11 @@ def test_the_gallery_names_examples_and_classes_and_says_what_is_over_the_budget
     study = RunView(replace(run, examples=examples))
     with theme():
         ((_, exhibits),) = gallery.galleries(Canvas(study), study.scopes[0].main)[0].rows
-    assert exhibits[0].captions[:2] == ("Clean: cat", "Adversarial: dog")
+    assert exhibits[0].captions[:2] == ("Clean: cat", "Changed: dog")
     assert [(found.name, found.distance[12:], found.budget) for found in (*exhibits[:2], *exhibits[-2:])] == [
-        ("1.png", "2/255", "within the budget ε = 2/255"),
-        ("2.png", "3/255", "within the budget ε = 4/255, but over 2/255"),
-        ("0.png", "34/255", "over the budget ε = 4/255, 8.5\N{MULTIPLICATION SIGN} as far"),
+        ("1.png", "2.00/255", "within the budget ε = 2/255"),
+        ("2.png", "3.00/255", "within the budget ε = 4/255, but over 2/255"),
+        ("0.png", "34.0/255", "over the budget ε = 4/255, 8.5\N{MULTIPLICATION SIGN} as far"),
         ("3.png", "4.01/255", "over the budget ε = 4/255"),
     ]
 

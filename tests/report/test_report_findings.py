@@ -105,7 +105,7 @@ def test_under_noise_a_win_must_hold_at_both_checkpoints(run, selected, verdict,
 def test_a_verdict_that_the_test_sample_may_explain_is_marked_as_such(run):
     close = with_values(run, IN_NOISE, plain=0.7, masking=0.6, wide=0.71)
     assert close.comparisons.query(f"{IN_NOISE} and method == 'wide'").verdict.item() == "better"
-    assert "better on these test examples only" in said(close)[NOISE]["Over the baseline"]
+    assert "not shown, since other test examples could reverse it" in said(close)[NOISE]["Over the baseline"]
     study = RunView(close)
     (found,) = boards.regime_boards(study, study.scopes[0])
     assert [line.entries[1].verdict for line in found.lines] == ["", "▼", "△"]
@@ -160,10 +160,10 @@ def test_every_mention_of_masking_is_the_one_finding(run):
     means = run.summary.query("method == 'masking' and eps == 0.1").set_index("attack")["mean"]
     pgd, worst, gap = f"{means['pgd']:.1%}", f"{means['worst_case']:.1%}", means["pgd"] - means["worst_case"]
     (listing,) = audit.masking_listing(study, scope)
-    assert listing.rows[1] == ("masking", "L∞ ε = 0.1", pgd, worst, f"{100 * gap:.1f} points", "2 of 3 seeds")
+    assert listing.rows[1] == ("masking", "L∞ ε = 0.1", f"{100 * gap:.1f} points", pgd, worst, "2 of 3 seeds")
     sentence = said(run)["Masked gradients"]
-    assert all(part in sentence for part in (pgd, worst, *listing.rows[1][-2:])) and "wide" not in sentence
-    (by_attack,) = boards.by_attack(study, scope.main, study.worst_cases(scope.main)[1])
+    assert all(part in sentence for part in (pgd, worst, *listing.rows[1][2::3])) and "wide" not in sentence
+    by_attack = boards.by_attack(study, scope.main)[1]
     assert [line.name for line in by_attack.lines if any(e.masked for e in line.entries)] == ["masking"]
     bars = opening(study).answers[0].cards[0].rows
     assert {name: bar.pgd for name, (bar,) in bars if bar.pgd} == {"masking": means["pgd"]}
@@ -244,7 +244,7 @@ def test_an_infinite_margin_is_shown_and_explained():
     run = make_run(["plain", "wide"], threats={"l2": []}, extras=False)
     unbroken = with_values(run, "metric == 'median_margin'", wide=math.inf)
     lines, key = board(unbroken)
-    assert lines["wide"].entries[-1].text == "∞" and "∞: no attack succeeded" in key
+    assert lines["wide"].entries[-1].text == "∞" and "∞ for a margin: no attack succeeded" in key
     assert said(unbroken)["lead"] == "wide leads in L2 margin. An infinite value allows no verdict."
 
 

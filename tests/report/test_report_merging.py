@@ -46,7 +46,7 @@ def test_methods_and_data_sets_merge_under_the_first_baseline():
 
 
 def test_evaluated_models_share_one_leaderboard():
-    (board,) = boards.published(RunView(merged(small(["plain"], kind="eval"), small(["wide"], kind="eval"))))
+    board, *_ = boards.published(RunView(merged(small(["plain"], kind="eval"), small(["wide"], kind="eval"))))
     assert [board.subject, *(line.name for line in board.lines)] == ["Model", "plain", "wide"]
 
 

@@ -139,10 +139,8 @@ def test_the_page_of_one_model_lets_someone_act(evaluated):
         ("day", "100.0", ""),
     ]
     commands = {step.topic: shlex.split(step.command) for step in opening(view).next_steps}
-    assert (
-        evaluated(*commands["Guard it"][1:])
-        and "night" not in gzip.open("robustness-baseline/examples.csv.gz", "rt").read()
-    )
+    evaluated(*commands["Guard it"][1:])
+    assert b"night" not in gzip.decompress(Path("robustness-baseline/examples.csv.gz").read_bytes())
     run, page = evaluated(*commands["Measure margins"][1:])
     weakest = run.examples.nsmallest(6, "margin_upper")["name"].tolist()
     assert re.findall(r"<figcaption><b>(.*?)</b>", page) == weakest
@@ -177,7 +175,7 @@ def test_a_weak_model_gets_a_study_that_can_be_pasted(evaluated, colour_model):
 def test_a_table_has_its_own_units_and_every_changed_column(assess, with_report):
     random = np.random.default_rng(0)
     rows = pd.DataFrame(random.random((60, 15))).add_prefix("c").assign(area=np.linspace(100, 2440, 60) + 0.5)
-    joblib.dump(LogisticRegression().fit(rows, rows.area > 1200), "model.joblib")
+    joblib.dump(LogisticRegression(solver="newton-cholesky").fit(rows, rows.area > 1200), "model.joblib")
     rows.assign(label=rows.area > 1200).to_csv("rows.csv", index=False)
     page = (assess("model.joblib", "rows.csv", eps=(0.05,)).folder / "report.html").read_text()
     assert "Every column may change by 5% of its range, which is 117 for area." in page

@@ -89,7 +89,9 @@ def test_sizes_are_those_that_were_used():
 
 
 def test_an_infinite_estimate_is_not_put_down_to_the_attacks():
-    view = RunView(with_values(make_run(), "metric == 'median_margin_estimate'", plain=float("inf")))
+    run = make_run()
+    run.results.replace({"metric": {"median_margin": "median_margin_estimate"}}, inplace=True)
+    view = RunView(with_values(run, "metric == 'median_margin_estimate'", plain=float("inf")))
     (table,) = boards.of_metrics(view, view.scopes[0].main, "", "median_margin_estimate")
     assert "no gradient" in table.key and "no attack succeeded" not in table.key
 

@@ -53,6 +53,6 @@ def methods_by_threat(canvas: Canvas, cell: Cell) -> list[Chart]:
     ax.tick_params(labeltop=True, labelbottom=False, pad=1)
     ax.set(xlim=(-0.5, len(names) - 0.5), frame_on=False)
     ax.grid(False)
-    note = f"Worst-case accuracy in percent. Blue is above {view.baseline} and red below it; colour is no verdict."
-    name, title = canvas.name(cell, "methods-by-threat"), "Methods against threats"
+    note = f"Blue is above {view.baseline} and red below it; colour is no verdict."
+    name, title = canvas.name(cell, "methods-by-threat"), "Worst-case accuracy, %"
     return [replace(canvas.finish(ax, name, title, note=note, named=True), width=width / WIDTH)]
