@@ -207,7 +207,8 @@ def by_attack(view: RunView, cell: Cell) -> list[Table]:
             for checkpoint in (("selected", "last") if both else ("",))
         }
         found += [
-            _interleaved(dict(zip(each, parts, strict=True))) for parts in zip(*each.values(), strict=True)
+            _interleaved(view, dict(zip(each, parts, strict=True)))
+            for parts in zip(*each.values(), strict=True)
         ]
     return found
 
@@ -217,16 +218,18 @@ def _at(source: ColumnSource, checkpoint: str) -> ColumnSource:
     return replace(source, measure=source.measure._replace(metric=metric))
 
 
-def _interleaved(by_checkpoint: dict[str, Table]) -> Table:
-    """One table with a row for each method and checkpoint."""
+def _interleaved(view: RunView, by_checkpoint: dict[str, Table]) -> Table:
+    """One table with a row for each method and checkpoint. A loaded method has only the one that it was given."""
     first, *others = by_checkpoint.values()
     if not others:
         return first
-    lines = [
-        replace(line, remark=", ".join(filter(None, (f"{checkpoint} checkpoint", line.remark))))
-        for same in zip(*(table.lines for table in by_checkpoint.values()), strict=True)
-        for checkpoint, line in zip(by_checkpoint, same, strict=True)
-    ]
+    lines = []
+    for same in zip(*(table.lines for table in by_checkpoint.values()), strict=True):
+        named = [
+            replace(line, remark=", ".join(filter(None, (f"{checkpoint} checkpoint", line.remark))))
+            for checkpoint, line in zip(by_checkpoint, same, strict=True)
+        ]
+        lines += same[-1:] if view.original[same[0].name] in view.manifest.loaded else named
     sentences = dict.fromkeys(
         text for table in by_checkpoint.values() for text in re.split(r"(?<=\.) ", table.key)
     )
