@@ -38,11 +38,11 @@ def _pooled_cnn() -> nn.Module:
     return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(576, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
-def _resnet20() -> nn.Module:
-    widths = [8] * 4 + [16] * 3 + [32] * 3
+def _resnet20(width: int, first: Callable[[int, int], nn.Module]) -> nn.Module:
+    widths = [width] * 4 + [2 * width] * 3 + [4 * width] * 3
     blocks = [BasicBlock(a, b, b // a) for a, b in pairwise(widths)]
-    stem = [Stem(3, 8), nn.BatchNorm2d(8), nn.ReLU()]
-    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+    stem = [first(3, width), nn.BatchNorm2d(width), nn.ReLU()]
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 10))
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,10 @@ RECIPES = {
     "mnist_narrow_pgd": Recipe(partial(_cnn, 4), 0.3, 5, 2500),
     "mnist_pooled_pgd": Recipe(_pooled_cnn, 0.3, 5, 1500),
     "mnist_gelu": Recipe(partial(_cnn, 8, nn.GELU), 0.1, 1, 1000),
-    "cifar10_resnet20": Recipe(_resnet20, 2 / 255, 1, 700),
+    "cifar10_resnet20": Recipe(partial(_resnet20, 8, Stem), 2 / 255, 1, 700),
+    "cifar10_full_resnet20": Recipe(
+        partial(_resnet20, 16, partial(nn.Conv2d, kernel_size=3, padding=1)), 0, 0, 600
+    ),
 }
 
 
@@ -102,7 +105,7 @@ def _train(model: nn.Module, recipe: Recipe, x: Tensor, y: Tensor) -> None:
 
 
 def _pgd(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, steps: int) -> Tensor:
-    points, length = threat.random_point(x), threat.eps * min(1.25, 2.5 / steps)
+    points, length = threat.random_point(x), threat.eps * 2.5 / max(2, steps)
     for _ in range(steps):
         (gradient,) = torch.autograd.grad(F.cross_entropy(model(points.requires_grad_()), y), points)
         points = threat.project(points.detach() + length * threat.norm.steepest(gradient), x)

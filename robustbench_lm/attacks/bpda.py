@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from robustbench_lm.models.parts import is_thin, unfolded_conv2d
+from robustbench_lm.models.operations import OperationMode
 
 _RELU = {F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
 _ROUNDING = {getattr(home, name) for home in (torch, Tensor) for name in ("round", "floor", "ceil", "trunc")}
@@ -27,11 +26,13 @@ SHARP = -1.0
 def _ramp(z: Tensor, smoothing: float) -> Tensor:
     if smoothing == SHARP:
         return (z > 0).to(z)
-    width = z.norm().clamp_min(1e-30) * (2 * smoothing / z.numel() ** 0.5)
-    return (z / width).add_(0.5).clamp_(0, 1)
+    # The dot product of values that lie in one piece is several times as fast as `norm`.
+    flat = z.permute(sorted(range(z.ndim), key=z.stride, reverse=True)).reshape(-1)
+    length = flat.dot(flat).sqrt_() if z.dtype == torch.float32 else flat.norm()
+    return F.hardsigmoid(z * (3 * z.numel() ** 0.5 / smoothing / length.clamp_min_(1e-30)), inplace=True)
 
 
-class ScriptedRamps(TorchDispatchMode):
+class ScriptedRamps(OperationMode):
     """The same derivative for ReLUs in TorchScript, which calls no Python function. It must span both passes."""
 
     def __init__(self, smoothing: float) -> None:
@@ -59,14 +60,18 @@ class _RampedReLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * ctx.saved_tensors[0], None
+        return ctx.saved_tensors[0] * gradient, None
+
+
+def ramped_relu(z: Tensor, smoothing: float | None) -> Tensor:
+    return _RampedReLU.apply(z, smoothing) if smoothing and z.requires_grad else z.relu()
 
 
 class BPDAMode(TorchFunctionMode):
     """A torch function mode that smooths ReLU's derivative, skips rounding's, and notes the last softmax.
 
-    `smoothing` is the ramp's half-width as a share of the layer's root mean square; None leaves ReLUs and
-    convolutions alone. `bridge` is the input of a model that was given a detached copy of it: it is reconnected at
+    `smoothing` is the ramp's half-width as a share of the layer's root mean square; None leaves ReLUs
+    alone. `bridge` is the input of a model that was given a detached copy of it: it is reconnected at
     each first layer with weights, so that the preprocessing counts as a rescaling.
     """
 
@@ -96,16 +101,10 @@ class BPDAMode(TorchFunctionMode):
     def _call(self, func: Any, z: Tensor, args: Any, kwargs: Any) -> Any:
         if func in _SQUASHING:
             self.unsquashed = z
-        elif (
-            func is F.conv2d
-            and self.smoothing is not None
-            and (unfolded := _unfolded(*args, **kwargs)) is not None
-        ):
-            return unfolded
         elif z.requires_grad and func in _ROUNDING:
             return func(*args, **kwargs).detach() + (z - z.detach())
         elif z.requires_grad and func in _RELU and self.smoothing:
-            result = _RampedReLU.apply(z, self.smoothing)
+            result = ramped_relu(z, self.smoothing)
             in_place = func in (torch.relu_, Tensor.relu_) or kwargs.get("inplace")
             return z.copy_(result) if in_place else result
         elif func in _TO_NUMPY:
@@ -130,22 +129,3 @@ class BPDAMode(TorchFunctionMode):
             axes, keepdim=True
         )
         return z + (slope.nan_to_num(1, 1, 1) * (x - x.detach())).reshape(z.shape)
-
-
-def _unfolded(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor | None:
-    """The same convolution with a faster gradient, where it has that form."""
-    strides, paddings, dilations = (
-        set(v) if isinstance(v, tuple | list) else {v} for v in (stride, padding, dilation)
-    )
-    if groups != 1 or dilations != {1} or len(strides) > 1 or len(paddings) > 1 or isinstance(padding, str):
-        return None
-    stride, padding = strides.pop(), paddings.pop()
-    return unfolded_conv2d(x, weight, bias, stride, padding) if is_thin(x, weight, stride) else None

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from robustbench_lm.models.operations import OperationMode
 
 _WEIGHTED = {
     F.linear,
@@ -51,7 +52,7 @@ class _Heads(TorchFunctionMode):
         return result
 
 
-class _ScriptedHeads(TorchDispatchMode):
+class _ScriptedHeads(OperationMode):
     """Keeps the results of `shape` of dense layers. TorchScript calls no Python function, but torch's operators."""
 
     def __init__(self, shape: tuple[int, int]) -> None:

@@ -77,6 +77,8 @@ class Target(nn.Module):
         self.passes = passes or Passes()
         self.scripted = is_scripted(model)
         self.surrogate: Target | None = None  # the network whose gradients it takes, if that is another
+        self.rough: Target | None = None  # a less exact copy, for steps far from the boundary
+        self.width = 0
         self.bridged = False
         if isinstance(known, Tensor):
             self.description = Description(*placement(model, known.device))

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from robustbench_lm.bounds.aliases import AliasTracker
@@ -20,6 +18,7 @@ from robustbench_lm.bounds.maps import Reshape, Select
 from robustbench_lm.bounds.translation import RULES, Arguments
 from robustbench_lm.errors import describe, is_device_fault
 from robustbench_lm.models.onnx_adapter import in_torch
+from robustbench_lm.models.operations import Escapes, OperationMode, by_name
 from robustbench_lm.models.probe import scores_of
 
 #: Enough examples for any mixing of them to show.
@@ -42,9 +41,6 @@ _BLANKS = {
     "new_full",
 }
 _SQUASHES = {"_softmax": "softmax", "_log_softmax": "log_softmax", "sigmoid": "sigmoid"}
-#: Ways for values to leave torch, or to be swapped, with no operation to see.
-_ESCAPES = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage", "__set__"}
-_ESCAPES |= {"apply_", "map_", "map2_", "__reduce_ex__", "__deepcopy__", "tensor", "new_tensor"}
 
 
 def trace(model: nn.Module, example: Tensor) -> Graph:
@@ -54,7 +50,13 @@ def trace(model: nn.Module, example: Tensor) -> Graph:
         raise UnsupportedError(f"it computes in {x.dtype}, and the bounds allow for float32 rounding only")
     recorder = _Recorder(AliasTracker(x))
     try:
-        with torch.no_grad(), in_torch(model), _naming(model, recorder.layers), _Guard(recorder), recorder:
+        with (
+            torch.no_grad(),
+            in_torch(model),
+            _naming(model, recorder.layers),
+            Escapes(recorder.escaping),
+            recorder,
+        ):
             out = model(x)
     except Exception as error:
         if is_device_fault(error):
@@ -68,7 +70,7 @@ def trace(model: nn.Module, example: Tensor) -> Graph:
         raise UnsupportedError(recorder.refusal or f"its output {error}") from None
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(OperationMode):
     def __init__(self, tracker: AliasTracker) -> None:
         super().__init__()
         self.tracker, self.busy = tracker, False
@@ -83,6 +85,12 @@ class _Recorder(TorchDispatchMode):
     def refuse(self, reason: str) -> UnsupportedError:
         self.refusal = self.refusal or reason
         return UnsupportedError(self.refusal)
+
+    def escaping(self, name: str, values: list[Any]) -> None:
+        """Refuse what would hide the input's influence."""
+        if not self.busy and any(map(self.tracker.follows, values)):
+            shown = "data =" if name == "__set__" else name
+            raise self.refuse(f"{self.where(shown)}, which hides values from the trace")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, was_busy, self.busy = kwargs or {}, self.busy, True
@@ -100,7 +108,7 @@ class _Recorder(TorchDispatchMode):
             self.busy = was_busy
 
     def _record(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        tracker, named = self.tracker, _by_name(func, args, kwargs)
+        tracker, named = self.tracker, by_name(func, args, kwargs)
         if name in _BLANKS or name in _VIEWS or (func.is_view and "dtype" not in named):
             return func(*args, **kwargs)
         if "out" in named and name in _MOVES:
@@ -188,30 +196,9 @@ class _Recorder(TorchDispatchMode):
         return Graph((*tracker.nodes, logits), self._squashes[last][0] if last in self._squashes else None)
 
 
-class _Guard(TorchFunctionMode):
-    """Refuses what would hide the input's influence from the recorder."""
-
-    def __init__(self, recorder: _Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, recorder = getattr(func, "__name__", ""), self.recorder
-        if name in _ESCAPES and not recorder.busy and any(map(recorder.tracker.follows, tree_leaves(args))):
-            shown = "data =" if name == "__set__" else name
-            raise recorder.refuse(f"{recorder.where(shown)}, which hides values from the trace")
-        return func(*args, **(kwargs or {}))
-
-
 def _only_reshapes(node: Node) -> bool:
     plain = isinstance(node, Affine) and not node.summands and node.bias is None and len(node.terms) == 1
     return plain and isinstance(node, Affine) and isinstance(node.terms[0][1], Reshape)
-
-
-def _by_name(func: Any, args: Any, kwargs: Any) -> Arguments:
-    schema = func._schema.arguments
-    defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
-    return defaults | dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from torch import Tensor
 from robustbench_lm.bounds.aliases import AliasTracker
 from robustbench_lm.bounds.graph import Affine, ReLU, Softplus, UnsupportedError
 from robustbench_lm.bounds.maps import Convolution, Diagonal, LinearMap, Matrices, Pair, Reshape, Select
+from robustbench_lm.models.operations import BATCH_NORMS
 
 Arguments = dict[str, Any]
 
@@ -225,8 +226,7 @@ RULES: dict[str, Callable[[AliasTracker, Arguments], int]] = {
     "div": _divide,
     **dict.fromkeys(("addmm", "mm", "mv"), _dense),
     **dict.fromkeys(("convolution", "_convolution"), _convolution),
-    **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"), _batch_norm),
-    **dict.fromkeys(("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"), _batch_norm),
+    **dict.fromkeys(BATCH_NORMS, _batch_norm),
     "relu": _relu,
     **dict.fromkeys(("clamp", "clamp_min"), _clamp),
     "softplus": _softplus,

@@ -74,6 +74,7 @@ class TrainSettings(Settings):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     nesterov: Annotated[bool, KEYED_IF_SET] = False
     weight_decay: NonNegativeFloat = 0.0
+    decay_head: Annotated[bool, KEYED_IF_SET] = True
     schedule: Named = "one-cycle"
     milestones: Annotated[Several[PositiveFloat], KEYED_IF_SET] = ()
     ema: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, KEYED_IF_SET] = None

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robustbench_lm.attacks.fast_copy import fast_copy
 from robustbench_lm.attacks.gradient_estimators import Transferred, find_estimators
 from robustbench_lm.attacks.random_models import Expectation
-from robustbench_lm.attacks.target import Passes
+from robustbench_lm.attacks.target import Passes, Target
 from robustbench_lm.data import Split
 from robustbench_lm.data.stream import release_freed_memory
 from robustbench_lm.errors import EvaluationError, InputError, is_out_of_memory, located
@@ -155,6 +156,10 @@ class Attacker:
             searches = any(threat.searches for threat in self.threats.values())
             uses_gradients = not self.solves and bool(self.protocol.norms or searches)
             self.estimators = find_estimators(self.target, self.probe, space) if uses_gradients else []
+            #: The model as attacks query it.
+            self.attacked: Target = self.target
+            if self.target in self.estimators and (copy := fast_copy(self.target, self.probe, space)):
+                self.estimators[0] = copy
             if surrogate is not None:
                 with located("the surrogate"):
                     lent = (known and known.surrogate) or self.probe
@@ -164,8 +169,6 @@ class Attacker:
                         cause = f"{other.classes} classes, and the model has {self.target.classes}"
                         raise InputError(f"it has {cause if found else 'no gradients to lend'}")
                 self.estimators += (Transferred(self.target, estimator) for estimator in found)
-            #: The model as attacks query it.
-            self.attacked = self.target
             if self.target.description.random:
                 self.attacked = Expectation(self.target, self.probe, self.protocol.draws)
                 self.estimators = [

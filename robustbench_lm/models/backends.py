@@ -76,6 +76,13 @@ def direct_convolutions() -> Iterator[None]:
         yield
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 in hardware. Elsewhere that type is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
 def is_recurrent(model: nn.Module) -> bool:
     """Whether the model has an LSTM, GRU or RNN, also in TorchScript or in an exported graph."""
 

@@ -28,7 +28,7 @@ from robustbench_lm.data.stream import Stream
 from robustbench_lm.errors import TrainingError
 from robustbench_lm.models import Classifier
 from robustbench_lm.models.backends import training_kernels
-from robustbench_lm.models.layers import is_plain
+from robustbench_lm.models.layers import head_of, is_plain
 from robustbench_lm.models.loss_hooks import LabelCounts, LossHooks, one_per_example
 from robustbench_lm.seeds import generator, seeded
 from robustbench_lm.store import Record
@@ -36,9 +36,9 @@ from robustbench_lm.training import loss_state, state
 from robustbench_lm.training.averaging import BatchStatistics, WeightAverage
 from robustbench_lm.training.finishing import finished_copy, leaving_no_trace, tolerating_unfinished
 from robustbench_lm.training.margins import MeanMargins
-from robustbench_lm.training.optimizers import unfuse_where_unsafe
+from robustbench_lm.training.optimizers import exempt_from_decay, unfuse_where_unsafe
 from robustbench_lm.training.own_optimizers import SelfTrained
-from robustbench_lm.training.precision import arithmetic
+from robustbench_lm.training.precision import arithmetic, chosen_precision
 from robustbench_lm.training.probe import Usage
 from robustbench_lm.training.recipe import Recipe, feature_dropout, needs_closure
 from robustbench_lm.training.state import Saver, TrainState
@@ -116,7 +116,12 @@ class Trainer:
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        return self.recipe.optimizer.optimizer(self.parameters, self.nets)
+        optimizer = self.recipe.optimizer.optimizer(self.parameters, self.nets)
+        if not self.settings.decay_head:
+            exempt_from_decay(
+                optimizer, {weight for net in self.nets for weight in head_of(net).parameters()}
+            )
+        return optimizer
 
     @cached_property
     def _needs_closure(self) -> bool:
@@ -240,10 +245,12 @@ class Trainer:
     @contextmanager
     def training_mode(self) -> Iterator[None]:
         """In the block, the model and the loss's copies of it have the settings' precision and dropout."""
+        values = self.batch_size * math.prod(self.data.input_shape)
+        precision = chosen_precision(self.settings.precision, self.model, values, self.device)
         with ExitStack() as stack:
             stack.enter_context(training_kernels(deterministic=self.settings.deterministic))
             for net in self.nets:
-                stack.enter_context(arithmetic(net, self.settings.precision, self.device))
+                stack.enter_context(arithmetic(net, precision, self.device))
                 stack.enter_context(feature_dropout(net, self.settings.dropout))
             if self.tap:
                 stack.enter_context(self.tap.attached())

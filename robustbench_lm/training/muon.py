@@ -58,14 +58,14 @@ class Muon(optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
-        others = []
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
-            if weight in self.matrices:
-                self._muon(weight, weight.grad, group)
-            else:
-                others.append(weight)
-        self._adamw(others, group)
+        for group in self.param_groups:
+            others = []
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                if weight in self.matrices:
+                    self._muon(weight, weight.grad, group)
+                else:
+                    others.append(weight)
+            self._adamw(others, group)
 
     def _muon(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state = self.state[weight]

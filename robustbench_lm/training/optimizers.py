@@ -67,6 +67,16 @@ def muon() -> Builder:
     return build
 
 
+def exempt_from_decay(optimizer: optim.Optimizer, weights: set[nn.Parameter]) -> None:
+    """Move those weights to groups that have no weight decay, and are otherwise like their own."""
+    for group in list(optimizer.param_groups):
+        if group.get("weight_decay") and (
+            exempt := [weight for weight in group["params"] if weight in weights]
+        ):
+            group["params"] = [weight for weight in group["params"] if weight not in weights]
+            optimizer.add_param_group(group | {"params": exempt, "weight_decay": 0.0})
+
+
 def unfuse_where_unsafe(optimizer: optim.Optimizer) -> None:
     """Switch to torch's plain kernel for good, if the fused one would get the next step wrong.
 

@@ -9,21 +9,25 @@ from torch import Tensor, nn
 
 from robustbench_lm.errors import InputError
 from robustbench_lm.models import head_of
-from robustbench_lm.models.backends import true_float32
+from robustbench_lm.models.backends import has_bfloat16, true_float32
+
+#: A CPU gains from bfloat16 where convolutions do the work, on batches of at least so many input values.
+_WORTH_BFLOAT16 = 2**15
 
 
-def is_mixed(precision: str, device: torch.device) -> bool:
-    """Whether `train.precision` means bfloat16 there.
+def chosen_precision(precision: str, model: nn.Module, values: int, device: torch.device) -> str:
+    """What `train.precision` means on that device, for batches of so many `values`.
 
-    GPUs without it get float32, not float16: a margin loss takes gradients of its own, which no loss scaling
+    GPUs without bfloat16 get float32, not float16: a margin loss takes gradients of its own, which no loss scaling
     would keep from underflowing.
     """
-    if device.type != "cuda":
-        return precision == "bfloat16"
-    native = torch.cuda.get_device_capability(device) >= (8, 0)
-    if precision == "bfloat16" and not native:
+    if precision == "bfloat16" and device.type == "cuda" and not has_bfloat16(device):
         raise InputError("train.precision: this GPU has no bfloat16; use auto or float32")
-    return native and precision != "float32"
+    if precision != "auto":
+        return precision
+    convolves = any(isinstance(layer, nn.Conv2d) for layer in model.modules())
+    pays = device.type == "cuda" or (convolves and values >= _WORTH_BFLOAT16)
+    return "bfloat16" if pays and has_bfloat16(device) else "float32"
 
 
 @contextmanager
@@ -31,7 +35,7 @@ def arithmetic(model: nn.Module, precision: str, device: torch.device) -> Iterat
     """In the block, calls of `model` use that precision, and whatever is float32 is true float32."""
     with ExitStack() as stack:
         stack.enter_context(true_float32())
-        if is_mixed(precision, device):
+        if precision == "bfloat16":
             stack.enter_context(_autocasting(model, device, enabled=True))
             # A margin is a small difference of logits, and bfloat16 has under three digits.
             with suppress(InputError):

@@ -13,10 +13,10 @@ from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation.measures import accuracy
 from robustbench_lm.models import build_classifier
+from robustbench_lm.models.backends import has_bfloat16
 from robustbench_lm.models.checkpoint import load_checkpoint
 from robustbench_lm.seeds import seeded
 from robustbench_lm.training import Saver, Trainer
-from robustbench_lm.training.precision import is_mixed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 
@@ -76,7 +76,7 @@ def test_mixed_precision_learns_as_well_as_float32(digits, loss):
             lambda _, __, out, types=types: types.add(out.dtype)
         ):
             model = fitted(trainer)
-        assert types == {torch.bfloat16 if is_mixed(precision, GPU) else torch.float32}
+        assert types == {torch.bfloat16 if precision != "float32" and has_bfloat16(GPU) else torch.float32}
         scores[precision] = accuracy(model, digits.test, 256)
     assert scores["auto"] > max(0.5, scores["float32"] - 0.05)
 

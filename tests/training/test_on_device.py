@@ -24,7 +24,7 @@ from robustbench_lm.models.loss_hooks import LabelCounts
 from robustbench_lm.seeds import seeded
 from robustbench_lm.store import content_key
 from robustbench_lm.training import Trainer
-from robustbench_lm.training.precision import arithmetic, is_mixed
+from robustbench_lm.training.precision import arithmetic, chosen_precision
 from robustbench_lm.training.probe import Usage
 
 LOSSES = sorted(name for name, found in registry.components("loss").items() if found.built_in)
@@ -138,8 +138,18 @@ def test_autocast_ends_with_an_interrupted_call(error):
     assert not torch.is_autocast_enabled("cpu")
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_a_cpu_trains_in_bfloat16_if_it_has_that_type_and_the_work_is_large(monkeypatch, native):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    cases = (nn.Conv2d(1, 1, 1), 64 * 784), (nn.Conv2d(1, 1, 1), 64 * 64), (nn.Linear(1, 1), 64 * 784)
+    chosen = [chosen_precision("auto", model, values, torch.device("cpu")) for model, values in cases]
+    assert chosen == ["bfloat16" if native else "float32", "float32", "float32"]
+
+
 def test_precision_follows_the_gpu(monkeypatch):
-    assert not is_mixed("auto", torch.device("cpu"))
+    def is_mixed(name, device):
+        return chosen_precision(name, nn.Identity(), 1, device) == "bfloat16"
+
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     assert [is_mixed(name, GPU) for name in ("auto", "bfloat16", "float32")] == [True, True, False]
     with arithmetic(nn.Identity(), "float32", GPU):
