@@ -1,5 +1,5 @@
 description: The worst case and its audit alone, with no FGSM or PGD for comparison. Escalates by itself.
-version: 2
+version: 3
 attacks:
   annealed-race: {role: cascade}
   another-race:
@@ -9,6 +9,7 @@ attacks:
     target_classes: 1
     rounds: [{steps: 15, share: 1, smoothing: 0.8}]
   short-search: {attack: patch-search, role: cascade, share: 0.02, queries: 16}
+  jittered-race: {role: cascade, trial_classes: 1, trial_steps: 12}
 
   escalated-race:
     attack: race
@@ -20,7 +21,5 @@ attacks:
   averaged-pgd: {role: escalation}
   substitute: {role: escalation}
   escalated-search: {attack: patch-search, role: escalation, share: 0.25, queries: 2000}
-
-  jittered-race: {role: follow-up, trial_classes: 1, trial_steps: 12}
 
   boundary-walk: {role: margin, jitter: 0.25}

@@ -1,38 +1,7 @@
 description: Everything in the standard suite, then many restarts on the examples that are nearest to breaking.
-version: 3
+version: 4
+extends: standard
 attacks:
-  fgsm:
-  pgd: {steps: 20}
-  race: {role: cascade}
-  longer-race:
-    attack: race
-    role: recheck
-    share: 0.01
-    target_classes: 2
-    rounds: [{steps: 50, share: 2, smoothing: 0.6}]
-  patch-search: {role: cascade, share: 0.02, queries: 50}
-
-  escalated-race:
-    attack: race
-    role: escalation
-    rounds:
-      - {steps: 10, share: 1, smoothing: 1.0}
-      - {steps: 40, share: 0.5, smoothing: 0.1}
-      - {steps: 100, share: 0.1, smoothing: 0.5}
-  averaged-pgd: {role: escalation}
-  substitute: {role: escalation}
-  escalated-search: {attack: patch-search, role: escalation, share: 0.25, queries: 2000}
-
-  noisy-follow-up:
-    attack: annealed-race
-    role: follow-up
-    share: 0.1
-    rounds:
-      - {steps: 1, share: 9, smoothing: 1.5}
-      - {steps: 24, share: 1, smoothing: 1.5, noise: 1.2}
-    round_budget: 72
-  jittered-race: {role: follow-up}
-
   restarts:
     attack: annealed-race
     role: follow-up
@@ -53,7 +22,6 @@ attacks:
   longer-search: {attack: patch-search, role: follow-up, share: 0.01, queries: 1000}
   longest-search: {attack: patch-search, role: last-resort, share: 0.25, queries: 20000}
 
-  boundary-walk: {role: margin, jitter: 0.25}
   longer-walk:
     attack: boundary-walk
     role: margin

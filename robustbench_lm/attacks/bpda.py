@@ -26,10 +26,14 @@ SHARP = -1.0
 def _ramp(z: Tensor, smoothing: float) -> Tensor:
     if smoothing == SHARP:
         return (z > 0).to(z)
-    # The dot product of values that lie in one piece is several times as fast as `norm`.
-    flat = z.permute(sorted(range(z.ndim), key=z.stride, reverse=True)).reshape(-1)
-    length = flat.dot(flat).sqrt_() if z.dtype == torch.float32 else flat.norm()
-    return F.hardsigmoid(z * (3 * z.numel() ** 0.5 / smoothing / length.clamp_min_(1e-30)), inplace=True)
+    steepness = 3 * z.numel() ** 0.5 / smoothing
+    dense = z.is_contiguous() or z.is_contiguous(memory_format=torch.channels_last)
+    if (
+        dense and z.is_cpu and z.dtype == torch.float32
+    ):  # where a dot product is several times as fast as `norm`
+        flat = z.as_strided((z.numel(),), (1,))
+        return F.hardsigmoid(z * (steepness / max(flat.dot(flat).item() ** 0.5, 1e-20)), inplace=True)
+    return F.hardsigmoid(z * (steepness / z.norm().clamp_min(1e-20)), inplace=True)
 
 
 class ScriptedRamps(OperationMode):

@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from robustbench_lm.attacks.fast_copy import FastCopy
 from robustbench_lm.attacks.geometry import logit_margin, room_downhill, top_wrong_classes
 from robustbench_lm.attacks.schedule import Schedule
 from robustbench_lm.attacks.target import Target
-from robustbench_lm.threat import Threat
+from robustbench_lm.threat import Threat, per_example
 
 #: Fewer pairs than this cost hardly less, since the calls' overhead takes over.
 SMALLEST_CHUNK = 8
@@ -20,6 +21,11 @@ _SMALL_INPUT = 2**12
 def chunk_scale(x: Tensor) -> float:
     """The factor on a least chunk size, for inputs as large as these."""
     return min(1, _SMALL_INPUT / x[0].numel())
+
+
+def least_chunk(model: Target, scale: float = 1.0) -> int:
+    """The fewest rows that are worth a call."""
+    return max(model.width, math.ceil(scale * SMALLEST_CHUNK))
 
 
 def descend(
@@ -34,45 +40,53 @@ def descend(
     """Run PGD on the logit margin to `target_class`, from `start` or else from a random point.
 
     Returns the last points, the least margin on the way [N], and which examples broke [N]. An example drops out
-    when it breaks, and the rest are packed into full batches. Only the gradient's direction is used, so the
-    scale of the logits cannot matter.
+    when it breaks. In a wide batch it stands still instead, so that no step waits for the device. Only the
+    gradient's direction is used, so the scale of the logits cannot matter.
     """
-    points, broken = torch.empty_like(x), torch.zeros_like(y, dtype=torch.bool)
-    least = torch.full_like(y, torch.inf, dtype=x.dtype)
-    alive = torch.arange(len(x), device=x.device)
+    points, least = torch.empty_like(x), torch.full_like(y, torch.inf, dtype=x.dtype)
+    broken, alive = torch.zeros_like(y, dtype=torch.bool), torch.arange(len(x), device=x.device)
     point = threat.random_point(x) if start is None else start
-    # A sparse step already moves its coordinates across the box, and the projection would remove dense noise.
-    schedule, stride = (replace(schedule, noise=0), 1) if threat.norm.is_sparse else (schedule, 2)
+    if threat.norm.is_sparse:  # whose projection would remove dense noise
+        schedule = replace(schedule, noise=0)
     mean = x.new_zeros(x.shape if schedule.noise else len(x))
-    for step in range(schedule.steps + 1):
-        if step < schedule.steps:
-            smoothing = schedule.smoothing_at(step)
-            logits, gradient = model.margin_gradient(point, y, target_class, smoothing=smoothing)
-        else:
-            logits = model.logits(point)
-        least[alive] = least[alive].minimum(logit_margin(logits, y, target_class))
-        margin = logit_margin(logits, y)
-        if (margin < 0).any():  # most steps break none, and are spared the rest
-            broken[alive] = done = margin < -model.clearance(logits)
-            if step == schedule.steps or done.all():
-                break
-            points[alive[done]] = point[done]
-            keep = (~done).nonzero()[:, 0]
-            alive, x, y, target_class, point, gradient, mean = (
-                t.index_select(0, keep) for t in (alive, x, y, target_class, point, gradient, mean)
-            )
-        elif step == schedule.steps:
-            break
-        if not threat.norm.is_box:
-            gradient = _inside_box(gradient, point, threat)
-        if schedule.noise:
-            mean.lerp_(threat.norm.dual.normalize(gradient), schedule.newest_weight)
-            direction, length = schedule.noisy_step(step, mean, threat)
-        else:  # The first step spans the ball, so that where it starts hardly matters.
-            direction, length = threat.norm.steepest(gradient), stride * threat.eps * schedule.decay(step)
-        point = threat.project(point.sub(direction, alpha=length), x)
-    points[alive] = point
+    for step in range(schedule.steps):
+        rough = model.rough if schedule.may_be_rough(step) else None
+        logits, gradient = (rough or model).margin_gradient(
+            point, y, target_class, smoothing=schedule.smoothing_at(step)
+        )
+        if not rough:
+            least.scatter_reduce_(0, alive, logit_margin(logits, y, target_class), "amin")
+            if model.width:
+                broken |= model.crossed(logits, y)
+            elif (logit_margin(logits, y) < 0).any():  # most steps break none, and are spared the rest
+                broken[alive] = done = model.crossed(logits, y)
+                points[alive[done]] = point[done]
+                if not len(keep := (~done).nonzero()[:, 0]):
+                    return points, least, broken
+                alive, x, y, target_class, point, gradient, mean = (
+                    t.index_select(0, keep) for t in (alive, x, y, target_class, point, gradient, mean)
+                )
+        moved = _step(x, point, gradient, mean, threat, schedule, step)
+        point = point.where(per_example(broken, x), moved) if model.width else moved
+    logits = model.logits(point)
+    least.scatter_reduce_(0, alive, logit_margin(logits, y, target_class), "amin")
+    points[alive], broken[alive] = point, broken[alive] | model.crossed(logits, y)
     return points, least, broken
+
+
+def _step(
+    x: Tensor, point: Tensor, gradient: Tensor, mean: Tensor, threat: Threat, schedule: Schedule, step: int
+) -> Tensor:
+    """Move `point` downhill. With noise, that follows the gradient's running `mean`, which it updates."""
+    if not threat.norm.is_box:
+        gradient = _inside_box(gradient, point, threat)
+    if schedule.noise:
+        mean.lerp_(threat.norm.dual.normalize(gradient), schedule.newest_weight)
+        direction, length = schedule.noisy_step(step, mean, threat)
+    else:  # The first step spans the ball, so that its start hardly matters. A sparse one spans the box anyway.
+        stride = 1 if threat.norm.is_sparse else 2
+        direction, length = threat.norm.steepest(gradient), stride * threat.eps * schedule.decay(step)
+    return threat.project(point.sub(direction, alpha=length), x)
 
 
 def _inside_box(gradient: Tensor, point: Tensor, threat: Threat) -> Tensor:
@@ -100,12 +114,32 @@ class TargetedRuns:
         """Whether the example of each of `pairs` is still unbroken."""
         return self.best[self.example[pairs]] > -math.inf
 
+    def screen(self, model: FastCopy, smoothing: float) -> None:
+        """Give every pair one step. An example's classes share its start and that forward pass.
+
+        The likeliest class goes first and alone, since it breaks most of what one step can.
+        """
+        count, schedule = len(self.x), Schedule(1, smoothing)
+        self.run(torch.arange(count, device=self.x.device), schedule)
+        others = torch.arange(count, len(self.example), count, device=self.x.device)[:, None]
+        left = (self.best > -math.inf).nonzero()[:, 0]
+        for rows in left.split(model.batch_size) if len(left) and len(others) else ():
+            start, pairs = self.threat.random_point(self.x[rows]), others + rows
+            gradient = model.margin_gradients(start, self.y[rows], self.target_class[pairs], smoothing)
+            start, pairs = start.repeat(len(others), *[1] * (start.ndim - 1)), pairs.flatten()
+            x, y = self.x[self.example[pairs]], self.y[self.example[pairs]]
+            points = _step(x, start, gradient, gradient, self.threat, schedule, 0)
+            logits = model.logits(points)
+            self._note(
+                pairs, points, logit_margin(logits, y, self.target_class[pairs]), model.crossed(logits, y)
+            )
+
     def run_stage(self, schedule: Schedule, chunk: int, *, reach: float, most: int) -> None:
         """Attack the lowest-scoring pairs, chunk by chunk, while a chunk breaks any or the next is within reach.
 
         A pair is within reach if `reach` times the largest gain of this stage so far would break it. So the
         effort follows how much more steps are seen to help on this model, up to `most` pairs. Each chunk is
-        twice the last, up to one pair per example.
+        twice the last, up to one pair per example. A wide batch is filled with further runs of the same pairs.
         """
         waiting = self.score.argsort(stable=True)
         limit, gain = math.inf, 0.0
@@ -116,24 +150,26 @@ class TargetedRuns:
             if not len(pairs):
                 return
             waiting, before = waiting[len(pairs) :], self.score[pairs]
-            self.run(pairs, schedule)
+            self.run(pairs.repeat(max(1, self.model.width // len(pairs))), schedule)
             most -= len(pairs)
             chunk = max(chunk, min(2 * chunk, len(self.x)))
             gain = max(gain, (before - self.score[pairs]).max().item())
             # The leaders are expected to break; breaks at the back of a chunk say that more will follow.
             late_breaks = (self.score[pairs[len(pairs) // 2 :]] == 0).any()
-            limit = math.inf if late_breaks or reach == math.inf else reach * gain
+            limit = math.inf if late_breaks or reach == math.inf else -1 if self.model.width else reach * gain
 
     def run(self, pairs: Tensor, schedule: Schedule, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Descend once on each of `pairs`, which may repeat. Returns each run's score and last point."""
         rows = self.example[pairs]
         x, y, target_class = self.x[rows], self.y[rows], self.target_class[pairs]
         points, margins, broken = descend(self.model, x, y, target_class, self.threat, schedule, start)
+        return self._note(pairs, points, margins, broken), points
+
+    def _note(self, pairs: Tensor, points: Tensor, margins: Tensor, broken: Tensor) -> Tensor:
         score = (margins / self.clean_margin[pairs]).nan_to_num(1.0).clamp_min(0)
         self.score.scatter_reduce_(0, pairs, score, "amin")
-        score[broken] = -math.inf
-        keep_best(self.best, self.points, rows, score, points)
-        return score.clamp_min(0), points
+        keep_best(self.best, self.points, self.example[pairs], score.masked_fill(broken, -math.inf), points)
+        return score.masked_fill(broken, 0)
 
 
 def keep_best(best: Tensor, kept: Tensor, rows: Tensor, score: Tensor, points: Tensor) -> None:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from robustbench_lm.attacks.fusion import fuse
-from robustbench_lm.attacks.geometry import top_wrong_classes
+from robustbench_lm.attacks.geometry import logit_margin
 from robustbench_lm.attacks.gradient_estimators import GradientEstimator
-from robustbench_lm.attacks.target import Target, as_logits, attempt
+from robustbench_lm.attacks.target import Target, as_logits, attempt, input_gradient
 from robustbench_lm.attacks.tracing import Trace
 from robustbench_lm.models.backends import has_bfloat16
 from robustbench_lm.models.probe import scores_of
@@ -38,6 +38,14 @@ class FastCopy(GradientEstimator):
         """The outputs of the model, as other people's attacks expect them."""
         return self.inner(x) if self.squashed else self._logits(x, 0)
 
+    def margin_gradients(self, x: Tensor, y: Tensor, classes: Tensor, smoothing: float) -> Tensor:
+        """The gradients [C * N, ...] of one batch's margins to `classes` [C, N], from one forward pass."""
+        x = x.detach().requires_grad_()
+        with torch.enable_grad():
+            logits = (self.rough or self).differentiable_logits(x, smoothing)
+            margins = [logit_margin(logits, y, target_class) for target_class in classes]
+            return torch.cat([input_gradient(margin, x, retain_graph=True) for margin in margins])
+
     def _logits(self, x: Tensor, smoothing: float | None) -> Tensor:
         self.passes.count_forward(len(x))
         return self._counting(as_logits(self.run(x, smoothing).float()))
@@ -54,14 +62,17 @@ def fast_copy(model: Target, x: Tensor, threat: Threat) -> FastCopy | None:
     if not model.has_gradients or (known.dtype, known.device) != (torch.float32, x.device):
         return None
     points = torch.cat([x[:4], threat.jitter(x[:4], 0.15)])[: model.batch_size]
-    classes = top_wrong_classes(logits := model.logits(points), y := logits.argmax(1), 1)[:, 0]
-    wanted = L2.normalize(model.margin_gradient(points, y, classes)[1])
+    y = torch.arange(len(points), device=x.device) % model.classes
+    logits, wanted = model.margin_gradient(points, y, classes := (y + 1) % model.classes)
     spread = (logits.amax(1) - logits.median(1).values if model.classes > 2 else logits.diff().abs()).max()
 
     def checked(dtype: torch.dtype) -> FastCopy | None:
         copy, (most_error, most_angle) = FastCopy(model, x, dtype), _AGREEMENT[dtype]
         found, gradient = copy.margin_gradient(points, y, classes)
-        error, apart = (found - logits).abs().max().item(), L2.length(L2.normalize(gradient) - wanted)
+        error, apart = (
+            (found - logits).abs().max().item(),
+            L2.length(L2.normalize(gradient) - L2.normalize(wanted)),
+        )
         # A point must cross the copy's boundary by this much more to be sure of crossing the model's.
         copy.logit_rounding += 2 * error
         return copy if error <= most_error * spread and apart.mean() <= most_angle else None

@@ -1,6 +1,7 @@
 """Foolbox's attacks: `fgsm`, `pgd`, `cw`, `ddn`, `deepfool`, and any other as `foolbox:NAME`."""
 
 import inspect
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
@@ -50,6 +53,26 @@ class _OnUnitBox(nn.Module):
         return self.model(x.clamp(*self.box) if self.box and len(x) == len(self.box[0]) else x)
 
 
+class _Sparing(_OnUnitBox):
+    """For a minimum-norm attack that keeps its closest point: it skips the rows of `x` that are broken within eps."""
+
+    def __init__(self, model: Target, threat: Threat, x: Tensor, y: Tensor) -> None:
+        super().__init__(model, threat.bounds)
+        self.threat, self.x, self.y = threat, x, y
+        self.left = torch.arange(len(x), device=x.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A skipped row counts as classified rightly, so the attack keeps the point that it has.
+        logits, rows = F.one_hot(self.y, self.model.classes).to(x) + 0 * x.flatten(1)[:, :1], self.left
+        if not len(rows):
+            return logits
+        points = self.from_unit(x.index_select(0, rows))
+        found = self.model(points)
+        near = self.threat.norm.length(points.detach() - self.x[rows]) < 0.999 * self.threat.eps
+        self.left = rows[~(near & self.model.crossed(found.detach(), self.y[rows]))]
+        return logits.index_copy(0, rows, found)
+
+
 def _adapt(choose: Callable[[Any, str], Any]) -> Attack:
     """Wrap the Foolbox attack that `choose(foolbox.attacks, "Linf")` makes. Its success flags are ignored."""
 
@@ -58,12 +81,15 @@ def _adapt(choose: Callable[[Any, str], Any]) -> Attack:
         chosen = choose(foolbox.attacks, threat.norm.capitalize())
         if getattr(chosen, "abs_stepsize", None):  # which the user gave in the inputs' own units
             chosen.abs_stepsize /= unit.span
-        wrapped = foolbox.PyTorchModel(unit, bounds=(0, 1), device=x.device)
         fixed = isinstance(chosen, foolbox.attacks.base.FixedEpsilonAttack)
         budget = {"epsilon": threat.eps / unit.span} if fixed else {}
 
         def run(x: Tensor, y: Tensor) -> Tensor:
             unit.box = threat.box(x) if threat.constraints else None
+            spares = not (fixed or threat.constraints or model.width) and math.isfinite(threat.eps)
+            wrapped = foolbox.PyTorchModel(
+                _Sparing(model, threat, x, y) if spares else unit, (0, 1), x.device
+            )
             return chosen.run(wrapped, unit.to_unit(x), foolbox.Misclassification(y), **budget)
 
         points = model.in_batches(run, x, y)

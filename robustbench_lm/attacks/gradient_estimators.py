@@ -24,11 +24,8 @@ class GradientEstimator(Target):
     def __init__(self, inner: Target, **seed_terms: object) -> None:
         super().__init__(inner.model, inner.description, inner.batch_size, inner.passes)
         self.inner, self.has_gradients, self.seed_terms = inner, True, inner.seed_terms | seed_terms
-        self.surrogate, self.scripted, self.logit_rounding = (
-            inner.surrogate,
-            inner.scripted,
-            inner.logit_rounding,
-        )
+        self.surrogate, self.scripted, self.width = inner.surrogate, inner.scripted, inner.width
+        self.logit_rounding = inner.logit_rounding
 
     def forward(self, x: Tensor) -> Tensor:
         return self.differentiable_logits(x)
@@ -91,17 +88,19 @@ class Jittered(GradientEstimator):
     The gradient at the input knows nothing of a move across a threshold, or across a coordinate's whole range.
     """
 
-    def __init__(self, inner: Target, threat: Threat) -> None:
+    def __init__(self, inner: Target, threat: Threat, *, with_logits: bool = True) -> None:
         super().__init__(inner, jittered=True)
-        self.threat = threat
+        self.threat, self.with_logits = threat, with_logits
+        self.rough = Jittered(inner.rough or inner, threat, with_logits=False) if with_logits else None
 
     def margin_gradient(
         self, x: Tensor, y: Tensor, target_class: Tensor | None = None, *, smoothing: float | None = 0.0
     ) -> tuple[Tensor, Tensor]:
         if not smoothing:
             return self.inner.margin_gradient(x, y, target_class, smoothing=smoothing)
-        logits, point = self.logits(x), self.threat.jitter(x, min(1, smoothing))
-        return logits, self.inner.margin_gradient(point, y, target_class, smoothing=min(2, 4 * smoothing))[1]
+        point = self.threat.jitter(x, min(1, smoothing))
+        nearby, gradient = self.inner.margin_gradient(point, y, target_class, smoothing=min(2, 4 * smoothing))
+        return self.logits(x) if self.with_logits else nearby, gradient
 
 
 class Averaged(GradientEstimator):

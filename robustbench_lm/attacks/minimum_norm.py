@@ -7,7 +7,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from robustbench_lm.attacks.descent import SMALLEST_CHUNK, chunk_scale
+from robustbench_lm.attacks.descent import chunk_scale, least_chunk
 from robustbench_lm.attacks.geometry import logit_margin, step_to_plane, top_wrong_classes
 from robustbench_lm.attacks.gradient_estimators import Jittered
 from robustbench_lm.attacks.stages import Shortlist, by_name_or_position
@@ -168,7 +168,7 @@ def minimum_norm(
         plain = search(model, x, y, threat, smoothing)
         if jitter and model.has_gradients and not threat.norm.is_sparse:
             order = plain.distance.argsort(descending=True, stable=True)
-            for rows in order.tensor_split([math.ceil(chunk_scale(x) * SMALLEST_CHUNK)]):
+            for rows in order.tensor_split([least_chunk(model, chunk_scale(x))]):
                 if not len(rows):
                     break
                 again = search(Jittered(model, threat), x[rows], y[rows], threat, jitter)

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from robustbench_lm.attacks.descent import SMALLEST_CHUNK, TargetedRuns, chunk_scale
+from robustbench_lm.attacks.descent import TargetedRuns, chunk_scale, least_chunk
+from robustbench_lm.attacks.fast_copy import FastCopy
 from robustbench_lm.attacks.gradient_estimators import Averaged, Jittered
 from robustbench_lm.attacks.restarts import CHUNK, Restarts
 from robustbench_lm.attacks.schedule import Schedule
@@ -49,14 +50,16 @@ class MultiTargetedPGD:
         scale = chunk_scale(x) if self.scale_chunks else 1
         for number, stage in enumerate(self.stages):
             schedule = Schedule(stage.steps, stage.smoothing, stage.noise, self.narrowing)
-            chunk = math.ceil(max(scale * SMALLEST_CHUNK, stage.share * len(x)))
-            if number == 0:
+            chunk = max(least_chunk(model, scale), math.ceil(stage.share * len(x)))
+            if number == 0 and stage.steps == 1 and not stage.noise and isinstance(model, FastCopy):
+                runs.screen(model, stage.smoothing)
+            elif number == 0:
                 runs.run_stage(schedule, chunk, reach=math.inf, most=self.target_classes * len(x))
             else:
                 most = max(chunk, self.round_budget * len(x) // stage.steps)
                 runs.run_stage(schedule, chunk, reach=self.reach, most=most)
         if self.patience:
-            restarts = Restarts(runs, math.ceil(scale * CHUNK))
+            restarts = Restarts(runs, max(model.width, math.ceil(scale * CHUNK)))
             restarts.run(patience=self.patience, most=self.restart_budget, reach=self.reach)
         return runs.points
 
@@ -135,7 +138,7 @@ def jittered_pgd(*, trial_classes: PositiveInt = 9, trial_steps: PositiveInt = 2
 
     def attack(model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         model, points = Jittered(model, threat), x.clone()
-        count = math.ceil(max(chunk_scale(x) * SMALLEST_CHUNK, len(x) / 25))
+        count = max(least_chunk(model, chunk_scale(x)), math.ceil(len(x) / 25))
         tried = trial(model, x[:count], y[:count], threat=threat)
         broken = model.crossed(model.logits(tried), y[:count]).nonzero()[:, 0]
         if len(broken):

@@ -14,6 +14,7 @@ _FIRST_STEP, _LAST_STEP = 0.9, 0.5
 _SETTLING_SHARE, _MOST_SETTLING = 0.4, 20
 #: Up to these lengths, a run has no momentum, and starts to settle with a step of a whole eps.
 _NO_MOMENTUM, _SHORT_RUN = 8, 24
+_ROUGH_SHARE = 0.65
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Schedule:
 
     def decay(self, step: int) -> float:
         return (1 + math.cos(math.pi * min(step, self.fading_steps) / self.fading_steps)) / 2
+
+    def may_be_rough(self, step: int) -> bool:
+        """Whether that step can do with an inexact gradient and no logits. The last steps and every fourth cannot."""
+        return step < _ROUGH_SHARE * self.steps and step % 4 != 3
 
     def smoothing_at(self, step: int) -> float:
         return self.smoothing * self.decay(step) ** self.narrowing

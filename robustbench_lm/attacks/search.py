@@ -11,7 +11,9 @@ from torch import Tensor
 from robustbench_lm.attacks.geometry import logit_margin
 from robustbench_lm.attacks.target import Attack, Target
 from robustbench_lm.registry import register
-from robustbench_lm.threat import Threat
+from robustbench_lm.threat import Threat, per_example
+
+_FEWEST_ROUNDS = 4
 
 
 def _patch(x: Tensor, share: float) -> tuple[tuple[Any, ...], Tensor]:
@@ -44,16 +46,22 @@ def _propose(point: Tensor, x: Tensor, threat: Threat, done: float) -> Tensor:
 def _search(model: Target, x: Tensor, y: Tensor, threat: Threat, queries: int) -> Tensor:
     points, alive = x.clone(), torch.arange(len(x), device=x.device)
     point, margin = x.clone(), logit_margin(model.logits(x), y)
-    for query in range(queries):
-        proposal = _propose(point, x, threat, query / queries)
-        logits = model.logits(proposal)
-        new_margin = logit_margin(logits, y)
-        better = (new_margin <= margin).nonzero()[:, 0]  # a tie is taken too, to cross plateaus
-        point[better], margin[better] = proposal[better], new_margin[better]
-        done = model.crossed(logits, y)
-        if done.any():
-            points[alive[done]] = proposal[done]
-            alive, x, y, point, margin = (t[~done] for t in (alive, x, y, point, margin))
+    # A wide batch tries many changes to each example at once, and keeps the best.
+    rounds = (
+        min(queries, max(_FEWEST_ROUNDS, queries * len(x) // (8 * model.width))) if model.width else queries
+    )
+    for done in range(rounds):
+        each = (_propose(point, x, threat, done / rounds) for _ in range(math.ceil(queries / rounds)))
+        proposals = torch.stack(list(each))
+        logits = model.logits(proposals.flatten(0, 1))
+        new_margin, best = logit_margin(logits, y.repeat(len(proposals))).view(-1, len(x)).min(0)
+        chosen = best * len(x) + torch.arange(len(x), device=x.device)
+        better = new_margin <= margin  # a tie is taken too, to cross plateaus
+        point = proposals.flatten(0, 1)[chosen].where(per_example(better, x), point)
+        margin = new_margin.where(better, margin)
+        if not model.width and (broken := better & model.crossed(logits[chosen], y)).any():
+            points[alive[broken]] = point[broken]
+            alive, x, y, point, margin = (t[~broken] for t in (alive, x, y, point, margin))
             if not len(alive):
                 break
     points[alive] = point

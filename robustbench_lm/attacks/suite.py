@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -23,7 +23,7 @@ from robustbench_lm.threat import NORMS, NormName, Threat
 
 Role = Literal["compare", "cascade", "recheck", "escalation", "follow-up", "last-resort", "margin"]
 #: In the order in which they run. An entry of the last cannot change what any entry before it finds.
-Phase = Literal["margins", "comparison", "worst case", "last"]
+Phase = Literal["margins", "worst case", "comparison", "last"]
 RESERVED = ("worst_case", "transfer")
 # These entries are part of the evaluator, and change only with its version.
 #: Measures margins where no entry does.
@@ -73,6 +73,8 @@ class _SuiteFile(Settings):
     description: str = ""
     #: Of a shipped suite. The gate relies on a later version being never weaker.
     version: PositiveInt = 1
+    #: A shipped suite whose entries come first.
+    extends: str | None = None
     attacks: Annotated[dict[str, _EntrySettings], Field(min_length=1)]
 
 
@@ -169,12 +171,25 @@ def _listing(name: str, folder: Path) -> _SuiteFile:
     suites = shipped("attacks")
     if name in suites or name.lower().endswith((".yaml", ".yml")):
         path = find_shipped("attacks", name if name in suites else folder / name)
-        content = read_yaml(path)
-        with located(path):
-            return validate(_SuiteFile, content)
+        return _shipped_file(path) if name in suites else _read_file(path)
     if ":" in name or name in components("attack"):
         return _SuiteFile(attacks={name: _EntrySettings()})
     raise unknown("suite or attack", name, [*suites, *components("attack")])
+
+
+def _read_file(path: Path) -> _SuiteFile:
+    content = read_yaml(path)
+    with located(path):
+        listing = validate(_SuiteFile, content)
+        if listing.extends is None:
+            return listing
+        if listing.extends not in (suites := shipped("attacks")):
+            raise unknown("suite to extend", listing.extends, suites)
+    base = _shipped_file(find_shipped("attacks", listing.extends))
+    return listing.model_copy(update={"attacks": base.attacks | listing.attacks})
+
+
+_shipped_file = cache(_read_file)
 
 
 def keyed_suite(suite: Suite, input_shape: tuple[int, ...]) -> Suite:

@@ -78,6 +78,7 @@ class Target(nn.Module):
         self.scripted = is_scripted(model)
         self.surrogate: Target | None = None  # the network whose gradients it takes, if that is another
         self.rough: Target | None = None  # a less exact copy, for steps far from the boundary
+        #: Where the batch is wide, as for a GPU, so many rows cost no more than one. Otherwise 0.
         self.width = 0
         self.bridged = False
         if isinstance(known, Tensor):

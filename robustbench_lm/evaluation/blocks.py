@@ -41,6 +41,8 @@ from robustbench_lm.threat import LINF
 BATCHES_PER_BLOCK = 4
 #: A block that is solved in closed form holds so many values for each example of a batch.
 _VALUES_PER_BATCH = 2**11
+#: From this size on, a batch is taken to be for a device that small calls would starve, and attacks fill it.
+_WIDE_BATCH = 512
 #: Work that took fewer seconds is done again after an interruption.
 _WORTH_SAVING = 0.5
 
@@ -153,6 +155,8 @@ class Attacker:
                 self.solves and not self.protocol.batch_size
             ):  # since a call costs an estimator more than many rows
                 self.target.batch_size = self._largest_block()
+            if self.batch_size >= _WIDE_BATCH:
+                self.target.width = min(self.batch_size, len(self.data))
             searches = any(threat.searches for threat in self.threats.values())
             uses_gradients = not self.solves and bool(self.protocol.norms or searches)
             self.estimators = find_estimators(self.target, self.probe, space) if uses_gradients else []

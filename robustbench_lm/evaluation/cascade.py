@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from robustbench_lm.attacks import SuiteEntry, Target
-from robustbench_lm.attacks.descent import SMALLEST_CHUNK
+from robustbench_lm.attacks.descent import least_chunk
+from robustbench_lm.attacks.fast_copy import FastCopy
 from robustbench_lm.attacks.gradient_estimators import Jittered
 from robustbench_lm.attacks.suite import Role, roles_in
 from robustbench_lm.evaluation.audit import check_gradients, distrusts_gradients
@@ -23,6 +24,8 @@ _GRADIENT_SAMPLE = 64
 _BISECTIONS = 5
 _UNLIMITED_SAMPLE = 8
 _NARROW_TABLE = 20
+#: A textbook attack cannot break an example on which ours have left more than this share of the logit margin.
+_OUT_OF_REACH = 0.25
 
 
 def is_narrow(shape: tuple[int, ...], protocol: Protocol) -> bool:
@@ -40,7 +43,10 @@ class Cascade:
         #: What textbook attacks get: the model as it is, unless only a surrogate has gradients.
         lent = (estimator for estimator in self.estimators if estimator.surrogate)
         self.plain = self.model if self.model.has_gradients else next(lent, self.model)
+        #: The same for attacks that need only its outputs, which a copy gives sooner.
+        self.fastest = next((one for one in self.estimators if isinstance(one, FastCopy)), None)
         self._known = dict.fromkeys(self.protocol.norms, torch.zeros_like(self.referee.correct))
+        self._escalated: set[Threat] = set()
         self._reached = self.referee.x.clone()  # where the latest attack on each example ended
         # Per threat, the examples with a point on which the surrogate, if there is one, is wrong.
         self._fools_surrogate: dict[Threat, Tensor] = defaultdict(
@@ -58,25 +64,27 @@ class Cascade:
         if protocol.norms and len(correct) and not solved and work.is_due("textbook gradients"):
             for rows in correct[:_GRADIENT_SAMPLE].split(self.model.batch_size):
                 x, y = self.referee.x[rows], self.referee.y[rows]
-                self.evidence[None, None].update(check_gradients(self.plain, x, y))
+                self.evidence[None, None].update(check_gradients(self.fastest or self.plain, x, y))
         for norm in protocol.margins:
             self._margins(norm, correct, audited=not solved)
         for norm in protocol.budgets:
-            threats = self._threats(norm)
-            for entry in suite.select(norm, *roles_in("comparison")):
-                # Without gradients, FGSM and PGD would only repeat the clean accuracy beside an exact figure.
-                if not solved or self.estimators or entry.gradient_free or not entry.shipped_in:
-                    self._compare(entry, norm, threats)
             shared = (entry.counts_as for entry in suite.select(norm, "cascade"))
             for figure in filter(None, (*shared, "transfer" if self.transfer else None)):
                 work.alone.setdefault((figure, norm), self.referee.unbroken())
+            if not self._leading(norm):  # so that a search is not credited with what any gradient would break
+                self._comparison(norm, solved=solved)
             for threat, skipped in self._largest_first(norm, safe):
                 self._worst_case(threat, skipped)
-            if threats and not solved and work.is_due("unlimited budget", norm):
+        for norm in protocol.budgets:
+            if self._leading(norm):
+                self._comparison(norm, solved=solved)
+            if (threats := self._threats(norm)) and not solved and work.is_due("unlimited budget", norm):
                 self._try_unlimited(threats[-1])
         for entry in suite.entries:
             if entry.turn.phase == "last":
                 self._follow_up(entry, safe)
+        for norm in protocol.margins:
+            self._measure_margins(norm, correct, further=True)
 
     def finish(self, safe: dict[str, Tensor], known: dict[str, Tensor]) -> None:
         """Count what is left for the audit, once the referee has confirmed its points."""
@@ -90,11 +98,22 @@ class Cascade:
         for (_, norm), distance in self.work.alone.items():
             distance.clamp_(min=self.referee.distance[norm])
 
+    def _leading(self, norm: str) -> list[SuiteEntry]:
+        """The entries that seek the worst case with gradients."""
+        return [entry for entry in self.protocol.suite.select(norm, "cascade") if not entry.gradient_free]
+
+    def _measure_margins(self, norm: str, correct: Tensor, *, further: bool) -> None:
+        """Run the suite's first minimum-norm attack, or else the `further` ones. Those go last, so that suites nest."""
+        others = self.protocol.suite.select(norm, *roles_in("margins"))[1:]
+        for entry, estimator in self._runs(norm, *roles_in("margins")):
+            if (entry in others) == further and self.work.is_due(entry.name, norm):
+                self._attack(
+                    entry, correct[~self._known[norm][correct]], self.protocol.threat(norm), estimator
+                )
+
     def _margins(self, norm: str, correct: Tensor, *, audited: bool) -> None:
         referee, anywhere = self.referee, self.protocol.threat(norm)
-        for entry, estimator in self._runs(norm, *roles_in("margins")):
-            if self.work.is_due(entry.name, norm):
-                self._attack(entry, correct[~self._known[norm][correct]], anywhere, estimator)
+        self._measure_margins(norm, correct, further=False)
         if not (audited and self.work.is_due("margins' gradients", norm)):
             return
         if referee.is_random and len(rows := correct[referee.distance[norm][correct].isfinite()]):
@@ -131,10 +150,15 @@ class Cascade:
 
     def _estimators_for(self, entry: SuiteEntry, norm: str) -> list[Target]:
         """Every gradient estimator for an attack that uses gradients, and else the model, or nothing to skip it."""
+        if self.fastest and entry.gradient_free and entry.shipped_in:
+            return [self.fastest]
         if self.estimators and not entry.gradient_free:
             threat = self.protocol.threat(norm)
             jitter = threat.norm.is_sparse and entry.smooths_gradients
-            return self.estimators + [Jittered(inner, threat) for inner in self.estimators if jitter]
+            # Other people's attacks get the model itself, on which they may set hooks.
+            ours = entry.smooths_gradients or (entry.shipped_in and ":" not in entry.spec.name)
+            found = [self.model if one is self.fastest and not ours else one for one in self.estimators]
+            return found + [Jittered(inner, threat) for inner in found if jitter]
         if self.estimators or not entry.shipped_in or entry.role in ("compare", "cascade", "margin"):
             return [self.model]
         # More steps cannot make up for a missing gradient, and the row search has covered a narrow table.
@@ -154,10 +178,12 @@ class Cascade:
         if not len(rows):
             return torch.zeros(0, dtype=torch.float64, device=rows.device)
         self.work.attacks_run.add(entry.name)
-        threat = replace(threat, eps=math.inf) if entry.minimum_norm else threat
+        # A shipped minimum-norm attack may stop once it is within the budget that it is compared at.
+        asked, threat = threat, replace(threat, eps=math.inf) if entry.minimum_norm else threat
+        asked = asked if entry.shipped_in and entry.role == "compare" else threat
         points = self.work.attack(
             entry.name,
-            lambda: entry.spec.build()(estimator, referee.x[rows], referee.y[rows], threat=threat),
+            lambda: entry.spec.build()(estimator, referee.x[rows], referee.y[rows], threat=asked),
             *(estimator.seed_name(entry.name), threat.norm, threat.eps, int(rows[0])),
         )
         verdicts = referee.judge(rows, points, threat)
@@ -175,13 +201,39 @@ class Cascade:
             self.evidence[threat.norm, None].update(claims=len(rows), invalid=invalid)
         return verdicts.distance
 
-    def _compare(self, entry: SuiteEntry, norm: str, threats: list[Threat]) -> None:
-        """Run a compared attack at each budget. The smallest goes first, since its successes count in all."""
+    def _comparison(self, norm: str, *, solved: bool) -> None:
+        for entry in self.protocol.suite.select(norm, *roles_in("comparison")):
+            # Without gradients, FGSM and PGD would only repeat the clean accuracy beside an exact figure.
+            if not solved or self.estimators or entry.gradient_free or not entry.shipped_in:
+                self._compare(entry, norm)
+
+    def _compare(self, entry: SuiteEntry, norm: str) -> None:
+        """Run a compared attack at each budget. The smallest goes first, since its successes count in all.
+
+        It starts with the examples within its reach, and gets the rest too if it breaks any that had survived.
+        """
         distance = self.work.alone.setdefault((entry.name, norm), self.referee.unbroken())
-        for threat in threats[:1] if entry.minimum_norm else threats:
-            if self.work.is_due(entry.name, norm, None if entry.minimum_norm else threat.eps):
-                rows = (distance > threat.eps).nonzero()[:, 0]
-                distance[rows] = distance[rows].minimum(self._attack(entry, rows, threat))
+        model = self.fastest if entry.shipped_in else None
+        tried = torch.zeros_like(
+            self.referee.correct
+        )  # by a minimum-norm attack, which needs one run for all budgets
+        for threat in self._threats(norm):
+            if not self.work.is_due(entry.name, norm, threat.eps):
+                continue
+            survived, due = self.referee.distance[norm] > threat.eps, (distance > threat.eps) & ~tried
+            far = survived & self._out_of_reach(entry, threat)
+            for part in (due & ~far, due & far):
+                rows = part.nonzero()[:, 0]
+                distance[rows] = distance[rows].minimum(self._attack(entry, rows, threat, model))
+                tried |= part & entry.minimum_norm
+                if not (survived & (distance <= threat.eps)).any():
+                    break
+
+    def _out_of_reach(self, entry: SuiteEntry, threat: Threat) -> Tensor:
+        """Which examples [N] a compared attack can skip if they have survived: none, unless ours can be trusted."""
+        trusted = entry.shipped_in and any(leader.shipped_in for leader in self._leading(threat.norm))
+        trusted = trusted and not (threat in self._escalated or self.referee.is_random or self.model.width)
+        return (self.work.margin_left[threat.norm, threat.eps] > _OUT_OF_REACH) & bool(trusted)
 
     def _worst_case(self, threat: Threat, skipped: Tensor) -> None:
         counts = self.evidence[threat.norm, threat.eps]
@@ -196,7 +248,13 @@ class Cascade:
             rows = self.referee.survivors(threat)
             self.work.test_gradients(rows[~skipped[rows]], self._reached, threat, counts)
         self._count_untransferred(threat)
-        if self._is_misled(threat, counts, "escalation"):
+        self._escalate(threat, skipped)
+
+    def _escalate(self, threat: Threat, skipped: Tensor) -> None:
+        """Run the escalation attacks, the first time that gradients are seen to mislead."""
+        counts = self.evidence[threat.norm, threat.eps]
+        if threat not in self._escalated and self._is_misled(threat, counts, "escalation"):
+            self._escalated.add(threat)
             for entry, estimator in self._runs(threat.norm, *roles_in("worst case", misled=True)):
                 self._attack_unbroken(entry, estimator, threat, skipped)
 
@@ -221,6 +279,7 @@ class Cascade:
                 if misled or not entry.turn.only_if_misled:
                     for estimator in self._estimators_for(entry, norm):
                         self._attack_unbroken(entry, estimator, threat, skipped)
+                self._escalate(threat, skipped)
 
     def _attack_unbroken(self, entry: SuiteEntry, estimator: Target, threat: Threat, skipped: Tensor) -> None:
         """Attack the unbroken examples in chunks, nearest first, while any break, and count those for the audit."""
@@ -230,7 +289,7 @@ class Cascade:
         rows = rows[~skipped[rows]]
         rows = rows[self.work.margin_left[threat.norm, threat.eps][rows].argsort(stable=True)]
         counts = self.evidence[threat.norm, threat.eps]
-        for chunk in rows.split(max(SMALLEST_CHUNK, math.ceil(entry.share * len(rows)))):
+        for chunk in rows.split(max(least_chunk(estimator), math.ceil(entry.share * len(rows)))):
             # Tipping a vote that was close already shows no weakness of the attacks before.
             undecided = self.referee.close_vote[threat.norm][chunk] <= threat.eps
             broken = self._attack(entry, chunk, threat, estimator) <= threat.eps

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from robustbench_lm.attacks.fast_copy import FastCopy
 from robustbench_lm.attacks.random_models import Vote
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation.audit import (
@@ -218,7 +219,8 @@ def _audit_norms(found: PerExample, attacker: Attacker, squashed: bool) -> Itera
         yield from audit_norm(norm, evidence[norm, None])
         sees_through = any(not entry.gradient_free for entry in protocol.suite.select(norm, "cascade"))
         if norm in protocol.threats and not sees_through:
-            wrapped = attacker.estimators != [attacker.target] or squashed or protocol.threat(norm).discrete
+            plain = [one.inner if isinstance(one, FastCopy) else one for one in attacker.estimators]
+            wrapped = plain != [attacker.target] or squashed or protocol.threat(norm).discrete
             yield from audit_suite(norm, evidence[None, None], wrapped=wrapped)
         for eps in sorted(set(protocol.threats.get(norm, ()))):
             alone = {name: distance > eps for (name, of), distance in found.alone.items() if of == norm}

@@ -23,7 +23,7 @@ from robustbench_lm.threat_models import (
 )
 
 #: Raise this when a change to the referee, the cascade, the bounds or the audit can change a result.
-VERSION = 3
+VERSION = 4
 #: Counts of votes are float32, which is exact up to 2**24.
 _MOST_DRAWS = 10_000_000
 
