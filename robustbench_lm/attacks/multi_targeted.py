@@ -11,10 +11,11 @@ from torch import Tensor
 from robustbench_lm.attacks.descent import TargetedRuns, chunk_scale, least_chunk
 from robustbench_lm.attacks.fast_copy import FastCopy
 from robustbench_lm.attacks.gradient_estimators import Averaged, Jittered
-from robustbench_lm.attacks.restarts import CHUNK, Restarts
+from robustbench_lm.attacks.restarts import CHUNK, STEPS, Restarts
 from robustbench_lm.attacks.schedule import Schedule
 from robustbench_lm.attacks.stages import Stage, by_name_or_position
 from robustbench_lm.attacks.target import Attack, Target
+from robustbench_lm.config.settings import KEYED_IF_SET
 from robustbench_lm.registry import register
 from robustbench_lm.threat import Threat
 
@@ -32,6 +33,7 @@ class MultiTargetedPGD:
     reach: a stage goes on while this many times its largest gain would break the next pair.
     round_budget: the most steps that a later stage spends, for each example.
     patience, restart_budget: chunks of restarts after the stages; more follow while any break, up to the budget.
+    restart_runs, restart_steps: the fewest runs of such a chunk, and the usual length of one.
     narrowing: the power with which the ReLU smoothing falls over a run.
     scale_chunks: whether large inputs may go in chunks of fewer than `SMALLEST_CHUNK` pairs.
     """
@@ -42,6 +44,8 @@ class MultiTargetedPGD:
     round_budget: int = 30
     patience: int = 0
     restart_budget: int = 0
+    restart_runs: int = CHUNK
+    restart_steps: int = STEPS
     narrowing: int = 2
     scale_chunks: bool = False
 
@@ -59,7 +63,10 @@ class MultiTargetedPGD:
                 most = max(chunk, self.round_budget * len(x) // stage.steps)
                 runs.run_stage(schedule, chunk, reach=self.reach, most=most)
         if self.patience:
-            restarts = Restarts(runs, max(model.width, math.ceil(scale * CHUNK)))
+            fewest, most = (
+                max(model.width, math.ceil(scale * count)) for count in (self.restart_runs, CHUNK)
+            )
+            restarts = Restarts(runs, fewest, max(fewest, most), self.restart_steps)
             restarts.run(patience=self.patience, most=self.restart_budget, reach=self.reach)
         return runs.points
 
@@ -116,12 +123,15 @@ def annealed_pgd(
     round_budget: PositiveInt = 100,
     patience: NonNegativeInt = 0,
     restart_budget: PositiveInt = 80,
+    restart_runs: Annotated[PositiveInt, KEYED_IF_SET] = CHUNK,
+    restart_steps: Annotated[PositiveInt, KEYED_IF_SET] = STEPS,
 ) -> Attack:
     """Multi-targeted PGD with fading noise and restarts, for a logit margin with many local minima.
 
     `rounds` are the stages, and the other settings are those of `MultiTargetedPGD`.
     """
-    pgd = MultiTargetedPGD(rounds, target_classes, reach, round_budget, patience, restart_budget)
+    restarts = patience, restart_budget, restart_runs, restart_steps
+    pgd = MultiTargetedPGD(rounds, target_classes, reach, round_budget, *restarts)
     # A ramp that starts wide and narrows fast suits more models than any one width does.
     return replace(pgd, narrowing=4, scale_chunks=True)
 

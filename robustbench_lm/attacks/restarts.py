@@ -1,6 +1,7 @@
 """Restarts with crossover, for the (example, target class) pairs that the stages left nearest to breaking."""
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,9 @@ _SCHEDULES = (
 )
 #: How many crossovers follow a restart, and the descent from each. It has little noise, to keep what it inherits.
 _CROSSOVERS, _AFTER_CROSSOVER = 2, Schedule(35, smoothing=0.04, noise=0.15)
-#: The runs of a chunk, and the pairs that take part for each run. Each of those keeps a point in memory.
+#: The length of the shortest restart above, in proportion to which a shorter one scales them all.
+STEPS = 80
+#: The most runs of a chunk, and the pairs that take part for each run. Each of those keeps a point in memory.
 CHUNK, _PAIRS_PER_RUN = 48, 8
 #: The side of the random grid whose interpolation divides an image into regions.
 _GRID = 4
@@ -49,10 +52,13 @@ def crossover(first: Tensor, second: Tensor) -> Tensor:
 
 
 class Restarts:
-    """Restarts the lowest-scoring of `pairs`, `chunk` runs at a time, and keeps each pair's best point."""
+    """Restarts the lowest-scoring of `pairs`, and keeps each pair's best point.
 
-    def __init__(self, pairs: TargetedRuns, chunk: int) -> None:
-        self.pairs, self.chunk = pairs, chunk
+    A chunk has from `fewest` to `chunk` runs, by how many pairs are within reach. Most runs take `steps` steps.
+    """
+
+    def __init__(self, pairs: TargetedRuns, fewest: int, chunk: int, steps: int) -> None:
+        self.pairs, self.fewest, self.chunk, self.steps = pairs, fewest, chunk, steps
         ranked = pairs.score.argsort(stable=True)
         self.entered = ranked[pairs.unbroken(ranked)][: _PAIRS_PER_RUN * chunk]
         self.points = pairs.x[pairs.example[self.entered]]
@@ -73,18 +79,22 @@ class Restarts:
             if not len(near):
                 return
             # Without the median, a pair that is all but broken and yet robust would take every run.
-            cost = (score[near] + score[near].sort().values[: self.chunk // 2 + 1].median()) ** 2
-            chosen = near[apportion(cost, self.runs[near], self.chunk)]
+            count = max(self.fewest, min(self.chunk, len(near)) if changes else 0)
+            cost = (score[near] + score[near].sort().values[: count // 2 + 1].median()) ** 2
+            chosen = near[apportion(cost, self.runs[near], count)]
             reached = self._restart(chosen, _SCHEDULES[len(changes) % len(_SCHEDULES)])
             changes.append((reached - score[chosen]).abs().max().item())
             limit = reach * max(changes[-len(_SCHEDULES) :])
             if not unbroken.equal(pairs.unbroken(self.entered)):
                 allowed = patience + 2 * len(changes)
 
+    def _scaled(self, schedule: Schedule) -> Schedule:
+        return replace(schedule, steps=math.ceil(schedule.steps * self.steps / STEPS))
+
     def _restart(self, chosen: Tensor, schedule: Schedule) -> Tensor:
         """Descend from random points, then from crossovers of the results with the best. Returns the first scores."""
         pairs = self.pairs
-        score, points = pairs.run(self.entered[chosen], schedule)
+        score, points = pairs.run(self.entered[chosen], self._scaled(schedule))
         for _ in range(_CROSSOVERS):
             can_cross = self.best[chosen].isfinite() & pairs.unbroken(self.entered[chosen])
             if can_cross.any():
@@ -96,5 +106,5 @@ class Restarts:
     def _cross(self, chosen: Tensor, points: Tensor) -> None:
         pairs, entered = self.pairs, self.entered[chosen]
         start = pairs.threat.project(crossover(points, self.points[chosen]), pairs.x[pairs.example[entered]])
-        score, reached = pairs.run(entered, _AFTER_CROSSOVER, start)
+        score, reached = pairs.run(entered, self._scaled(_AFTER_CROSSOVER), start)
         keep_best(self.best, self.points, chosen, score, reached)

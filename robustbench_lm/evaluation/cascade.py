@@ -46,7 +46,7 @@ class Cascade:
         #: The same for attacks that need only its outputs, which a copy gives sooner.
         self.fastest = next((one for one in self.estimators if isinstance(one, FastCopy)), None)
         self._known = dict.fromkeys(self.protocol.norms, torch.zeros_like(self.referee.correct))
-        self._escalated: set[Threat] = set()
+        self._escalated: dict[Threat, set[str]] = defaultdict(set)
         self._reached = self.referee.x.clone()  # where the latest attack on each example ended
         # Per threat, the examples with a point on which the surrogate, if there is one, is wrong.
         self._fools_surrogate: dict[Threat, Tensor] = defaultdict(
@@ -232,7 +232,9 @@ class Cascade:
     def _out_of_reach(self, entry: SuiteEntry, threat: Threat) -> Tensor:
         """Which examples [N] a compared attack can skip if they have survived: none, unless ours can be trusted."""
         trusted = entry.shipped_in and any(leader.shipped_in for leader in self._leading(threat.norm))
-        trusted = trusted and not (threat in self._escalated or self.referee.is_random or self.model.width)
+        trusted = trusted and not (
+            self._is_misled(threat, by_recheck=True) or self.referee.is_random or self.model.width
+        )
         return (self.work.margin_left[threat.norm, threat.eps] > _OUT_OF_REACH) & bool(trusted)
 
     def _worst_case(self, threat: Threat, skipped: Tensor) -> None:
@@ -251,17 +253,24 @@ class Cascade:
         self._escalate(threat, skipped)
 
     def _escalate(self, threat: Threat, skipped: Tensor) -> None:
-        """Run the escalation attacks, the first time that gradients are seen to mislead."""
-        counts = self.evidence[threat.norm, threat.eps]
-        if threat not in self._escalated and self._is_misled(threat, counts, "escalation"):
-            self._escalated.add(threat)
-            for entry, estimator in self._runs(threat.norm, *roles_in("worst case", misled=True)):
-                self._attack_unbroken(entry, estimator, threat, skipped)
+        """Run each escalation attack, the first time that there is evidence for it.
 
-    def _is_misled(self, threat: Threat, counts: Counter[str], attacks: str) -> bool:
-        """Whether gradients mislead so that those attacks must run, by this evidence or an earlier evaluation's."""
-        step = f"need for {attacks}", threat.norm, threat.eps
-        if distrusts_gradients(counts, len(self.referee.y)):
+        If only longer runs have broken more, the gradients are true. Our attacks that replace them are then spared.
+        """
+        for entry in self.protocol.suite.select(threat.norm, *roles_in("worst case", misled=True)):
+            replaces = bool(entry.shipped_in) and not entry.smooths_gradients
+            if entry.name not in self._escalated[threat] and self._is_misled(threat, by_recheck=not replaces):
+                self._escalated[threat].add(entry.name)
+                for estimator in self._estimators_for(entry, threat.norm):
+                    self._attack_unbroken(entry, estimator, threat, skipped)
+
+    def _is_misled(self, threat: Threat, *, by_recheck: bool) -> bool:
+        """Whether gradients mislead, by this evidence or an earlier evaluation's. The recheck's counts if asked."""
+        counts = self.evidence[threat.norm, threat.eps]
+        step = "need for escalation" if by_recheck else "need for a last resort", threat.norm, threat.eps
+        if distrusts_gradients(
+            counts if by_recheck else Counter({**counts, "recheck": 0}), len(self.referee.y)
+        ):
             self.work.steps.add(step)
         return step in self.work.steps | self.work.earlier
 
@@ -274,9 +283,7 @@ class Cascade:
         """Run one entry at every budget, largest first, on what all the entries before it have left."""
         for norm in (norm for norm in self.protocol.budgets if norm in entry.norms):
             for threat, skipped in self._largest_first(norm, safe):
-                counts = self.evidence[norm, threat.eps]
-                misled = self._is_misled(threat, Counter({**counts, "recheck": 0}), "a last resort")
-                if misled or not entry.turn.only_if_misled:
+                if not entry.turn.only_if_misled or self._is_misled(threat, by_recheck=False):
                     for estimator in self._estimators_for(entry, norm):
                         self._attack_unbroken(entry, estimator, threat, skipped)
                 self._escalate(threat, skipped)
