@@ -146,17 +146,24 @@ class TargetedRuns:
         while most > 0:
             waiting = waiting[self.unbroken(waiting)]
             pairs = waiting[: min(chunk, most)]
-            pairs = pairs[self.score[pairs] <= limit]
+            pairs = pairs if limit == math.inf else pairs[self.score[pairs] <= limit]
             if not len(pairs):
                 return
             waiting, before = waiting[len(pairs) :], self.score[pairs]
-            self.run(pairs.repeat(max(1, self.model.width // len(pairs))), schedule)
+            self.run(
+                pairs.repeat(max(1, math.ceil(self.model.width / len(pairs))))[
+                    : max(len(pairs), self.model.width)
+                ],
+                schedule,
+            )
             most -= len(pairs)
             chunk = max(chunk, min(2 * chunk, len(self.x)))
-            gain = max(gain, (before - self.score[pairs]).max().item())
             # The leaders are expected to break; breaks at the back of a chunk say that more will follow.
-            late_breaks = (self.score[pairs[len(pairs) // 2 :]] == 0).any()
-            limit = math.inf if late_breaks or reach == math.inf else -1 if self.model.width else reach * gain
+            late_breaks = bool((self.score[pairs[len(pairs) // 2 :]] == 0).any())
+            if self.model.width and not (late_breaks or reach == math.inf):
+                return
+            gain = max(gain, (before - self.score[pairs]).max().item())
+            limit = math.inf if late_breaks or reach == math.inf else reach * gain
 
     def run(self, pairs: Tensor, schedule: Schedule, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Descend once on each of `pairs`, which may repeat. Returns each run's score and last point."""
@@ -176,7 +183,7 @@ def keep_best(best: Tensor, kept: Tensor, rows: Tensor, score: Tensor, points: T
     """Write `score` into `best` and `points` into `kept`, at those of `rows` where it is the lowest so far."""
     best.scatter_reduce_(0, rows, score, "amin")
     # One winner per row, as an indexed write with repeated rows has no defined order.
-    leading = (score == best[rows]).nonzero()[:, 0]
-    winners = rows.new_full(best.shape, -1).scatter_reduce_(0, rows[leading], leading, "amax")
+    leading = torch.arange(len(rows), device=rows.device).where(score == best[rows], -1)
+    winners = rows.new_full(best.shape, -1).scatter_reduce_(0, rows, leading, "amax")
     winners = winners[winners >= 0]
     kept[rows[winners]] = points[winners]

@@ -68,18 +68,25 @@ class Heads(GradientEstimator):
 
 
 class Transferred(GradientEstimator):
-    """Takes the logits and gradients of `surrogate`, a similar network."""
+    """Takes the logits and gradients of `surrogate`, a similar network.
+
+    A model whose scores move with its batch keeps its own logits, since a point must be wrong by more than that.
+    """
 
     def __init__(self, inner: Target, surrogate: Target) -> None:
         super().__init__(inner)
         self.surrogate: Target = surrogate
-        self.logit_rounding, self.scripted = surrogate.logit_rounding, surrogate.scripted
+        self.logit_rounding = (inner if inner.description.batch_noise else surrogate).logit_rounding
+        self.scripted = surrogate.scripted
         self.seed_terms = surrogate.seed_terms | {"borrowed": True}
 
     def _logits(self, x: Tensor, smoothing: float | None) -> Tensor:
+        logits = self.surrogate.differentiable_logits(x, smoothing)
+        if self.description.batch_noise:
+            return self.inner.logits(x.detach()) + (logits - logits.detach())
         with torch.no_grad():
             scores = self._two_columns(self._call(x.detach()))
-        return with_decisions(self.surrogate.differentiable_logits(x, smoothing), scores)
+        return with_decisions(logits, scores)
 
 
 class Jittered(GradientEstimator):
@@ -99,7 +106,12 @@ class Jittered(GradientEstimator):
         if not smoothing:
             return self.inner.margin_gradient(x, y, target_class, smoothing=smoothing)
         point = self.threat.jitter(x, min(1, smoothing))
-        nearby, gradient = self.inner.margin_gradient(point, y, target_class, smoothing=min(2, 4 * smoothing))
+        smoothing = min(2, 4 * smoothing)
+        if self.with_logits and self.width and 2 * len(x) <= self.batch_size and target_class is not None:
+            both = torch.cat([x, point]), y.repeat(2), target_class.repeat(2)
+            logits, gradient = self.inner.margin_gradient(*both, smoothing=smoothing)
+            return logits[: len(x)], gradient[len(x) :]
+        nearby, gradient = self.inner.margin_gradient(point, y, target_class, smoothing=smoothing)
         return self.logits(x) if self.with_logits else nearby, gradient
 
 

@@ -52,9 +52,14 @@ class MultiTargetedPGD:
     def __call__(self, model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         runs = TargetedRuns(model, x, y, threat, self.target_classes)
         scale = chunk_scale(x) if self.scale_chunks else 1
-        for number, stage in enumerate(self.stages):
+        stages, patience = list(self.stages), self.patience
+        if (
+            model.width
+        ):  # Calls cost and rows do not, so the longest runs alone follow the first, on many pairs.
+            stages, patience = stages[:1] + ([] if patience else stages[1:][-1:]), math.ceil(patience / 3)
+        for number, stage in enumerate(stages):
             schedule = Schedule(stage.steps, stage.smoothing, stage.noise, self.narrowing)
-            chunk = max(least_chunk(model, scale), math.ceil(stage.share * len(x)))
+            chunk = max(least_chunk(model, scale), math.ceil(max(stage.share, bool(model.width)) * len(x)))
             if number == 0 and stage.steps == 1 and not stage.noise and isinstance(model, FastCopy):
                 runs.screen(model, stage.smoothing)
             elif number == 0:
@@ -62,12 +67,12 @@ class MultiTargetedPGD:
             else:
                 most = max(chunk, self.round_budget * len(x) // stage.steps)
                 runs.run_stage(schedule, chunk, reach=self.reach, most=most)
-        if self.patience:
+        if patience:
             fewest, most = (
                 max(model.width, math.ceil(scale * count)) for count in (self.restart_runs, CHUNK)
             )
             restarts = Restarts(runs, fewest, max(fewest, most), self.restart_steps)
-            restarts.run(patience=self.patience, most=self.restart_budget, reach=self.reach)
+            restarts.run(patience=patience, most=self.restart_budget, reach=self.reach)
         return runs.points
 
 

@@ -14,6 +14,7 @@ from robustbench_lm.evaluation.audit import Evidence
 from robustbench_lm.evaluation.protocol import Protocol
 from robustbench_lm.evaluation.referee import Referee
 from robustbench_lm.evaluation.tally import PerExample, Step
+from robustbench_lm.models.backends import usual_convolutions
 from robustbench_lm.seeds import seeded
 from robustbench_lm.threat import Threat
 
@@ -65,7 +66,7 @@ class BlockWork:
 
     def attack(self, name: str, work: Callable[[], Any], *purpose: object) -> Any:
         """Run an attack, with the random numbers for that purpose."""
-        with seeded(self.seed, *purpose, device=self.referee.x.device):
+        with seeded(self.seed, *purpose, device=self.referee.x.device), usual_convolutions():
             try:
                 return self.remembered(work)
             except BenchError:

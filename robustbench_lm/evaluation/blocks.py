@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robustbench_lm.attacks.dequantised import dequantised
 from robustbench_lm.attacks.fast_copy import fast_copy
 from robustbench_lm.attacks.gradient_estimators import Transferred, find_estimators
 from robustbench_lm.attacks.random_models import Expectation
@@ -41,8 +42,8 @@ from robustbench_lm.threat import LINF
 BATCHES_PER_BLOCK = 4
 #: A block that is solved in closed form holds so many values for each example of a batch.
 _VALUES_PER_BATCH = 2**11
-#: From this size on, a batch is taken to be for a device that small calls would starve, and attacks fill it.
-_WIDE_BATCH = 512
+#: From these sizes on, a batch is taken to be for a device that small calls would starve, and attacks fill it.
+_WIDE, _WIDE_ON_A_CPU = 512, 2048
 #: Work that took fewer seconds is done again after an interruption.
 _WORTH_SAVING = 0.5
 
@@ -155,7 +156,7 @@ class Attacker:
                 self.solves and not self.protocol.batch_size
             ):  # since a call costs an estimator more than many rows
                 self.target.batch_size = self._largest_block()
-            if self.batch_size >= _WIDE_BATCH:
+            if self.batch_size >= (_WIDE_ON_A_CPU if self.device.type == "cpu" else _WIDE):
                 self.target.width = min(self.batch_size, len(self.data))
             searches = any(threat.searches for threat in self.threats.values())
             uses_gradients = not self.solves and bool(self.protocol.norms or searches)
@@ -164,6 +165,8 @@ class Attacker:
             self.attacked: Target = self.target
             if self.target in self.estimators and (copy := fast_copy(self.target, self.probe, space)):
                 self.estimators[0] = copy
+            if surrogate is None and uses_gradients and (self.target.bridged or not self.estimators):
+                surrogate = dequantised(self.target, self.probe)
             if surrogate is not None:
                 with located("the surrogate"):
                     lent = (known and known.surrogate) or self.probe

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from robustbench_lm.attacks import SuiteEntry, Target
-from robustbench_lm.attacks.descent import least_chunk
+from robustbench_lm.attacks.descent import SMALLEST_CHUNK
 from robustbench_lm.attacks.fast_copy import FastCopy
 from robustbench_lm.attacks.gradient_estimators import Jittered
 from robustbench_lm.attacks.suite import Role, roles_in
@@ -296,7 +296,9 @@ class Cascade:
         rows = rows[~skipped[rows]]
         rows = rows[self.work.margin_left[threat.norm, threat.eps][rows].argsort(stable=True)]
         counts = self.evidence[threat.norm, threat.eps]
-        for chunk in rows.split(max(least_chunk(estimator), math.ceil(entry.share * len(rows)))):
+        for chunk in rows.split(
+            max(SMALLEST_CHUNK, estimator.width // SMALLEST_CHUNK, math.ceil(entry.share * len(rows)))
+        ):
             # Tipping a vote that was close already shows no weakness of the attacks before.
             undecided = self.referee.close_vote[threat.norm][chunk] <= threat.eps
             broken = self._attack(entry, chunk, threat, estimator) <= threat.eps

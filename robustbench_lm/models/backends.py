@@ -1,13 +1,15 @@
 """torch's global switches that decide how a model's arithmetic is done."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 _RECURRENT = ("lstm", "gru", "rnn")
+_usual = ContextVar[tuple[bool, bool] | None]("the usual convolutions", default=None)
 
 
 @contextmanager
@@ -72,7 +74,24 @@ def training_kernels(*, deterministic: bool) -> Iterator[None]:
 @contextmanager
 def direct_convolutions() -> Iterator[None]:
     """Compute convolutions as plain sums of products. cuDNN and NNPACK may choose Winograd's method or an FFT."""
-    with without_cudnn(), torch.backends.nnpack.flags(enabled=False):
+    token = _usual.set((torch.backends.cudnn.enabled, torch._C._get_nnpack_enabled()))
+    try:
+        with _convolutions(cudnn=False, nnpack=False):
+            yield
+    finally:
+        _usual.reset(token)
+
+
+def usual_convolutions() -> AbstractContextManager[None]:
+    """Within `direct_convolutions`, go back to the kernels from before it: for attacks, which only propose."""
+    usual = _usual.get()
+    return _convolutions(cudnn=usual[0], nnpack=usual[1]) if usual else nullcontext()
+
+
+@contextmanager
+def _convolutions(*, cudnn: bool, nnpack: bool) -> Iterator[None]:
+    with without_cudnn(), torch.backends.nnpack.flags(enabled=nnpack):
+        torch.backends.cudnn.enabled = cudnn
         yield
 
 
