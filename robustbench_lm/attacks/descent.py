@@ -123,7 +123,7 @@ class TargetedRuns:
         self.run(torch.arange(count, device=self.x.device), schedule)
         others = torch.arange(count, len(self.example), count, device=self.x.device)[:, None]
         left = (self.best > -math.inf).nonzero()[:, 0]
-        for rows in left.split(model.batch_size) if len(left) and len(others) else ():
+        for rows in left.split(model.rows_per_call) if len(left) and len(others) else ():
             start, pairs = self.threat.random_point(self.x[rows]), others + rows
             gradient = model.margin_gradients(start, self.y[rows], self.target_class[pairs], smoothing)
             start, pairs = start.repeat(len(others), *[1] * (start.ndim - 1)), pairs.flatten()

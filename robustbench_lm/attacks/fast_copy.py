@@ -1,5 +1,7 @@
 """A faster copy of a model, for attacks. They only propose, and the referee stays on the model itself."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -28,15 +30,32 @@ class FastCopy(GradientEstimator):
         trace = Trace(lambda given: scores_of(inner.model(given.clone()), len(given)), x)
         self.products = fuse(trace, dtype, squashed=inner.squashed)
         graph = trace.module()
-        self.run, self.scripted = graph.forward, False
+        self.run, self.scripted, self.rows_per_call = graph.forward, False, self.batch_size
         if x.is_cpu and not inner.width:
             sizes = (node.meta["shape"].numel() for node in graph.graph.nodes if "shape" in node.meta)
             fitting = _CACHED_VALUES * trace.input.meta["shape"][0] // max(sizes)
-            self.batch_size = min(self.batch_size, max(_FEWEST_ROWS, fitting))
+            self.rows_per_call = min(self.batch_size, max(_FEWEST_ROWS, fitting))
 
     def forward(self, x: Tensor) -> Tensor:
         """The outputs of the model, as other people's attacks expect them."""
         return self.inner(x) if self.squashed else self._logits(x, 0)
+
+    def logits(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            return torch.cat([self._logits(part, 0) for part in x.split(self.rows_per_call)])
+
+    def margin_gradient(
+        self, x: Tensor, y: Tensor, target_class: Tensor | None = None, *, smoothing: float | None = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        whole = super().margin_gradient
+        if len(x) <= self.rows_per_call:
+            return whole(x, y, target_class, smoothing=smoothing)
+        parts = torch.arange(len(x)).tensor_split(math.ceil(len(x) / self.rows_per_call))
+        found = [
+            whole(x[at], y[at], None if target_class is None else target_class[at], smoothing=smoothing)
+            for at in parts
+        ]
+        return torch.cat([logits for logits, _ in found]), torch.cat([gradient for _, gradient in found])
 
     def margin_gradients(self, x: Tensor, y: Tensor, classes: Tensor, smoothing: float) -> Tensor:
         """The gradients [C * N, ...] of one batch's margins to `classes` [C, N], from one forward pass."""

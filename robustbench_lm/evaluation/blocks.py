@@ -157,7 +157,7 @@ class Attacker:
             ):  # since a call costs an estimator more than many rows
                 self.target.batch_size = self._largest_block()
             if self.batch_size >= (_WIDE_ON_A_CPU if self.device.type == "cpu" else _WIDE):
-                self.target.width = min(self.batch_size, len(self.data))
+                self.target.width = min(self.batch_size, max(_WIDE, len(self.data)))
             searches = any(threat.searches for threat in self.threats.values())
             uses_gradients = not self.solves and bool(self.protocol.norms or searches)
             self.estimators = find_estimators(self.target, self.probe, space) if uses_gradients else []
