@@ -1,7 +1,7 @@
 description: Cross-entropy, L-Softmax and two forms of the large-margin loss on 5,000 MNIST images, in minutes.
 dataset: mnist-5k
 model: cnn-small
-train: {epochs: 8, subset_steps: 150, batch_size: 64, optimizer: adam, lr: 0.003}
+train: {epochs: 4, subset_steps: 80, batch_size: 64, optimizer: adam, lr: 0.006}
 methods:
   cross-entropy: {loss: cross-entropy}
   l-softmax: {loss: l-softmax, m: 4}
@@ -30,7 +30,7 @@ regimes:
   train_size: [100]
 seeds: [0, 1, 2]
 evaluate:
-  suite: [textbook, standard]
+  suite: [textbook, fast]
   threats: {linf: [0.05, 0.1], l2: [1, 2]}
   margins: [l2]
   examples: 200

@@ -25,7 +25,7 @@ _BISECTIONS = 5
 _UNLIMITED_SAMPLE = 8
 _NARROW_TABLE = 20
 #: A textbook attack cannot break an example on which ours have left more than this share of the logit margin.
-_OUT_OF_REACH = 0.25
+_OUT_OF_REACH = 0.1
 
 
 def is_narrow(shape: tuple[int, ...], protocol: Protocol) -> bool:
