@@ -1,7 +1,7 @@
 description: Cross-entropy, L-Softmax and two forms of the large-margin loss on 5,000 MNIST images, in minutes.
 dataset: mnist-5k
 model: cnn-small
-train: {epochs: 4, subset_steps: 80, batch_size: 64, optimizer: adam, lr: 0.006}
+train: {epochs: 8, subset_steps: 150, batch_size: 64, optimizer: adam, lr: 0.003}
 methods:
   cross-entropy: {loss: cross-entropy}
   l-softmax: {loss: l-softmax, m: 4}
