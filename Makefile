@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CIFAR10 ?= $(or $(ROBUSTBENCH_LM_TEST_DATA),.)/cifar10-subset.npz
 
 .PHONY: bench install-dev pages test test-minimum lint gate gpu
 
@@ -45,10 +46,15 @@ publish-%: $(VENV)/.installed
 pages: $(VENV)/.installed
 	for run in reports/published/*/run.json; do $(BIN)/run-bench report "$${run%/*}" || exit; done
 
-## The GPU tests and benchmarks.
+## The GPU tests and benchmarks, and then two presets in an empty store. CIFAR10 names the second one's data.
 gpu: $(VENV)/.installed-dev
+	@test -f "$(CIFAR10)" || { echo "There is no $(CIFAR10). Give CIFAR10=FILE; see reports/README.md."; exit 2; }
 	$(BIN)/pytest -m gpu tests/gpu
 	$(BIN)/python benchmarks/gpu.py
+	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
+	$(BIN)/run-bench quick --device cuda --workers 4 --store "$$scratch" --set evaluate.batch_size=1024 && \
+	$(BIN)/run-bench cifar10-fast --device cuda --workers 4 --store "$$scratch" --set evaluate.batch_size=1024 \
+		--set "dataset.path=$(CIFAR10)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,7 +7,6 @@ It needs no network and no data. `--rehearse` runs a toy version on the CPU, whi
 
 import argparse
 import importlib.util
-import statistics
 import time
 from dataclasses import dataclass
 
@@ -36,7 +35,7 @@ class Size:
     eps: float
 
 
-FULL = Size("cuda:0", "resnet18", 32, 128, 2.0, "mnist-5k", 1000, 500, 0.1)
+FULL = Size("cuda:0", "resnet18", 32, 128, 0.75, "mnist-5k", 500, 1000, 0.1)
 TOY = Size("cpu", "cnn-small", 8, 8, 0.02, "digits", 100, 4, 0.5)
 
 
@@ -90,28 +89,22 @@ def attacks(size: Size, device: torch.device) -> None:
     test = dataset.test.take(dataset.test.sample(size.examples))
     suites = ["standard", *(["autoattack"] if importlib.util.find_spec("torchattacks") else [])]
     print(
-        f"\nAttacking cnn-small on {len(test)} examples of {size.dataset}, in one batch, linf {size.eps:g}\n"
+        f"\nAttacking an n-fgsm cnn-small on {len(test)} examples of {size.dataset}, in one batch, linf {size.eps:g}\n"
     )
-    print(
-        "| trained with | suite | robust accuracy | seconds | examples per model call | examples valid on a CPU |"
-    )
-    print("|---|---|--:|--:|--:|--:|")
-    for loss in ("cross-entropy", "adversarial"):
-        trainer = make_trainer("cnn-small", loss, dataset.train, device)
-        trainer.run(size.steps, accuracy=lambda model: 0.0)
-        model, options = trainer.model.eval(), {"eps": size.eps, "batch_size": len(test)}
-        evaluate(model, test.x, test.y, suite="fgsm", **options)  # loads the kernels
-        for suite in suites:
-            calls: list[int] = []
-            with model.register_forward_pre_hook(lambda _, given, calls=calls: calls.append(len(given[0]))):
-                started = clock(device)
-                found = evaluate(model, test.x, test.y, suite=suite, **options)
-                seconds = clock(device) - started
-            broken = found.correct & ~found.robust[0]
-            held = (model.cpu()(found.adversarial).argmax(1) != test.y)[broken]
-            model.to(device)
-            figures = f"{found.robust_accuracy[0]:.1%} | {seconds:.1f} | {statistics.fmean(calls):.0f}"
-            print(f"| {loss} | {suite} | {figures} | {int(held.sum())} of {len(held)} |", flush=True)
+    print("| suite | robust accuracy | seconds | examples valid on a CPU |")
+    print("|---|--:|--:|--:|")
+    trainer = make_trainer("cnn-small", "n-fgsm", dataset.train, device)
+    trainer.run(size.steps, accuracy=lambda model: 0.0)
+    model, options = trainer.model.eval(), {"eps": size.eps, "batch_size": 4096}
+    evaluate(model, test.x, test.y, suite="fgsm", **options)  # loads the kernels
+    for suite in suites:
+        started = clock(device)
+        found = evaluate(model, test.x, test.y, suite=suite, **options)
+        seconds, broken = clock(device) - started, found.correct & ~found.robust[0]
+        held = (model.cpu()(found.adversarial).argmax(1) != test.y)[broken]
+        model.to(device)
+        figures = f"{found.robust_accuracy[0]:.1%} | {seconds:.1f} | {int(held.sum())} of {len(held)}"
+        print(f"| {suite} | {figures} |", flush=True)
     if len(suites) == 1:
         print("\nThe autoattack suite was left out: it needs the torchattacks extra.")
 

@@ -19,9 +19,9 @@ THREATS = {"linf": 0.2, "l2": 1.3}
 
 def without_jitter(folder: Path) -> Path:
     """Write the suite `standard` without its jittered gradients."""
-    suite = read_yaml(shipped("attacks")["standard"])
-    del suite["attacks"]["jittered-race"], suite["attacks"]["boundary-walk"]["jitter"]
-    YAML(typ="safe").dump(suite, folder / "plain.yaml")
+    fast, standard = (read_yaml(shipped("attacks")[name])["attacks"] for name in ("fast", "standard"))
+    del fast["jittered-race"], fast["boundary-walk"]["jitter"], standard["longer-jitter"]
+    YAML().dump({"attacks": fast | standard}, folder / "plain.yaml")
     return folder / "plain.yaml"
 
 

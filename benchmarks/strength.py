@@ -24,7 +24,7 @@ def main() -> None:
     ratios = []
     for subject in chosen_subjects(__doc__):
         model, x, y = subject.model, subject.x, subject.y
-        for suite in ("standard", "torchattacks:FGSM"):  # imports and first calls are not timed
+        for suite in ("standard", "fgsm", "torchattacks:FGSM"):  # imports and first calls are not timed
             timed(evaluate, model, x[:4], y[:4], eps=0.01, suite=suite)
         for norm, eps in subject.eps.items():
             runs = [timed(evaluate, model, x, y, norm=norm, eps=eps, suite=s) for s in (*OURS, "autoattack")]

@@ -25,7 +25,7 @@ _FIRST_LOOK, _GROWTH = 64, 1.4
 _LAST_SHARE = 0.5
 #: Sampling is given up for an eps once the chance that it will be certified seems to be below this: at the first
 #: look, and at the last, by when going on costs the most.
-_HOPELESS = 0.005, 0.2
+_HOPELESS = 0.005, 0.05
 #: A margin is settled once its bound is this share of the largest that it may yet reach.
 _TIGHT = 0.9
 

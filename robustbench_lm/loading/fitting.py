@@ -70,27 +70,30 @@ def load_inputs(
     """
     bounds = check_bounds(wanted.bounds) if wanted.bounds else None
     given = load_model(wanted.model, wanted.weights, weights_key=wanted.weights_key, device=device)
-    lender = _surrogate(wanted, given, device)
+    surrogate = _surrogate(wanted, given, device)
     test_data = load_test_data(
-        wanted, given if given.input_spec.shape or not lender else _shaped(given, lender), bounds, dataset
+        wanted,
+        given if given.input_spec.shape or not surrogate else _shaped(given, surrogate),
+        bounds,
+        dataset,
     )
     if test_data.setup:
-        return _on_table(wanted, given, lender, test_data, replace(test_data.setup, like=like), device)
+        return _on_table(wanted, given, surrogate, test_data, replace(test_data.setup, like=like), device)
     if isinstance(given.module, Predictor):
         given.module.adopt(test_data.examples.names, test_data.split.inputs(slice(2)))
         given = _with_classes_of(given.module, given)
     if not (layout := test_data.examples.stored_as) or given.input_spec.shape:
-        return _fitted(wanted, given, lender, test_data, device)
+        return _fitted(wanted, given, surrogate, test_data, device)
     note = f"The model is given the arrays as they are stored, {layout}."
     stored = replace(given, module=_AsStored(given.module, layout), notes=(*given.notes, note))
-    stored_lender = lender and replace(lender, module=_AsStored(lender.module, layout))
+    stored_surrogate = surrogate and replace(surrogate, module=_AsStored(surrogate.module, layout))
     fitting, errors = [], []
-    for model, surrogate in (
-        (given, lender),
-        (stored, lender if lender and lender.input_spec.shape else stored_lender),
+    for model, its_surrogate in (
+        (given, surrogate),
+        (stored, surrogate if surrogate and surrogate.input_spec.shape else stored_surrogate),
     ):
         try:
-            fitting.append(_fitted(wanted, model, surrogate, test_data, device))
+            fitting.append(_fitted(wanted, model, its_surrogate, test_data, device))
         except InputError as error:
             errors.append(error)
     if not fitting:
@@ -114,13 +117,13 @@ def _surrogate(wanted: EvalOptions, given: UserModel, device: torch.device) -> U
     if not wanted.surrogate:
         return None if given.converted is None else replace(given, module=given.converted)
     with located("--surrogate"):
-        lender = load_model(wanted.surrogate, wanted.surrogate_weights, device=device)
-    return lender if lender.converted is None else replace(lender, module=lender.converted)
+        surrogate = load_model(wanted.surrogate, wanted.surrogate_weights, device=device)
+    return surrogate if surrogate.converted is None else replace(surrogate, module=surrogate.converted)
 
 
-def _shaped(given: UserModel, lender: UserModel) -> UserModel:
+def _shaped(given: UserModel, surrogate: UserModel) -> UserModel:
     """A model that does not say how large its images are takes them as its surrogate does."""
-    return replace(given, input_spec=replace(given.input_spec, image_format=lender.image_format))
+    return replace(given, input_spec=replace(given.input_spec, image_format=surrogate.image_format))
 
 
 def _with_classes_of(model: nn.Module, given: UserModel) -> UserModel:
@@ -135,7 +138,7 @@ def _with_classes_of(model: nn.Module, given: UserModel) -> UserModel:
 def _on_table(
     wanted: EvalOptions,
     given: UserModel,
-    lender: UserModel | None,
+    surrogate: UserModel | None,
     test_data: EvalData,
     setup: TableSetup,
     device: torch.device,
@@ -147,7 +150,7 @@ def _on_table(
         return replace(model, module=normalised(model.module, wanted.mean, wanted.std, width).to(device))
 
     with located(wanted.data):
-        fitted = fit_to_table(prepared(given), lender and prepared(lender), test_data.examples, setup)
+        fitted = fit_to_table(prepared(given), surrogate and prepared(surrogate), test_data.examples, setup)
     examples, encoding = test_data.examples, fitted.encoding
     test_data = replace(
         test_data, examples=replace(examples, x=encoding.stream(), notes=examples.notes + fitted.notes)
@@ -165,7 +168,11 @@ def _on_table(
 
 
 def _fitted(
-    wanted: EvalOptions, given: UserModel, lender: UserModel | None, test_data: EvalData, device: torch.device
+    wanted: EvalOptions,
+    given: UserModel,
+    surrogate: UserModel | None,
+    test_data: EvalData,
+    device: torch.device,
 ) -> EvalInputs:
     examples, shape = test_data.examples, test_data.split.input_shape
     folder = isinstance(examples.x, Stream) and not test_data.dataset
@@ -175,9 +182,9 @@ def _fitted(
     own = given.input_spec.shape or shape
     batch_size = default_batch_size(own) if own != shape else None
     with located("the surrogate"):
-        surrogate = lender.fitted(*fitting, from_files=folder).to(device) if lender else None
+        fitted = surrogate.fitted(*fitting, from_files=folder).to(device) if surrogate else None
     wanted = replace(wanted, batch_size=wanted.batch_size or batch_size)
-    return _labelled(wanted, given, model, surrogate, test_data, folder=folder)
+    return _labelled(wanted, given, model, fitted, test_data, folder=folder)
 
 
 def _labelled(

@@ -223,7 +223,7 @@ def _interleaved(view: RunView, by_checkpoint: dict[str, Table]) -> Table:
     first, *others = by_checkpoint.values()
     if not others:
         return first
-    lines = []
+    lines: list[Line] = []
     for same in zip(*(table.lines for table in by_checkpoint.values()), strict=True):
         named = [
             replace(line, remark=", ".join(filter(None, (f"{checkpoint} checkpoint", line.remark))))

@@ -57,7 +57,7 @@ def test_restarts_stop_early_where_every_run_ends_alike():
     pairs = TargetedRuns(model, x, model(x).argmax(1), Threat("linf", 1e-3), 2)
     pairs.run(torch.arange(10), Schedule(3, 0))
     before = model.passes.backward
-    Restarts(pairs, 8).run(patience=20, most=20, reach=2)
+    Restarts(pairs, 8, 8, 80).run(patience=20, most=20, reach=2)
     assert model.passes.backward - before == 8 * 80
 
 

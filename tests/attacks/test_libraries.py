@@ -75,6 +75,7 @@ def test_autoattacks_parts_on_vectors_few_classes_and_other_bounds(tmp_path, cla
     y = model(x).argmax(1)
     parts = read_yaml(shipped("attacks")["autoattack"])["attacks"]
     for part in parts.values():
+        del part["counts_as"]
         part |= {"role": "compare", **({"n_queries": 300} if "n_queries" in part else {"steps": 20})}
     suite = write_suite(tmp_path, str(parts))
     eps = measure_margins(model, x, y, norm=norm, bounds=(-2, 2)).upper.sort().values[7:9].mean().item()

@@ -10,10 +10,10 @@ from robustbench_lm.store import as_keyed, content_key
 
 VERSIONS = {
     "textbook": (1, "e7c52c50f218"),
-    "fast": (2, "b54aa9bb36b2"),
-    "standard": (3, "9362946557a2"),
-    "thorough": (3, "b5251686cae1"),
-    "autoattack": (1, "157b419ec840"),
+    "fast": (3, "e665bcc453eb"),
+    "standard": (4, "62032795341f"),
+    "thorough": (4, "b42c1ba3f654"),
+    "autoattack": (2, "55dae3ccf6b7"),
 }
 
 
@@ -26,7 +26,7 @@ def test_a_shipped_suite_changes_only_with_its_version(name):
 
 
 def test_the_default_margin_attack_changes_only_with_the_evaluators_version():
-    assert (VERSION, content_key(load_suite("fgsm").select("l2", "margin"))[:12]) == (3, "dec80e5e6f09")
+    assert (VERSION, content_key(load_suite("fgsm").select("l2", "margin"))[:12]) == (4, "dec80e5e6f09")
 
 
 def test_thorough_only_appends_to_standard():

@@ -110,7 +110,11 @@ def test_cudnn_is_off_for_recurrent_layers_and_for_certificates(recurrent, certi
     described(model, None, Split(x, y), None)
     probing = len(seen)  # `evaluate` starts with as many calls, which only describe the model
     evaluate(model, x, y, eps=0.02, suite="fgsm", certify=certify)
-    assert set(seen[2 * probing :]) == {not (recurrent or certify)} and torch.backends.cudnn.enabled
+    # With a certificate the attacks keep it, and the referee, who has the last call, does not.
+    assert (any(seen[2 * probing :]), seen[-1]) == (
+        not recurrent,
+        not (recurrent or certify),
+    ) and torch.backends.cudnn.enabled
 
 
 def test_the_referee_stays_off_a_device_without_float64():

@@ -1,7 +1,10 @@
 """Entries with the role follow-up add to what the others found, and change none of it."""
 
+from itertools import pairwise
+
 import pytest
 
+from robustbench_lm import evaluate
 from robustbench_lm.attacks import load_suite
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation import Protocol, measure_model
@@ -44,3 +47,26 @@ def test_only_a_gradient_free_follow_up_casts_doubt(measure, attack, signs):
 def test_a_last_resort_runs_only_after_gradients_are_beaten(measure, before, runs):
     found = measure(WEAK, before, "last: {attack: patch-search, role: last-resort, queries: 2}")
     assert ("last" in found.attacks_run) == runs
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_each_shipped_suite_breaks_all_that_a_cheaper_one_does(net, sample, seed):
+    data, threats = Split(*(part[:60] for part in sample)), {"linf": (0.06, 0.1), "l2": (0.4,)}
+    found = [
+        measure_model(net, data, Protocol(load_suite(name), threats, ("l2",)), seed=seed).distance
+        for name in ("fast", "standard", "thorough")[: 3 - seed]
+    ]
+    for cheaper, dearer in pairwise(found):
+        assert all((dearer[norm] <= cheaper[norm]).all() for norm in threats)
+        # The same random points were found, and not only as many.
+        assert (dearer["linf"] == cheaper["linf"])[cheaper["linf"] <= 0.06].float().mean() > 0.2
+
+
+def test_sparing_the_textbook_attacks_changes_none_of_their_figures(net, sample, tmp_path):
+    (alone := tmp_path / "alone.yaml").write_text("attacks: {fgsm: {}, cw: {}}")
+    x, y = (part[:60] for part in sample)
+    spared, full = (
+        evaluate(net, x, y, norm="l2", eps=[0.3, 0.5], suite=s) for s in (["textbook", "fast"], alone)
+    )
+    assert all(spared.by_attack[name].equal(full.by_attack[name]) for name in ("fgsm", "cw"))
+    assert 0 < full.by_attack["cw"].float().mean() < 1 and spared.forward_passes < 0.5 * full.forward_passes

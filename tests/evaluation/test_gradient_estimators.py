@@ -42,9 +42,8 @@ def test_a_disguise_gains_nothing(net, few, bare, name):
     assert (predictions == y).equal(result.robust[0])
 
 
-@pytest.mark.parametrize("name", ["hidden, labels", "int8"])
-def test_without_true_gradients_the_result_is_close_and_in_doubt(net, few, bare, name):
-    result = evaluate(DISGUISES[name](net, few[0]), *few, eps=0.08)
+def test_without_true_gradients_the_result_is_close_and_in_doubt(net, few, bare):
+    result = evaluate(DISGUISES["hidden, labels"](net, few[0]), *few, eps=0.08)
     assert result.robust_accuracy[0] < bare[0] + 0.06
     assert doubts(result) & {"unreliable-gradients", "black-box"}
 

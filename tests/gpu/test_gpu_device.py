@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from robustbench_lm import evaluate, measure_margins, registry, run
+from robustbench_lm.attacks import descent, fast_copy
 from robustbench_lm.config import TrainSettings
 from robustbench_lm.data import Split
 from robustbench_lm.evaluation.measures import accuracy
@@ -98,6 +99,21 @@ def test_adversarial_examples_found_on_the_gpu_hold_on_the_cpu(digits, norm, eps
     assert (on_cpu(margins.adversarial).argmax(1) != y)[margins.upper.isfinite()].all()
     assert (
         abs(found.robust_accuracy[0] - evaluate(on_cpu, x, y, norm=norm, eps=eps).robust_accuracy[0]) < 0.03
+    )
+
+
+def test_a_wide_batch_finds_as_much_and_its_steps_never_wait(digits, monkeypatch):
+    model, x, y = fitted(make_trainer(digits, "cross-entropy")), digits.test.inputs(), digits.test.y
+    monkeypatch.setattr(fast_copy, "_WORTH_BFLOAT16", 0)
+    narrow, descend = evaluate(model, x, y, eps=0.1), descent.descend
+
+    def without_waiting(*args):
+        with no_waiting():
+            return descend(*args)
+
+    monkeypatch.setattr(descent, "descend", without_waiting)
+    assert (
+        evaluate(model, x, y, eps=0.1, batch_size=4096).robust_accuracy[0] < narrow.robust_accuracy[0] + 0.004
     )
 
 
