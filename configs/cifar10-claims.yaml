@@ -14,7 +14,7 @@ train:
   schedule: linear
   augment: {shift: 2, flip: true}
 validation: {examples: 1000, labels: clean}
-# Each cell is tuned at its own size: what suits 2,500 images regularises too much on 9,000.
+# Each condition is tuned at its own size: what suits 2,500 images regularises too much on 9,000.
 tuning:
   budget: 4
   metric: accuracy

@@ -66,7 +66,7 @@ def _as_files(given: Any) -> Any:
 class Method(Settings):
     """One row of the comparison: a loss with its settings, or a `Loading`.
 
-    `regimes: false` keeps it to the main cell.
+    `regimes: false` keeps it to the main condition.
     """
 
     loss: str | None = None
@@ -133,7 +133,7 @@ class AsymmetricNoise(Settings):
 
 
 class LabelFile(Settings):
-    """Training labels from the named columns of a CSV file, one cell per column."""
+    """Training labels from the named columns of a CSV file, one condition per column."""
 
     path: str
     columns: Several[str]
@@ -159,7 +159,7 @@ class MatrixFile(Settings):
 
 
 class Regimes(Settings):
-    """The cells that are trained beside the clean, full-data one. Any other key is a registered regime's name."""
+    """The conditions that are trained beside the clean, full-data one. Any other key is a registered regime's name."""
 
     label_noise: Several[Rate] = ()
     asymmetric_noise: AsymmetricNoise | None = None
@@ -180,7 +180,7 @@ class Regimes(Settings):
 class ValidationSettings(Settings):
     """The split that is held out of the training examples, and what it decides.
 
-    It is a `fraction` of each cell's own examples, or so many `examples` set aside before any subset is drawn.
+    It is a `fraction` of each condition's own examples, or so many `examples` set aside before any subset is drawn.
     """
 
     fraction: Annotated[float, Field(gt=0, lt=1)] | None = 0.2

@@ -19,7 +19,7 @@ LEFT_OUT = -1
 
 @dataclass(frozen=True)
 class Regime:
-    """One cell of a study: how many examples are drawn, and the registered regime that then labels them."""
+    """One condition of a study: how many examples are drawn, and the registered regime that then labels them."""
 
     train_size: int
     noise_type: str = "none"

@@ -11,9 +11,9 @@ from torch import Tensor
 from robustbench_lm.attacks import Target
 from robustbench_lm.attacks.gradient_check import TRUSTED
 from robustbench_lm.errors import EvaluationError
-from robustbench_lm.signs import doubts_worst_case
 from robustbench_lm.stats import near_chance, quantile, share_interval
 from robustbench_lm.threat import LINF, format_eps, threat_and_norm
+from robustbench_lm.warning_codes import doubts_worst_case
 
 #: Counts for a threat and level; with the level None, for the threat; with both None, for the model.
 Evidence = dict[tuple[str | None, float | None], Counter[str]]

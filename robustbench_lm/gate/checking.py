@@ -19,8 +19,8 @@ from robustbench_lm.report.wording import counted
 from robustbench_lm.results.comparability import Differences, are_one_model, differences, look_alike
 from robustbench_lm.results.folder import Run, read_run
 from robustbench_lm.results.trials import Group, TrialResults, describe
-from robustbench_lm.signs import REMARKS, TEXTBOOK_ONLY, doubts_worst_case
 from robustbench_lm.threat import NORMS
+from robustbench_lm.warning_codes import REMARKS, TEXTBOOK_ONLY, doubts_worst_case
 
 
 def check(

@@ -14,7 +14,7 @@ from robustbench_lm.gate.metrics import CLEAN, Limits, Metric
 from robustbench_lm.gate.result import Finding, MetricVerdict
 from robustbench_lm.results.compare import Difference, compare
 from robustbench_lm.results.trials import Group, Seeds, describe
-from robustbench_lm.signs import doubts_worst_case
+from robustbench_lm.warning_codes import doubts_worst_case
 
 #: The level of the whole check. Seeds leave one point of the 5% to the collapse rule's false alarms.
 LEVEL = {"examples": 0.05, "seeds": 0.04}

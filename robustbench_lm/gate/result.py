@@ -30,7 +30,7 @@ _HEADER = ("| Verdict | Metric | Baseline | Run | Change (95% interval) |", "|--
 class Finding:
     """The verdict on one metric.
 
-    `subject` names the method and cell, and is empty for an eval. `drop`, its 95% interval `low` to `high`
+    `subject` names the method and condition, and is empty for an eval. `drop`, its 95% interval `low` to `high`
     and `tolerance` are differences of fractions for an accuracy, and shares of `baseline` for a margin; a
     positive drop is a loss. `p` is one-sided and corrected across the check. `newly_broken` holds indices
     into the test set, and `newly_broken_names` those examples' files or ids, if they have any. `doubts` are

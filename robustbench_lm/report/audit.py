@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Listing
-from robustbench_lm.report.view import WORST_CASE, Cell, Measure, RunView, Scope
+from robustbench_lm.report.view import WORST_CASE, Condition, Measure, RunView, Scope
 from robustbench_lm.results.schema import with_threat
-from robustbench_lm.signs import TEXTBOOK_ONLY, doubts_worst_case
+from robustbench_lm.warning_codes import TEXTBOOK_ONLY, doubts_worst_case
 
 MASKED = "masked-gradients"
 _SIGNS = {
@@ -35,7 +35,7 @@ class Finding:
     For masked gradients, `pgd` and `worst` are the accuracies as the tables have them: means over all seeds.
     """
 
-    cell: Cell
+    condition: Condition
     method: str
     sign: str
     threat: str | None
@@ -66,21 +66,21 @@ def findings(view: RunView) -> list[Finding]:
     return list(_indexed(view).values())
 
 
-def masking(view: RunView, cell: Cell, method: str, measure: Measure) -> Finding | None:
+def masking(view: RunView, condition: Condition, method: str, measure: Measure) -> Finding | None:
     """The finding that PGD overstates the method at that measure's threat, if there is one."""
-    found = _indexed(view).get((cell, method, MASKED, measure.threat, measure.eps))
+    found = _indexed(view).get((condition, method, MASKED, measure.threat, measure.eps))
     return found if found and found.pgd is not None and measure.attack else None
 
 
-def is_exact(view: RunView, cell: Cell, measure: Measure) -> bool:
+def is_exact(view: RunView, condition: Condition, measure: Measure) -> bool:
     """Whether a proof meets that worst case or median margin, for every method."""
     if view.threat(measure.threat).exhaustive:
-        return not view.measures(cell, "single_draw_accuracy")
+        return not view.measures(condition, "single_draw_accuracy")
     metric = "certified_accuracy" if measure.attack else "median_margin_lower"
-    proved = view.readings(cell, Measure(metric, threat=measure.threat, eps=measure.eps))
+    proved = view.readings(condition, Measure(metric, threat=measure.threat, eps=measure.eps))
     return all(
         method in proved and proved[method].mean >= found.mean * (1 if measure.attack else 1 - 1e-4)
-        for method, found in view.readings(cell, measure).items()
+        for method, found in view.readings(condition, measure).items()
     )
 
 
@@ -99,7 +99,7 @@ def masking_listing(view: RunView, scope: Scope) -> list[Listing]:
             *[found.how_often or "1 seed"] * (not view.is_eval),
         )
         for found in findings(view)
-        if found.cell in scope.cells and found.pgd is not None
+        if found.condition in scope.conditions and found.pgd is not None
     ]
     header: tuple[str, ...] = (view.subject.title(), "Threat", "Overstated by", "PGD reports", "Worst case")
     key = "Accuracies are means over all seeds, flagged or not." * (not view.is_eval)
@@ -109,7 +109,7 @@ def masking_listing(view: RunView, scope: Scope) -> list[Listing]:
 
 def warning_listing(view: RunView, scope: Scope) -> list[Listing]:
     """The findings other than those of `masking_listing`, with those that cast doubt first."""
-    others = [found for found in findings(view) if found.cell in scope.cells and found.pgd is None]
+    others = [found for found in findings(view) if found.condition in scope.conditions and found.pgd is None]
     rows = [
         (
             _who(view, found),
@@ -128,17 +128,21 @@ def warning_listing(view: RunView, scope: Scope) -> list[Listing]:
 
 
 def _who(view: RunView, found: Finding) -> str:
-    scope = view.scope_of(found.cell)
-    return found.method + f" ({wording.regime_name(scope, found.cell)})" * (found.cell != scope.main)
+    scope = view.scope_of(found.condition)
+    return found.method + f" ({wording.regime_name(scope, found.condition)})" * (
+        found.condition != scope.main
+    )
 
 
 def _indexed(view: RunView) -> dict[tuple[object, ...], Finding]:
     if view not in _findings:
-        groups: dict[tuple[Cell, str, str, str | None, float | None], dict[int, str]] = defaultdict(dict)
-        for cell, method, row in view.located(w for w in view.manifest.warnings if w.get("evaluated", True)):
-            groups[cell, method, row["sign"], with_threat(row)["threat"], row.get("eps")][row["seed"]] = row[
-                "message"
-            ]
+        groups: dict[tuple[Condition, str, str, str | None, float | None], dict[int, str]] = defaultdict(dict)
+        for condition, method, row in view.located(
+            w for w in view.manifest.warnings if w.get("evaluated", True)
+        ):
+            groups[condition, method, row["sign"], with_threat(row)["threat"], row.get("eps")][
+                row["seed"]
+            ] = row["message"]
         order = sorted(
             groups, key=lambda key: (view.all_methods.index(key[1]), view.place(key[3]), key[4] or 0)
         )
@@ -149,15 +153,15 @@ def _indexed(view: RunView) -> dict[tuple[object, ...], Finding]:
 def _finding(
     view: RunView,
     messages: dict[int, str],
-    cell: Cell,
+    condition: Condition,
     method: str,
     sign: str,
     norm: str | None,
     eps: float | None,
 ) -> Finding:
-    about = (cell, method, sign, norm, eps, len(messages), len(view.finished(cell, method)))
+    about = (condition, method, sign, norm, eps, len(messages), len(view.finished(condition, method)))
     pgd, worst = (
-        view.readings(cell, Measure("robust_accuracy", attack, norm, eps)).get(method)
+        view.readings(condition, Measure("robust_accuracy", attack, norm, eps)).get(method)
         for attack in ("pgd", WORST_CASE)
     )
     if sign != MASKED or not (pgd and worst):

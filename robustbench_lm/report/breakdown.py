@@ -11,23 +11,25 @@ from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Column, Line, Listing, Table, TableCell
 from robustbench_lm.report.questions import main_measure
-from robustbench_lm.report.view import CLEAN, Cell, Measure, RunView
+from robustbench_lm.report.view import CLEAN, Condition, Measure, RunView
 from robustbench_lm.threat import NORMS
 
 _MOST_CLASSES, _MOST_EXAMPLES, _MOST_MISTAKES = 20, 10, 50
 
 
-def detailed_measure(view: RunView, cell: Cell) -> Measure:
+def detailed_measure(view: RunView, condition: Condition) -> Measure:
     """The main measure, or where that is a mean the member that leaves the least."""
-    measure = main_measure(view, cell)
+    measure = main_measure(view, condition)
     members = [measure._replace(threat=member) for member in view.threat(measure.threat).members]
-    return min(members, key=lambda m: min(r.mean for r in view.readings(cell, m).values()), default=measure)
+    return min(
+        members, key=lambda m: min(r.mean for r in view.readings(condition, m).values()), default=measure
+    )
 
 
-def examples_of(view: RunView, cell: Cell, model: str) -> pd.DataFrame | None:
+def examples_of(view: RunView, condition: Condition, model: str) -> pd.DataFrame | None:
     """The examples under that measure, with which are `correct`, and which `survive` it."""
-    measure = detailed_measure(view, cell)
-    if (frame := next(iter(view.examples(cell, model, measure.threat).values()), None)) is None:
+    measure = detailed_measure(view, condition)
+    if (frame := next(iter(view.examples(condition, model, measure.threat).values()), None)) is None:
         return None
     correct = (frame["prediction"] == frame["label"]).astype(bool)
     return frame.assign(
@@ -53,21 +55,21 @@ def groupings(view: RunView, frame: pd.DataFrame) -> Iterator[tuple[str, pd.Data
         yield from ((name, shares_by(frame, values)) for name, values in groups.items())
 
 
-def class_tables(view: RunView, cell: Cell, model: str) -> list[Table]:
+def class_tables(view: RunView, condition: Condition, model: str) -> list[Table]:
     """Each class's accuracy and what it is confused with, from the weakest class to the strongest."""
-    if (frame := examples_of(view, cell, model)) is None:
+    if (frame := examples_of(view, condition, model)) is None:
         return []
     confused = {Column("Mistaken for", "without attack"): frame["prediction"][~frame["correct"]]}
-    if detailed_measure(view, cell).attack and frame["adversarial_prediction"].notna().any():
+    if detailed_measure(view, condition).attack and frame["adversarial_prediction"].notna().any():
         turned = frame["adversarial_prediction"][frame["correct"] & ~frame["survives"]]
         confused[Column("Turned into", "by the attack")] = turned
     by_label = [dict(iter(found.groupby(frame["label"]))) for found in confused.values()]
     shares, of = shares_by(frame, frame["label"]), _of(view, model)
-    columns, entries = _share_columns(view, cell, shares)
+    columns, entries = _share_columns(view, condition, shares)
     lines = [
         Line(
-            view.class_name(cell, label),
-            (*own, *(_commonest(view, cell, found.get(label)) for found in by_label)),
+            view.class_name(condition, label),
+            (*own, *(_commonest(view, condition, found.get(label)) for found in by_label)),
             remark,
         )
         for label, (own, remark) in zip(shares.index, entries, strict=True)
@@ -84,13 +86,13 @@ def class_tables(view: RunView, cell: Cell, model: str) -> list[Table]:
     ]
 
 
-def group_tables(view: RunView, cell: Cell, model: str) -> list[Table]:
+def group_tables(view: RunView, condition: Condition, model: str) -> list[Table]:
     """The accuracy by each further column. Those with a group that is clearly below the rest come first."""
-    frame, found = examples_of(view, cell, model), list[Table]()
+    frame, found = examples_of(view, condition, model), list[Table]()
     for name, shares in sorted(
         () if frame is None else groupings(view, frame), key=lambda g: not g[1]["weak"].any()
     ):
-        columns, entries = _share_columns(view, cell, shares)
+        columns, entries = _share_columns(view, condition, shares)
         lines = tuple(Line(value, *entry) for value, entry in zip(shares.index, entries, strict=True))
         found.append(
             Table(
@@ -100,11 +102,15 @@ def group_tables(view: RunView, cell: Cell, model: str) -> list[Table]:
     return found
 
 
-def example_listings(view: RunView, cell: Cell, model: str) -> list[Listing]:
+def example_listings(view: RunView, condition: Condition, model: str) -> list[Listing]:
     """The correct examples that the smallest change breaks, and those that are wrong without any."""
-    if (frame := examples_of(view, cell, model)) is None:
+    if (frame := examples_of(view, condition, model)) is None:
         return []
-    threat, of, samples = detailed_measure(view, cell).threat, _of(view, model), view.samples(cell, model)
+    threat, of, samples = (
+        detailed_measure(view, condition).threat,
+        _of(view, model),
+        view.samples(condition, model),
+    )
     broken = frame[frame["correct"] & np.isfinite(frame["margin_upper"])]
     # Among equals, those that have a picture come first.
     pictured = {
@@ -119,7 +125,7 @@ def example_listings(view: RunView, cell: Cell, model: str) -> list[Listing]:
         names = {"Example": list(map(example_name, found["index"], found["name"]))}
         known = {title: found[column] for title, column in columns.items() if found[column].notna().all()}
         return names | {
-            title: [view.class_name(cell, n) for n in numbers] for title, numbers in known.items()
+            title: [view.class_name(condition, n) for n in numbers] for title, numbers in known.items()
         }
 
     weakest = named(broken, {"Class": "label", "Turned into": "adversarial_prediction"})
@@ -155,10 +161,10 @@ def _of(view: RunView, model: str) -> str:
 
 
 def _share_columns(
-    view: RunView, cell: Cell, shares: pd.DataFrame
+    view: RunView, condition: Condition, shares: pd.DataFrame
 ) -> tuple[tuple[Column, ...], list[tuple[tuple[TableCell, ...], str]]]:
     """The headings for `shares_by`, and each row's entries and remark."""
-    measure = detailed_measure(view, cell)
+    measure = detailed_measure(view, condition)
     counted = (
         {Column("Worst case", wording.measure_detail(view, measure)): "survive"} if measure.attack else {}
     )
@@ -181,11 +187,11 @@ def _share(hits: int, total: int) -> TableCell:
     return TableCell(wording.number(CLEAN.metric, found.mean), (span,), found.mean)
 
 
-def _commonest(view: RunView, cell: Cell, predictions: pd.Series | None) -> TableCell:
+def _commonest(view: RunView, condition: Condition, predictions: pd.Series | None) -> TableCell:
     if predictions is None or predictions.isna().all():
         return TableCell("none")
     counts = predictions.dropna().value_counts().sort_index().sort_values(ascending=False, kind="stable")[:3]
     first, *rest = (
-        f"{view.class_name(cell, number)} {wording.TIMES}{count}" for number, count in counts.items()
+        f"{view.class_name(condition, number)} {wording.TIMES}{count}" for number, count in counts.items()
     )
     return TableCell(first, (", ".join(rest),) if rest else (), counts.iloc[0])

@@ -8,8 +8,8 @@ from robustbench_lm.report import audit, wording
 from robustbench_lm.report.blocks import Listing, Statement
 from robustbench_lm.report.view import CLEAN, RunView, Scope
 from robustbench_lm.report.wording import counted, listed
-from robustbench_lm.signs import ADVICE, REMARKS, TEXTBOOK_ONLY, UNPROVED
 from robustbench_lm.threat import NORMS
+from robustbench_lm.warning_codes import ADVICE, REMARKS, TEXTBOOK_ONLY, UNPROVED
 
 _MOST_DOUBTS = 4
 _SECTIONS = {"Masked gradients": "audit", "Failed trials": "failures"}
@@ -42,10 +42,13 @@ def unequal_terms(view: RunView) -> str:
 def certainty(view: RunView) -> str:
     """What the intervals and verdicts mean."""
     groups = [
-        (cell, method) for scope in view.scopes for cell in scope.cells for method in view.methods(cell)
+        (condition, method)
+        for scope in view.scopes
+        for condition in scope.conditions
+        for method in view.methods(condition)
     ]
     attacked = {view.count(c, m, worst) for c, m in groups for worst in view.worst_cases(c)} - {None}
-    clean = {view.count(cell, method, CLEAN) for cell, method in groups} - {None}
+    clean = {view.count(condition, method, CLEAN) for condition, method in groups} - {None}
     examples = " ".join(filter(None, (_range(attacked or clean), "test examples")))
     if attacked and attacked != clean:
         examples += f" ({_range(clean)} for accuracy without attack)"
@@ -68,9 +71,11 @@ def certainty(view: RunView) -> str:
 
 def failure_listing(view: RunView, scope: Scope) -> list[Listing]:
     groups = defaultdict(list)
-    for cell, method, failure in view.located(view.manifest.failures):
-        if cell in scope.cells:
-            groups[method, wording.regime_name(scope, cell), failure["reason"]].append(str(failure["seed"]))
+    for condition, method, failure in view.located(view.manifest.failures):
+        if condition in scope.conditions:
+            groups[method, wording.regime_name(scope, condition), failure["reason"]].append(
+                str(failure["seed"])
+            )
     rows = tuple(
         (method, wording.sentence_case(regime), ", ".join(seeds), reason)
         for (method, regime, reason), seeds in groups.items()
@@ -87,15 +92,21 @@ def _doubts(view: RunView) -> Iterator[Statement]:
     """Name each model whose worst case is in doubt, with what was found."""
     doubts = [found for found in audit.findings(view) if found.doubts_worst_case]
     for found in doubts[:_MOST_DOUBTS]:
-        who = ", ".join(filter(None, (wording.trained_name(view, found.cell, found.method), found.how_often)))
+        who = ", ".join(
+            filter(None, (wording.trained_name(view, found.condition, found.method), found.how_often))
+        )
         yield Statement(f"Warning {wording.WARNED}", f"{who}: {found.text}", see="audit")
     if rest := doubts[_MOST_DOUBTS:]:
-        names = listed(dict.fromkeys(wording.trained_name(view, found.cell, found.method) for found in rest))
+        names = listed(
+            dict.fromkeys(wording.trained_name(view, found.condition, found.method) for found in rest)
+        )
         yield Statement(
             f"Warning {wording.WARNED}", f"The audit has {len(rest)} more, on {names}.", see="audit"
         )
-    cells = [cell for scope in view.scopes for cell in scope.cells]
-    attacked = [(c, m) for c in cells for m in (*view.worst_cases(c), *view.measures(c, "median_margin"))]
+    conditions = [condition for scope in view.scopes for condition in scope.conditions]
+    attacked = [
+        (c, m) for c in conditions for m in (*view.worst_cases(c), *view.measures(c, "median_margin"))
+    ]
     if attacked and not doubts and all(audit.is_exact(view, *each) for each in attacked):
         yield Statement(
             "Audit", "The figures are exact on these examples: it is proved that no attack can lower them."
@@ -113,13 +124,15 @@ def _masking(view: RunView) -> str:
     if fooled:
         fooled.sort(key=lambda found: -found.overstatement)
         widest, (_, *rest) = fooled[0], dict.fromkeys(found.method for found in fooled)
-        who = wording.trained_name(view, widest.cell, widest.method)
+        who = wording.trained_name(view, widest.condition, widest.method)
         often = f", flagged in {widest.how_often}" * bool(widest.how_often)
         sentences += [f"PGD alone would overstate {who}{often}.", widest.text]
         sentences += [f"It also overstates {listed(rest, most=3)}."] * bool(rest)
     if others := [found for found in weak if found.method not in {known.method for known in fooled}]:
         signs = listed(dict.fromkeys(audit.sign_name(found.sign) for found in others))
-        who = listed(dict.fromkeys(wording.trained_name(view, found.cell, found.method) for found in others))
+        who = listed(
+            dict.fromkeys(wording.trained_name(view, found.condition, found.method) for found in others)
+        )
         sentences.append(f"Textbook attacks may be weak on {who}: {signs}.")
     if fooled and not any(found.sign == "weak-suite" for found in audit.findings(view)):
         sentences.append("The worst case does not rest on PGD.")
@@ -130,7 +143,7 @@ def _messages(view: RunView, signs: frozenset[str]) -> str:
     methods: dict[str, dict[str, None]] = defaultdict(dict)
     for found in audit.findings(view):
         if found.sign in signs:
-            name = wording.trained_name(view, view.scope_of(found.cell).main, found.method)
+            name = wording.trained_name(view, view.scope_of(found.condition).main, found.method)
             methods[found.text][name] = None
     return " ".join(f"{listed(names)}: {text}" for text, names in methods.items())
 
@@ -146,9 +159,12 @@ def _smoothing(view: RunView) -> str:
 
 def _checkpoints(view: RunView) -> str:
     noisy = [
-        cell for scope in view.scopes for cell in scope.regimes if cell.noisy and view.readings(cell, CLEAN)
+        condition
+        for scope in view.scopes
+        for condition in scope.regimes
+        if condition.noisy and view.readings(condition, CLEAN)
     ]
-    if not all(view.measures(cell, "selected_accuracy") for cell in noisy):
+    if not all(view.measures(condition, "selected_accuracy") for condition in noisy):
         return (
             "Without validation examples, only the last checkpoint is measured. Under label noise, "
             "stopping early can undo a gain that it shows."
@@ -193,12 +209,17 @@ def _left_out(view: RunView) -> str:
 
 
 def _failures(view: RunView) -> str:
-    groups = [(cell, m) for scope in view.scopes for cell in scope.cells for m in view.methods(cell)]
+    groups = [
+        (condition, m)
+        for scope in view.scopes
+        for condition in scope.conditions
+        for m in view.methods(condition)
+    ]
     failed = sum(view.failed(*group) for group in groups)
     if not failed:
         return ""
     total = counted(sum(view.trials(*group) for group in groups), "trial")
-    methods = listed(dict.fromkeys(method for cell, method in groups if view.failed(cell, method)))
+    methods = listed(dict.fromkeys(method for condition, method in groups if view.failed(condition, method)))
     return (
         f"{failed} of {total} failed, in {methods}. Failed seeds are never averaged in; "
         f"a mean that lacks one is marked {wording.FAILED}."

@@ -9,7 +9,7 @@ from typing import Any
 from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Listing
 from robustbench_lm.report.provenance import origins
-from robustbench_lm.report.view import Cell, RunView, Scope
+from robustbench_lm.report.view import Condition, RunView, Scope
 from robustbench_lm.results import schema
 from robustbench_lm.results.schema import NORM_THREATS, Row
 from robustbench_lm.threat import NORMS, format_eps
@@ -77,45 +77,52 @@ def descriptions(view: RunView) -> list[Listing]:
     return [Listing("", header, tuple(rows), key * (not view.run.tuning.empty))] if rows else []
 
 
-def chosen_settings(view: RunView, cell: Cell, method: str) -> str | None:
-    return next((row["settings"] for row in _candidates(view, cell).get(method, ()) if row["chosen"]), None)
+def chosen_settings(view: RunView, condition: Condition, method: str) -> str | None:
+    return next(
+        (row["settings"] for row in _candidates(view, condition).get(method, ()) if row["chosen"]), None
+    )
 
 
 def tuning(view: RunView, scope: Scope) -> list[Listing]:
     """For each training set, the settings that each method was given; then each method's candidates."""
     metric = origins(view.manifest)[0]["config"].get("tuning", {}).get("metric", "accuracy")
     chosen: list[Listing] = []
-    tried: dict[str, dict[str, dict[Cell, str]]] = defaultdict(lambda: defaultdict(dict))
-    for cell in scope.cells:
-        # Format 1 has no `scored_by`. It tuned a cell that is not attacked for accuracy.
-        scored = metric if view.measures(cell, metric) else "accuracy"
+    tried: dict[str, dict[str, dict[Condition, str]]] = defaultdict(lambda: defaultdict(dict))
+    for condition in scope.conditions:
+        # Format 1 has no `scored_by`. It tuned a condition that is not attacked for accuracy.
+        scored = metric if view.measures(condition, metric) else "accuracy"
         rows = []
-        for method, candidates in _candidates(view, cell).items():
+        for method, candidates in _candidates(view, condition).items():
             for row in candidates:
                 scored = row["scored_by"] or scored
                 settings, score = _spelt(_parsed(row["settings"])) or "defaults", _score(scored, row)
-                tried[method][settings][cell] = "✓ " * bool(row["chosen"]) + score
+                tried[method][settings][condition] = "✓ " * bool(row["chosen"]) + score
                 rows += [(method, settings, score, str(len(candidates)))] * bool(row["chosen"])
         if rows:
-            title = f"Chosen for {wording.regime_name(scope, cell)}{_tuned_on(view, cell)}"
+            title = f"Chosen for {wording.regime_name(scope, condition)}{_tuned_on(view, condition)}"
             header = ("Method", "Settings", f"Validation {_SCORES.get(scored, scored)}", "Candidates")
             chosen.append(Listing(title, header, tuple(rows), folded=bool(chosen)))
     for method, settings_tried in tried.items():
-        cells = [cell for cell in scope.cells if any(cell in found for found in settings_tried.values())]
-        names = (wording.sentence_case(wording.regime_name(scope, cell)) for cell in cells)
+        conditions = [
+            condition
+            for condition in scope.conditions
+            if any(condition in found for found in settings_tried.values())
+        ]
+        names = (wording.sentence_case(wording.regime_name(scope, condition)) for condition in conditions)
         scores = tuple(
-            (text, *(s.get(cell, "not tried") for cell in cells)) for text, s in settings_tried.items()
+            (text, *(s.get(condition, "not tried") for condition in conditions))
+            for text, s in settings_tried.items()
         )
         key = "Validation scores. ✓ marks the candidate that was chosen."
         chosen.append(Listing(f"Every candidate of {method}", ("Settings", *names), scores, key, folded=True))
     return chosen
 
 
-def _tuned_on(view: RunView, cell: Cell) -> str:
-    """Say so if the candidates were trained on fewer examples than the cell has."""
+def _tuned_on(view: RunView, condition: Condition) -> str:
+    """Say so if the candidates were trained on fewer examples than the condition has."""
     most = origins(view.manifest)[0]["config"].get("tuning", {}).get("train_size") or math.inf
-    most = round(most * (view.manifest.datasets[cell.dataset].train_size or 0)) if most < 1 else most
-    return f", by trainings on only {most:,.0f} examples" if most < (cell.train_size or 0) else ""
+    most = round(most * (view.manifest.datasets[condition.dataset].train_size or 0)) if most < 1 else most
+    return f", by trainings on only {most:,.0f} examples" if most < (condition.train_size or 0) else ""
 
 
 def setting_name(key: str) -> str:
@@ -131,7 +138,7 @@ def _recipes(view: RunView) -> dict[str, Mapping[str, Any]]:
 
 
 def _settings(view: RunView, method: str, recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that a method was trained with in the main cell, other than those that all methods share."""
+    """The settings that a method was trained with in the main condition, other than those that all methods share."""
     if "loss" not in recipe:
         return {k: ", ".join(map(str, v)) if isinstance(v, list) else v for k, v in recipe.items()}
     own = {k: v for k, v in recipe.items() if k not in ("loss", "train", "tune", "regimes", "model")}
@@ -145,11 +152,13 @@ def _settings(view: RunView, method: str, recipe: Mapping[str, Any]) -> dict[str
     return {key: value for key, value in found.items() if value is not None}
 
 
-def _candidates(view: RunView, cell: Cell) -> dict[str, list[Row]]:
+def _candidates(view: RunView, condition: Condition) -> dict[str, list[Row]]:
     tuned, found = view.run.tuning, defaultdict(list)
-    rows = schema.rows(tuned[(tuned["dataset"] == cell.dataset) & (tuned["train_size"] == cell.train_size)])
+    rows = schema.rows(
+        tuned[(tuned["dataset"] == condition.dataset) & (tuned["train_size"] == condition.train_size)]
+    )
     for where, method, row in view.located(rows):
-        if where == cell:
+        if where == condition:
             found[method].append(row)
     return {method: found[method] for method in view.all_methods if method in found}
 

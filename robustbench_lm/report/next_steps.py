@@ -9,7 +9,7 @@ from robustbench_lm import stats
 from robustbench_lm.report import audit, breakdown, wording
 from robustbench_lm.report.blocks import Statement
 from robustbench_lm.report.questions import main_measure
-from robustbench_lm.report.view import CLEAN, Cell, Measure, RunView
+from robustbench_lm.report.view import CLEAN, Condition, Measure, RunView
 from robustbench_lm.results.destination import run_folder
 from robustbench_lm.threat import NORMS, format_eps
 
@@ -29,13 +29,13 @@ _LONGER = "Attack again for longer.", {"--suite": "thorough"}
 
 
 def next_steps(view: RunView) -> Iterator[Statement]:
-    cell, (model,) = view.scopes[0].main, view.all_methods
+    condition, (model,) = view.scopes[0].main, view.all_methods
     found, measure, data = (
         audit.findings(view),
-        main_measure(view, cell),
-        view.manifest.datasets[cell.dataset],
+        main_measure(view, condition),
+        view.manifest.datasets[condition.dataset],
     )
-    clean, reading = (view.readings(cell, m)[model] for m in (CLEAN, measure))
+    clean, reading = (view.readings(condition, m)[model] for m in (CLEAN, measure))
     doubts = [
         finding.sign for finding in found if finding.doubts_worst_case and finding.threat in (None, *NORMS)
     ]
@@ -51,14 +51,14 @@ def next_steps(view: RunView) -> Iterator[Statement]:
             "Settle the warning", " ".join(dict.fromkeys(text for text, _ in remedies)), _again(view, options)
         )
     if measure.attack and reading.mean <= clean.mean / 2:
-        yield _training(view, cell, measure, 1 - reading.mean / clean.mean)
+        yield _training(view, condition, measure, 1 - reading.mean / clean.mean)
     if any(finding.sign == audit.MASKED for finding in found):
         yield Statement(
             "Do not rely on PGD", "It overstates this model. Quote and gate the worst case.", see="audit"
         )
-    if (frame := breakdown.examples_of(view, cell, model)) is not None:
+    if (frame := breakdown.examples_of(view, condition, model)) is not None:
         classes = breakdown.shares_by(frame, frame["label"]).query("weak").index
-        if weak := wording.listed(view.class_name(cell, label) for label in classes):
+        if weak := wording.listed(view.class_name(condition, label) for label in classes):
             text = f"Clearly below the rest: {weak}. Check their data and labels."
             yield Statement("Look at weak classes", text, see="classes")
     if measure.attack and reading.high - reading.low > _WIDE:
@@ -78,7 +78,7 @@ def next_steps(view: RunView) -> Iterator[Statement]:
         )
     if (
         measure.threat in NORMS
-        and not view.measures(cell, "certified_accuracy", "median_margin_lower")
+        and not view.measures(condition, "certified_accuracy", "median_margin_lower")
         and not found
     ):
         yield Statement(
@@ -99,7 +99,7 @@ def next_steps(view: RunView) -> Iterator[Statement]:
     yield Statement("Guard it", "Keep this run, against which run-bench check tests the next model.", command)
 
 
-def _training(view: RunView, cell: Cell, measure: Measure, lost: float) -> Statement:
+def _training(view: RunView, condition: Condition, measure: Measure, lost: float) -> Statement:
     """How to train for the threat, and a study that shows what that gains on the user's own data."""
     text, given = f"It loses {lost:.0%} of its correct answers.", view.manifest.config
     if measure.threat not in NORMS:
@@ -108,13 +108,13 @@ def _training(view: RunView, cell: Cell, measure: Measure, lost: float) -> State
         )
     loss = f"robustbench_lm.losses.adversarial(norm={measure.threat!r}, eps={format_eps(measure.eps or 0)})"
     text += f" Train a network on attacked examples, with {loss} as its loss."
-    if view.manifest.datasets[cell.dataset].table:
+    if view.manifest.datasets[condition.dataset].table:
         text += " Regularise an estimator more, or leave out the columns that attacks move most."
     source = given.get("data")
     if not source or view.manifest.protocol.bounds != (0, 1):
         return Statement("Train for this threat", text)
     dataset: Any = source
-    if view.manifest.datasets[cell.dataset].train is None:
+    if view.manifest.datasets[condition.dataset].train is None:
         kept = {
             key: given[key]
             for key in ("label", "ignore", "fixed", "integer", "continuous", "categorical")
@@ -124,7 +124,7 @@ def _training(view: RunView, cell: Cell, measure: Measure, lost: float) -> State
             {"path": given["train_data"], "test": source} if given.get("train_data") else {"path": source}
         )
         dataset |= kept
-    flat = len(view.manifest.datasets[cell.dataset].input_shape) != 3
+    flat = len(view.manifest.datasets[condition.dataset].input_shape) != 3
     config = {
         "dataset": dataset,
         "model": "mlp" if flat else "cnn-small",

@@ -1,6 +1,6 @@
 """A run as a notebook or a prompt shows it: its answer."""
 
-from robustbench_lm.report import boards, summary
+from robustbench_lm.report import summary, tabulation
 from robustbench_lm.report.escaping import one_line
 from robustbench_lm.report.opening import is_one_model, opening
 from robustbench_lm.report.view import RunView
@@ -18,5 +18,5 @@ def as_markdown(run: Run) -> str:
     view = RunView(run)
     found, scopes = opening(view), () if is_one_model(view) else view.scopes
     parts = [summary.claim(claim) for answer in found.answers for claim in answer.lead]
-    parts += [summary.table(table) for scope in scopes for table in boards.leaderboard(view, scope.main)]
+    parts += [summary.table(table) for scope in scopes for table in tabulation.leaderboard(view, scope.main)]
     return "\n\n".join([*parts, summary.bullets(found.caveats)])

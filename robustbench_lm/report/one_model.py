@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from robustbench_lm.report import audit, boards, breakdown, wording
+from robustbench_lm.report import audit, breakdown, tabulation, wording
 from robustbench_lm.report.answer import bar, bar_key
 from robustbench_lm.report.blocks import Answer, Card, Claim, Statement
 from robustbench_lm.report.questions import main_measure
-from robustbench_lm.report.view import CLEAN, Cell, Measure, RunView
+from robustbench_lm.report.view import CLEAN, Condition, Measure, RunView
 from robustbench_lm.report.wording import amount, listed
 from robustbench_lm.threat import NORMS, format_eps
 
@@ -15,16 +15,16 @@ _COMBINED = {"l2": "as a Euclidean length", "l1": "in sum"}
 
 
 def answer(view: RunView) -> Answer:
-    cell, (model,) = view.scopes[0].main, view.all_methods
-    clean, measure = view.readings(cell, CLEAN)[model], main_measure(view, cell)
+    condition, (model,) = view.scopes[0].main, view.all_methods
+    clean, measure = view.readings(condition, CLEAN)[model], main_measure(view, condition)
     text = f"classifies {amount(CLEAN.metric, clean.mean)} of the test examples correctly"
-    reading, threat = view.readings(cell, measure)[model], view.threat(measure.threat)
+    reading, threat = view.readings(condition, measure)[model], view.threat(measure.threat)
     value, where = (
         amount(wording.quantity(view, measure), reading.mean),
         wording.threat_name(view, *measure[2:4]),
     )
     if measure.attack and threat.searches:
-        attack = "any attack" if audit.is_exact(view, cell, measure) else "the strongest attack found"
+        attack = "any attack" if audit.is_exact(view, condition, measure) else "the strongest attack found"
         text += f", and {value} under {attack} at {where}"
     elif measure.attack:
         under = wording.attacks_name(view, measure.threat)
@@ -33,18 +33,18 @@ def answer(view: RunView) -> Answer:
         text += f", with a median {where} margin of {value}"
     doubts = listed(map(audit.sign_name, reading.signs))
     lead = Claim(model, text + ".", f"A warning puts that in doubt: {doubts}." if doubts else "")
-    measures = boards.leading_measures(view, cell)
+    measures = tabulation.leading_measures(view, condition)
     rows = tuple(
-        (_name(view, m), (bar(view, cell, model, m),)) for m in measures if wording.is_percent(m.metric)
+        (_name(view, m), (bar(view, condition, model, m),)) for m in measures if wording.is_percent(m.metric)
     )
     said = [
         Statement(
             _name(view, m),
-            wording.with_interval(wording.quantity(view, m), view.readings(cell, m)[model]) + ".",
+            wording.with_interval(wording.quantity(view, m), view.readings(condition, m)[model]) + ".",
         )
         for m in measures
     ]
-    said += [*_allowed(view, cell), *_weakest(view, cell, model)]
+    said += [*_allowed(view, condition), *_weakest(view, condition, model)]
     return Answer("", (lead,), (Card("Accuracy", "", ("",), rows, (tuple(said),), bar_key(rows)),))
 
 
@@ -54,23 +54,23 @@ def _name(view: RunView, measure: Measure) -> str:
     )
 
 
-def _allowed(view: RunView, cell: Cell) -> Iterator[Statement]:
+def _allowed(view: RunView, condition: Condition) -> Iterator[Statement]:
     """Say what each threat allows: for a norm, at the level of the answer, or else at its largest."""
-    main = main_measure(view, cell)
+    main = main_measure(view, condition)
     for name, level in {
-        m.threat: main.eps if m.threat == main.threat else m.eps for m in view.worst_cases(cell)
+        m.threat: main.eps if m.threat == main.threat else m.eps for m in view.worst_cases(condition)
     }.items():
         if name in NORMS and level is not None:
             yield Statement(
-                f"{wording.threat_name(view, name, level)} means", _in_norm(view, cell, name, level)
+                f"{wording.threat_name(view, name, level)} means", _in_norm(view, condition, name, level)
             )
         elif description := view.threat(name).description:
             filled = re.sub("(?i)so many", format_eps(level or 0), description)
             yield Statement(f"{wording.threat_name(view, name, level)} means", filled)
 
 
-def _in_norm(view: RunView, cell: Cell, norm: str, eps: float) -> str:
-    data, (low, high) = view.manifest.datasets[cell.dataset], view.manifest.protocol.bounds
+def _in_norm(view: RunView, condition: Condition, norm: str, eps: float) -> str:
+    data, (low, high) = view.manifest.datasets[condition.dataset], view.manifest.protocol.bounds
     if data.table and data.table.scaled:
         thing, share = "column", f"{100 * eps:.3g}%"
         widest = max(
@@ -90,10 +90,10 @@ def _in_norm(view: RunView, cell: Cell, norm: str, eps: float) -> str:
     return f"The changes of all {thing}s may, {_COMBINED[norm]}, come to {together}."
 
 
-def _weakest(view: RunView, cell: Cell, model: str) -> Iterator[Statement]:
-    if (frame := breakdown.examples_of(view, cell, model)) is None:
+def _weakest(view: RunView, condition: Condition, model: str) -> Iterator[Statement]:
+    if (frame := breakdown.examples_of(view, condition, model)) is None:
         return
-    measure = breakdown.detailed_measure(view, cell)
+    measure = breakdown.detailed_measure(view, condition)
     what = (
         "withstand the attack"
         if view.threat(measure.threat).searches
@@ -105,6 +105,6 @@ def _weakest(view: RunView, cell: Cell, model: str) -> Iterator[Statement]:
         doubt = "" if weak else ", which may be the luck of the sample"
         yield Statement(
             "Weakest class",
-            f"{view.class_name(cell, label)}: {survive} of {size} {what}{doubt}.",
+            f"{view.class_name(condition, label)}: {survive} of {size} {what}{doubt}.",
             see="classes",
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from robustbench_lm.report import audit, boards, breakdown, caveats, labels, methods, wording
+from robustbench_lm.report import audit, breakdown, caveats, labels, methods, tabulation, wording
 from robustbench_lm.report.blocks import Block, Chart, Charts, Part, Section
 from robustbench_lm.report.opening import is_one_model
 from robustbench_lm.report.plots import (
@@ -46,7 +46,7 @@ class _Entry(NamedTuple):
 
 def sections(view: RunView) -> list[Section]:
     """The sections that have anything to show."""
-    attacked = any(boards.is_attacked(view, scope.main) for scope in view.scopes)
+    attacked = any(tabulation.is_attacked(view, scope.main) for scope in view.scopes)
     evidence = "budget" if attacked or not any(scope.regimes for scope in view.scopes) else "regimes"
     opened = {"leaderboard", "sweeps" if sweeps.sweeps(view) or len(view.scopes) > 1 else evidence}
     opened |= {"threats"} if "budget" in opened else set()
@@ -197,21 +197,23 @@ class _Contents:
         self.view, self.canvas = view, Canvas(view)
 
     def leaderboard(self, scope: Scope) -> list[Block]:
-        view, cell = self.view, scope.main
-        further = self._table(scope, "Further metrics", *boards.further_metrics(view))
+        view, condition = self.view, scope.main
+        further = self._table(scope, "Further metrics", *tabulation.further_metrics(view))
         if is_one_model(view):  # the answer has every value
             return further
-        columns = boards.sources(view, cell, boards.leading_measures(view, cell))
-        differences = boards.differences(view, f"Differences from {view.baseline}, with p-values", columns)
-        tables = boards.leaderboard(view, cell) + boards.attacked_checkpoints(view, scope)
-        overfitting = _charts(curves.robust_overfitting(self.canvas, cell))
+        columns = tabulation.sources(view, condition, tabulation.leading_measures(view, condition))
+        differences = tabulation.differences(
+            view, f"Differences from {view.baseline}, with p-values", columns
+        )
+        tables = tabulation.leaderboard(view, condition) + tabulation.attacked_checkpoints(view, scope)
+        overfitting = _charts(curves.robust_overfitting(self.canvas, condition))
         return [*tables, *further, *overfitting, *_folded(differences)]
 
     def threats(self, scope: Scope) -> list[Block]:
         return _charts(threats.methods_by_threat(self.canvas, scope.main))
 
     def by_attack(self, scope: Scope) -> list[Block]:
-        return [*boards.by_attack(self.view, scope.main)]
+        return [*tabulation.by_attack(self.view, scope.main)]
 
     def per_model(self, blocks: Callable[..., Sequence[Block]], scope: Scope) -> list[Block]:
         models = self.view.methods(scope.main) if self.view.is_eval else []
@@ -221,15 +223,15 @@ class _Contents:
         return _charts(c for scope in self.view.scopes for c in sweeps.against_setting(self.canvas, scope))
 
     def budget(self, scope: Scope) -> list[Block]:
-        canvas, cell = self.canvas, scope.main
-        charts = budget.against_eps(canvas, cell)
+        canvas, condition = self.canvas, scope.main
+        charts = budget.against_eps(canvas, condition)
         return [
             *_charts(charts + cost.against_training_time(canvas, scope)),
             *_folded(self._table(scope, "Under Gaussian noise", "gaussian_accuracy")),
         ]
 
     def corruptions(self, scope: Scope) -> list[Block]:
-        tables = boards.by_corruption(self.view, scope.main)
+        tables = tabulation.by_corruption(self.view, scope.main)
         return [*tables[:1], *_folded(tables[1:])]
 
     def regimes(self, scope: Scope) -> list[Block]:
@@ -238,25 +240,27 @@ class _Contents:
         view, canvas = self.view, self.canvas
         charts = curves.against_label_noise(canvas, scope) + curves.against_train_size(canvas, scope)
         title = f"Differences in test accuracy from {view.baseline}, with p-values"
-        first, *tables = boards.regime_boards(view, scope)
-        tables += boards.differences(view, title, boards.across_cells(view, scope, CLEAN))
+        first, *tables = tabulation.regime_tables(view, scope)
+        tables += tabulation.differences(view, title, tabulation.across_conditions(view, scope, CLEAN))
         further = {
             name: wording.metric_name(name)
-            for name in boards.further_metrics(view)
+            for name in tabulation.further_metrics(view)
             if name != BALANCED.metric
         }
         for metric, title in (_BY_REGIME | further).items():
-            measures = dict.fromkeys(m for cell in scope.cells for m in view.measures(cell, metric))
-            columns = [column for m in measures for column in boards.across_cells(view, scope, m)]
-            tables += boards.values(view, title, columns)
+            measures = dict.fromkeys(
+                m for condition in scope.conditions for m in view.measures(condition, metric)
+            )
+            columns = [column for m in measures for column in tabulation.across_conditions(view, scope, m)]
+            tables += tabulation.values(view, title, columns)
         return [*_charts(charts + curves.memorisation(canvas, scope)), first, *_folded(tables)]
 
     def audit(self, scope: Scope) -> list[Block]:
-        view, cell = self.view, scope.main
+        view, condition = self.view, scope.main
         return [
             *audit.masking_listing(view, scope),
             *audit.warning_listing(view, scope),
-            *_charts(attacks.beside_worst_case(self.canvas, cell)),
+            *_charts(attacks.beside_worst_case(self.canvas, condition)),
         ]
 
     def adversarial_examples(self, scope: Scope) -> list[Block]:
@@ -264,21 +268,21 @@ class _Contents:
         return [*found[:1], *_folded(found[1:])]
 
     def margins(self, scope: Scope) -> list[Block]:
-        canvas, cell = self.canvas, scope.main
+        canvas, condition = self.canvas, scope.main
         at_input = ("median_margin_lower", "median_margin", "median_margin_estimate")
         tables = self._table(scope, "Median margins at the input", *at_input)
         tables += self._table(scope, "Median margins by layer", "layer_margin")
         tables += self._table(scope, "Median margins by layer, normalised", "normalised_layer_margin")
-        return _charts(margins.at_the_input(canvas, cell) + margins.at_hidden_layers(canvas, cell)) + _folded(
-            tables
-        )
+        return _charts(
+            margins.at_the_input(canvas, condition) + margins.at_hidden_layers(canvas, condition)
+        ) + _folded(tables)
 
     def features(self, scope: Scope) -> list[Block]:
         table = self._table(scope, "Angles and pair verification", *_GEOMETRY, *_VERIFICATION)
         return _charts(features.projections(self.canvas, scope.main), small=True) + table
 
     def training(self, scope: Scope) -> list[Block]:
-        shown = scope.regimes or boards.attacked_checkpoints(self.view, scope)
+        shown = scope.regimes or tabulation.attacked_checkpoints(self.view, scope)
         checkpoints = () if shown else ("last_accuracy", "selected_accuracy")
         return [
             *_charts(curves.training_curves(self.canvas, scope)),
@@ -287,4 +291,4 @@ class _Contents:
         ]
 
     def _table(self, scope: Scope, title: str, *metrics: str) -> list[Block]:
-        return [*boards.of_metrics(self.view, scope.main, title, *metrics)]
+        return [*tabulation.of_metrics(self.view, scope.main, title, *metrics)]

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from robustbench_lm.report import audit, boards, breakdown, caveats, provenance, wording
+from robustbench_lm.report import audit, breakdown, caveats, provenance, tabulation, wording
 from robustbench_lm.report.blocks import Claim, Listing, Statement, Table, TableCell
 from robustbench_lm.report.escaping import markdown
 from robustbench_lm.report.opening import Opening, is_one_model
@@ -33,13 +33,14 @@ def render(view: RunView, opening: Opening) -> str:
 
 def _blocks(view: RunView) -> Iterator[tuple[str, Table | Listing]]:
     if is_one_model(view):
-        cell, model = view.scopes[0].main, view.all_methods[0]
-        found = [*boards.by_attack(view, cell), *boards.by_corruption(view, cell)]
+        condition, model = view.scopes[0].main, view.all_methods[0]
+        found = [*tabulation.by_attack(view, condition), *tabulation.by_corruption(view, condition)]
         yield from (
-            (one.title or "Classes", one) for one in (*breakdown.class_tables(view, cell, model)[:1], *found)
+            (one.title or "Classes", one)
+            for one in (*breakdown.class_tables(view, condition, model)[:1], *found)
         )
     else:
-        yield from ((one.title, one) for one in boards.published(view))
+        yield from ((one.title, one) for one in tabulation.published(view))
     for listings in (audit.masking_listing, audit.warning_listing, caveats.failure_listing):
         for scope in view.scopes:
             for listing in listings(view, scope):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.table import Table as Grid
 
-from robustbench_lm.report import boards, wording
+from robustbench_lm.report import tabulation, wording
 from robustbench_lm.report.blocks import Statement, Table
 from robustbench_lm.report.escaping import one_line
 from robustbench_lm.report.opening import is_one_model, opening
@@ -34,9 +34,12 @@ def render(run: Run, *, width: int | None = None, encoding: str = "utf-8") -> st
     view, out = RunView(run), _Writer(width, encoding)
     found = opening(view)
     for scope in () if is_one_model(view) else view.scopes:
-        for table in boards.leaderboard(view, scope.main):
+        for table in tabulation.leaderboard(view, scope.main):
             entries = [entry for line in table.lines for entry in line.entries]
-            key = [*boards.verdict_meanings(view, entries), *boards.mark_meanings(e.text for e in entries)]
+            key = [
+                *tabulation.verdict_meanings(view, entries),
+                *tabulation.mark_meanings(e.text for e in entries),
+            ]
             out.paragraph(wording.scope_name(scope.main), apart=True)
             out.table(table)
             out.paragraph(" ".join(key))
@@ -95,8 +98,8 @@ class _Writer:
 
 def _failures(view: RunView) -> Iterator[Statement]:
     failures = list(view.located(view.manifest.failures))
-    for cell, method, failure in failures[:_MOST_FAILURES]:
-        who = wording.trained_name(view, cell, method)
+    for condition, method, failure in failures[:_MOST_FAILURES]:
+        who = wording.trained_name(view, condition, method)
         yield Statement("Failed", f"{who}, seed {failure['seed']}: {failure['reason']}")
     if failures[_MOST_FAILURES:]:
         yield Statement("Failed", f"{len(failures) - _MOST_FAILURES} more, which the report lists.")

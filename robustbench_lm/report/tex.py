@@ -1,6 +1,6 @@
 """leaderboard.tex: the leaderboards as tables for a paper."""
 
-from robustbench_lm.report import boards, caveats
+from robustbench_lm.report import caveats, tabulation
 from robustbench_lm.report.blocks import Table, TableCell
 from robustbench_lm.report.escaping import latex
 from robustbench_lm.report.view import RunView
@@ -13,7 +13,7 @@ _FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 def render(view: RunView) -> str:
     return (
         "\n\n".join(
-            [_PREAMBLE, *(_table(table, caveats.unequal_terms(view)) for table in boards.published(view))]
+            [_PREAMBLE, *(_table(table, caveats.unequal_terms(view)) for table in tabulation.published(view))]
         )
         + "\n"
     )

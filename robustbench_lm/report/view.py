@@ -22,8 +22,8 @@ from robustbench_lm.threat import NORMS
 TEXTBOOK = ("fgsm", "pgd", "cw")
 
 
-class Cell(NamedTuple):
-    """What methods are compared within. Evaluated models share a cell, whose `model` is None."""
+class Condition(NamedTuple):
+    """What methods are compared within. Evaluated models share a condition, whose `model` is None."""
 
     dataset: str
     model: str | None
@@ -54,13 +54,13 @@ SECONDS = Measure("train_seconds")
 
 @dataclass(frozen=True)
 class Scope:
-    """One data set and model. `main` is the cell with clean labels and the most data."""
+    """One data set and model. `main` is the condition with clean labels and the most data."""
 
-    main: Cell
-    regimes: tuple[Cell, ...]
+    main: Condition
+    regimes: tuple[Condition, ...]
 
     @property
-    def cells(self) -> tuple[Cell, ...]:
+    def conditions(self) -> tuple[Condition, ...]:
         return (self.main, *self.regimes)
 
 
@@ -69,7 +69,7 @@ def _measure(row: Row) -> Measure:
 
 
 class RunView:
-    """Readings, comparisons and per-example results by cell and method.
+    """Readings, comparisons and per-example results by condition and method.
 
     It has the chosen `methods` only, under their display `names`. P-values stay corrected across all the methods
     of the run, so that leaving a rival out cannot create a verdict.
@@ -104,44 +104,49 @@ class RunView:
         own = self.located(schema.rows(run.results[run.results["architecture"].notna()]))
         self.architectures: dict[str, str] = {method: row["architecture"] for _, method, row in own}
         self._trials = run.indexed()
-        self._finished: dict[tuple[Cell, str], Seeds] = {}
-        self._failed: dict[tuple[Cell, str], set[int]] = {}
-        self._readings: dict[Cell, dict[Measure, dict[str, Reading]]] = defaultdict(dict)
+        self._finished: dict[tuple[Condition, str], Seeds] = {}
+        self._failed: dict[tuple[Condition, str], set[int]] = {}
+        self._readings: dict[Condition, dict[Measure, dict[str, Reading]]] = defaultdict(dict)
         for group, seeds in self._trials.finished.items():
-            for cell, method, _ in self.located([dict(zip(schema.GROUP, group, strict=True))]):
-                self._finished[cell, method], self._failed[cell, method] = seeds, self._trials.failed[group]
+            for condition, method, _ in self.located([dict(zip(schema.GROUP, group, strict=True))]):
+                self._finished[condition, method], self._failed[condition, method] = (
+                    seeds,
+                    self._trials.failed[group],
+                )
                 for measure in self._trials.measures(group):
                     sample = Sample(self._trials.having(group, measure), measure)
                     if not math.isnan(sample.over_seeds.mean):
                         reading = reading_of(sample, self._trials.signs(group, measure))
-                        self._readings[cell].setdefault(measure, {})[method] = reading
-        self.scopes = _scopes(dict.fromkeys(cell for cell, _ in self._finished))
-        self._compared: dict[tuple[Cell, str, Measure, str], Comparison | None] = {}
+                        self._readings[condition].setdefault(measure, {})[method] = reading
+        self.scopes = _scopes(dict.fromkeys(condition for condition, _ in self._finished))
+        self._compared: dict[tuple[Condition, str, Measure, str], Comparison | None] = {}
         if deviation and not any(self.trials(*group) > 1 for group in self._finished):
             raise InputError("a standard deviation needs at least two seeds, and this run has one")
 
-    def located(self, rows: Iterable[Row]) -> Iterator[tuple[Cell, str, Row]]:
-        """Yield the rows of the chosen methods, each with its cell and its method's display name."""
+    def located(self, rows: Iterable[Row]) -> Iterator[tuple[Condition, str, Row]]:
+        """Yield the rows of the chosen methods, each with its condition and its method's display name."""
         for row in rows:
             if row["method"] in self.shown:
-                cell = Cell(*schema.key(row, Cell._fields))
-                cell = Cell(cell.dataset, None, None, None, None) if self.is_eval else cell
-                yield cell, self.shown[row["method"]], row
+                condition = Condition(*schema.key(row, Condition._fields))
+                condition = (
+                    Condition(condition.dataset, None, None, None, None) if self.is_eval else condition
+                )
+                yield condition, self.shown[row["method"]], row
 
     @property
     def subject(self) -> str:
         return "model" if self.is_eval else "method"
 
-    def scope_of(self, cell: Cell) -> Scope:
-        return next(scope for scope in self.scopes if scope.main[:2] == cell[:2])
+    def scope_of(self, condition: Condition) -> Scope:
+        return next(scope for scope in self.scopes if scope.main[:2] == condition[:2])
 
-    def trained_on(self, cell: Cell) -> int | None:
-        """How many of the cell's examples are not held out for validation, where its config tells that."""
-        config, size = self.manifest.config, cell.train_size
-        split, full = config.get("validation"), self.manifest.datasets[cell.dataset].train_size
-        if size and split is None and "validation" not in config and cell.label_noise:
-            split = {"examples": round(0.2 * size)} if self.measures(cell, "selected_accuracy") else None
-        if not (size and full and split) or (cell.has_regime and not cell.noisy):
+    def trained_on(self, condition: Condition) -> int | None:
+        """How many of the condition's examples are not held out for validation, where its config tells that."""
+        config, size = self.manifest.config, condition.train_size
+        split, full = config.get("validation"), self.manifest.datasets[condition.dataset].train_size
+        if size and split is None and "validation" not in config and condition.label_noise:
+            split = {"examples": round(0.2 * size)} if self.measures(condition, "selected_accuracy") else None
+        if not (size and full and split) or (condition.has_regime and not condition.noisy):
             return size
         return (
             round(size * (1 - split["fraction"]))
@@ -149,40 +154,42 @@ class RunView:
             else min(size, full - split["examples"])
         )
 
-    def class_name(self, cell: Cell, number: int) -> str:
-        classes = self.manifest.datasets[cell.dataset].classes
+    def class_name(self, condition: Condition, number: int) -> str:
+        classes = self.manifest.datasets[condition.dataset].classes
         name = classes[number] if 0 <= number < len(classes) else str(number)
         return f"class {name}" if name.isdecimal() else name
 
-    def methods(self, cell: Cell) -> list[str]:
-        """The methods that were tried in the cell, failed or not."""
-        return [method for method in self.all_methods if (cell, method) in self._finished]
+    def methods(self, condition: Condition) -> list[str]:
+        """The methods that were tried in the condition, failed or not."""
+        return [method for method in self.all_methods if (condition, method) in self._finished]
 
-    def trials(self, cell: Cell, method: str) -> int:
-        return len(self.finished(cell, method)) + self.failed(cell, method)
+    def trials(self, condition: Condition, method: str) -> int:
+        return len(self.finished(condition, method)) + self.failed(condition, method)
 
-    def finished(self, cell: Cell, method: str) -> list[int]:
-        return sorted(self._finished.get((cell, method), {}).keys() - self._failed.get((cell, method), set()))
+    def finished(self, condition: Condition, method: str) -> list[int]:
+        return sorted(
+            self._finished.get((condition, method), {}).keys() - self._failed.get((condition, method), set())
+        )
 
-    def failed(self, cell: Cell, method: str) -> int:
-        return len(self._failed.get((cell, method), ()))
+    def failed(self, condition: Condition, method: str) -> int:
+        return len(self._failed.get((condition, method), ()))
 
     def planned(self, method: str) -> int:
         """How many seeds the method should have."""
         return len(self.manifest.loaded.get(self.original[method], self.manifest.seeds))
 
-    def lost(self, cell: Cell) -> list[str]:
+    def lost(self, condition: Condition) -> list[str]:
         """The methods of which every seed failed."""
-        return [method for method in self.methods(cell) if not self.finished(cell, method)]
+        return [method for method in self.methods(condition) if not self.finished(condition, method)]
 
-    def count(self, cell: Cell, method: str, measure: Measure) -> int | None:
+    def count(self, condition: Condition, method: str, measure: Measure) -> int | None:
         """How many examples the metric was measured on."""
-        trials = self._finished.get((cell, method), {}).values()
+        trials = self._finished.get((condition, method), {}).values()
         return next((trial.count(measure) for trial in trials if measure in trial.rows), 0) or None
 
-    def measures(self, cell: Cell, *metrics: str) -> list[Measure]:
-        """The cell's measures of those metrics: by metric, then by threat and level."""
-        found = sorted(self._readings[cell], key=lambda m: (self.place(m.threat), m.eps or 0.0))
+    def measures(self, condition: Condition, *metrics: str) -> list[Measure]:
+        """The condition's measures of those metrics: by metric, then by threat and level."""
+        found = sorted(self._readings[condition], key=lambda m: (self.place(m.threat), m.eps or 0.0))
         return [measure for metric in metrics for measure in found if measure.metric == metric]
 
     def place(self, threat: str | None) -> tuple[int, str]:
@@ -192,58 +199,62 @@ class RunView:
     def threat(self, name: str | None) -> ThreatMetadata:
         return self.manifest.protocol.threat(name or "")
 
-    def worst_cases(self, cell: Cell) -> list[Measure]:
+    def worst_cases(self, condition: Condition) -> list[Measure]:
         """At each threat and level, but for those that a mean stands for."""
         means = self.manifest.protocol.means
         found = [
-            measure for measure in self.measures(cell, "robust_accuracy") if measure.attack == WORST_CASE
+            measure for measure in self.measures(condition, "robust_accuracy") if measure.attack == WORST_CASE
         ]
         covered = {(member, m.eps) for m in found for member in means.get(m.threat or "", ())}
         return [measure for measure in found if (measure.threat, measure.eps) not in covered]
 
-    def readings(self, cell: Cell, measure: Measure) -> dict[str, Reading]:
+    def readings(self, condition: Condition, measure: Measure) -> dict[str, Reading]:
         """The methods that have this metric."""
-        found = self._readings[cell].get(measure, {})
+        found = self._readings[condition].get(measure, {})
         return {method: found[method] for method in self.all_methods if method in found}
 
     def comparison(
-        self, cell: Cell, method: str, measure: Measure, other: str | None = None
+        self, condition: Condition, method: str, measure: Measure, other: str | None = None
     ) -> Comparison | None:
         """`method` minus `other`, by default the baseline."""
-        key = (cell, method, measure, other or self.baseline)
+        key = (condition, method, measure, other or self.baseline)
         if key not in self._compared:
             self._compared[key] = None if self.is_eval else self._compare(*key)
         return self._compared[key]
 
-    def examples(self, cell: Cell, method: str, threat: str | None) -> dict[int, pd.DataFrame]:
+    def examples(self, condition: Condition, method: str, threat: str | None) -> dict[int, pd.DataFrame]:
         """The per-example results by seed."""
-        return self._examples.get((cell, method, threat), {})
+        return self._examples.get((condition, method, threat), {})
 
-    def history(self, cell: Cell, method: str) -> dict[int, pd.DataFrame]:
+    def history(self, condition: Condition, method: str) -> dict[int, pd.DataFrame]:
         """The training history of each seed that finished."""
-        return self._history.get((cell, method), {})
+        return self._history.get((condition, method), {})
 
-    def samples(self, cell: Cell, method: str) -> Samples | None:
+    def samples(self, condition: Condition, method: str) -> Samples | None:
         """The arrays for pictures, of the first trial that has any."""
         for samples in self.run.samples:
-            if any(found[:2] == (cell, method) for found in self.located([samples.trial])):
+            if any(found[:2] == (condition, method) for found in self.located([samples.trial])):
                 return samples
         return None
 
-    def _compare(self, cell: Cell, method: str, measure: Measure, other: str) -> Comparison | None:
+    def _compare(self, condition: Condition, method: str, measure: Measure, other: str) -> Comparison | None:
         table = self._against_baseline if self.baseline in (method, other) else self._pairs
-        if not {method, other} <= self.readings(cell, measure).keys():
+        if not {method, other} <= self.readings(condition, measure).keys():
             return None
-        if not (row := table.get((cell, method, measure, other))):
-            if not (row := table.get((cell, other, measure, method))):
+        if not (row := table.get((condition, method, measure, other))):
+            if not (row := table.get((condition, other, measure, method))):
                 return None
             row = row | {
                 "verdict": {"better": "worse", "worse": "better"}.get(row["verdict"], row["verdict"])
             }
         paired = self._trials.are_paired(self.original[method], self.original[other])
-        found = compare(self._finished[cell, method], self._finished[cell, other], measure, paired=paired)
-        names = schema.AT_CHECKPOINTS.get(measure.metric, {}) if cell.noisy else {}
-        at = {c: self.comparison(cell, method, measure._replace(metric=m), other) for c, m in names.items()}
+        found = compare(
+            self._finished[condition, method], self._finished[condition, other], measure, paired=paired
+        )
+        names = schema.AT_CHECKPOINTS.get(measure.metric, {}) if condition.noisy else {}
+        at = {
+            c: self.comparison(condition, method, measure._replace(metric=m), other) for c, m in names.items()
+        }
         return comparison_of(found, row, at)
 
     @cached_property
@@ -266,8 +277,8 @@ class RunView:
 
     def _by_pair(self, comparisons: pd.DataFrame) -> dict[tuple[Any, ...], Row]:
         return {
-            (cell, method, _measure(row), self.shown.get(row["baseline"])): row
-            for cell, method, row in self.located(schema.rows(comparisons))
+            (condition, method, _measure(row), self.shown.get(row["baseline"])): row
+            for condition, method, row in self.located(schema.rows(comparisons))
         }
 
     @cached_property
@@ -287,9 +298,9 @@ class RunView:
             trial: Row = {
                 column: None if pd.isna(name) else name for column, name in zip(columns, names, strict=True)
             }
-            for cell, method, row in self.located([trial]):
-                if row["seed"] not in self._failed.get((cell, method), ()):
-                    found[cell, method, *schema.key(row, extra)][row["seed"]] = part
+            for condition, method, row in self.located([trial]):
+                if row["seed"] not in self._failed.get((condition, method), ()):
+                    found[condition, method, *schema.key(row, extra)][row["seed"]] = part
         return dict(found)
 
 
@@ -305,21 +316,21 @@ def _display_names(known: Sequence[str], chosen: Sequence[str], names: Mapping[s
     return shown
 
 
-def _scopes(cells: Iterable[Cell]) -> list[Scope]:
+def _scopes(conditions: Iterable[Condition]) -> list[Scope]:
     grouped = defaultdict(list)
-    for cell in cells:
-        grouped[cell.dataset, cell.model].append(cell)
+    for condition in conditions:
+        grouped[condition.dataset, condition.model].append(condition)
     scopes = []
     for found in grouped.values():
-        main = min(found, key=lambda cell: (cell.has_regime, -(cell.train_size or 0)))
+        main = min(found, key=lambda condition: (condition.has_regime, -(condition.train_size or 0)))
         rest = sorted(
-            (cell for cell in found if cell != main),
-            key=lambda cell: (
-                cell.has_regime and not cell.noisy,
-                -(cell.train_size or 0),
-                cell.noisy,
-                cell.noise_type or "",
-                cell.label_noise or 0,
+            (condition for condition in found if condition != main),
+            key=lambda condition: (
+                condition.has_regime and not condition.noisy,
+                -(condition.train_size or 0),
+                condition.noisy,
+                condition.noise_type or "",
+                condition.label_noise or 0,
             ),
         )
         scopes.append(Scope(main, tuple(rest)))

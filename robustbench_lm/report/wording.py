@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from robustbench_lm.report.blocks import Column
-from robustbench_lm.report.view import WORST_CASE, Cell, Measure, RunView, Scope
+from robustbench_lm.report.view import WORST_CASE, Condition, Measure, RunView, Scope
 from robustbench_lm.results import schema
 from robustbench_lm.results.readings import Reading
 from robustbench_lm.threat import LINF, NORMS, format_eps
@@ -116,50 +116,59 @@ def column(view: RunView, measure: Measure) -> Column:
     return Column(metric_name(measure.metric), measure_detail(view, measure))
 
 
-def examples_name(view: RunView, cell: Cell) -> str:
-    """How many examples the cell's models were trained on."""
-    trained, size = view.trained_on(cell), cell.train_size
+def examples_name(view: RunView, condition: Condition) -> str:
+    """How many examples the condition's models were trained on."""
+    trained, size = view.trained_on(condition), condition.train_size
     return f"{size:,} examples" if trained == size else f"{trained:,} of {size:,} examples"
 
 
-def scope_name(cell: Cell) -> str:
-    return cell.dataset if cell.model is None else f"{cell.model} on {cell.dataset}"
+def scope_name(condition: Condition) -> str:
+    return condition.dataset if condition.model is None else f"{condition.model} on {condition.dataset}"
 
 
-def scope_label(view: RunView, cell: Cell) -> str:
-    """What tells the cell's data set and model from the run's others. Empty if there are none."""
+def scope_label(view: RunView, condition: Condition) -> str:
+    """What tells the condition's data set and model from the run's others. Empty if there are none."""
     datasets, models = (len({scope.main[part] for scope in view.scopes}) > 1 for part in (0, 1))
     return (
-        scope_name(cell) if datasets and models else cell.dataset if datasets else (cell.model or "") * models
+        scope_name(condition)
+        if datasets and models
+        else condition.dataset
+        if datasets
+        else (condition.model or "") * models
     )
 
 
-def noise_name(cell: Cell) -> str:
-    detail, rate = (cell.noise_type or "").partition(":")[2], f"{100 * (cell.label_noise or 0):.4g}%"
-    if not cell.has_regime:
+def noise_name(condition: Condition) -> str:
+    detail, rate = (
+        (condition.noise_type or "").partition(":")[2],
+        f"{100 * (condition.label_noise or 0):.4g}%",
+    )
+    if not condition.has_regime:
         return "clean labels"
-    if cell.kind == "file":
+    if condition.kind == "file":
         return f"labels from {detail}"
-    if cell.kind == "imbalance":
+    if condition.kind == "imbalance":
         return f"{detail}:1 class imbalance"
-    name = f"{rate} {_NOISES.get(cell.kind, cell.kind)} noise" if cell.noisy else cell.kind
+    name = (
+        f"{rate} {_NOISES.get(condition.kind, condition.kind)} noise" if condition.noisy else condition.kind
+    )
     return f"{name} ({detail})" if detail else name
 
 
-def regime_name(scope: Scope, cell: Cell) -> str:
-    """How the cell differs from clean labels on the full training set."""
-    parts = [noise_name(cell)] if cell.has_regime else []
-    if cell.train_size != scope.main.train_size:
-        parts.append(f"{cell.train_size:,} training examples")
+def regime_name(scope: Scope, condition: Condition) -> str:
+    """How the condition differs from clean labels on the full training set."""
+    parts = [noise_name(condition)] if condition.has_regime else []
+    if condition.train_size != scope.main.train_size:
+        parts.append(f"{condition.train_size:,} training examples")
     return " and ".join(parts) or "clean labels and all data"
 
 
-def trained_name(view: RunView, cell: Cell, method: str) -> str:
+def trained_name(view: RunView, condition: Condition, method: str) -> str:
     """A method with whatever else it takes to tell which trained models are meant."""
-    scope = view.scope_of(cell)
-    model = view.architectures.get(method, cell.model)
-    parts = [scope_name(cell._replace(model=model))] * (len(view.scopes) > 1)
-    parts += [regime_name(scope, cell)] * (cell != scope.main)
+    scope = view.scope_of(condition)
+    model = view.architectures.get(method, condition.model)
+    parts = [scope_name(condition._replace(model=model))] * (len(view.scopes) > 1)
+    parts += [regime_name(scope, condition)] * (condition != scope.main)
     return f"{method} ({', '.join(parts)})" if parts else method
 
 

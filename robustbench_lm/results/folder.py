@@ -24,7 +24,16 @@ from robustbench_lm.results.files import (
     is_signed,
 )
 from robustbench_lm.results.replacing import replacing
-from robustbench_lm.results.schema import CELL, FORMAT, OPTIONAL_COLUMNS, TRIAL, Manifest, Row, rows, table
+from robustbench_lm.results.schema import (
+    CONDITION,
+    FORMAT,
+    OPTIONAL_COLUMNS,
+    TRIAL,
+    Manifest,
+    Row,
+    rows,
+    table,
+)
 from robustbench_lm.results.summary import against_baseline, between_pairs, summarise
 from robustbench_lm.results.tables import from_csv, to_csv
 from robustbench_lm.results.trials import Trials
@@ -112,10 +121,10 @@ class Run:
         name, content = "training_examples", self.packed_training_examples
         return from_csv(content, name, (self.folder or Path()) / TABLES[name]) if content else table(name)
 
-    def model(self, method: str | None = None, *, seed: int | None = None, **cell: Any) -> "nn.Module":
+    def model(self, method: str | None = None, *, seed: int | None = None, **condition: Any) -> "nn.Module":
         """Load one trial's trained model, in eval mode. It takes inputs in [0, 1].
 
-        `cell` takes `dataset`, `model`, `noise_type`, `label_noise` and `train_size`. What is left out is that of
+        `condition` takes `dataset`, `model`, `noise_type`, `label_noise` and `train_size`. What is left out is that of
         the first trial that fits: the baseline, the first seed, clean labels and all of the data.
         """
         if self.folder is None or not (self.folder / "checkpoints").is_dir():
@@ -124,9 +133,9 @@ class Run:
             raise InputError(f"{self.folder} now holds another run, and not this one's models")
         trials = rows(self.results.drop_duplicates(TRIAL))
         fitting = list(zip(trials, checkpoint_names(trials), strict=True))
-        for column, value in {"method": method, "seed": seed, **cell}.items():
+        for column, value in {"method": method, "seed": seed, **condition}.items():
             if column not in TRIAL:
-                raise unknown("keyword", column, CELL)
+                raise unknown("keyword", column, CONDITION)
             choices = {str(trial[column]) for trial, _ in fitting}
             if not (fitting := [(trial, name) for trial, name in fitting if value in (None, trial[column])]):
                 raise unknown(column, value, choices)

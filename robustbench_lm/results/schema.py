@@ -16,8 +16,8 @@ FORMAT = 2
 Row = dict[str, Any]
 
 #: What methods are compared within, what one method's seeds share, and what identifies one trial.
-CELL = ["dataset", "model", "noise_type", "label_noise", "train_size"]
-GROUP = [*CELL, "method"]
+CONDITION = ["dataset", "model", "noise_type", "label_noise", "train_size"]
+GROUP = [*CONDITION, "method"]
 TRIAL = [*GROUP, "seed"]
 #: What identifies one metric of a trial. A part that does not apply is empty.
 METRIC = ["metric", "attack", "threat", "eps", "layer"]

@@ -12,7 +12,7 @@ import pandas as pd
 from robustbench_lm import stats
 from robustbench_lm.results import schema
 from robustbench_lm.results.schema import AT_CHECKPOINTS, Row
-from robustbench_lm.signs import REMARKS, TEXTBOOK_ONLY
+from robustbench_lm.warning_codes import REMARKS, TEXTBOOK_ONLY
 
 WORST_CASE = "worst_case"
 #: The values of `schema.GROUP`, which one method's seeds share in one condition.

@@ -70,11 +70,11 @@ class LoadedMethods:
         with _concerning(name, seed):
             return Source(options).load(_CPU)
 
-    def trials(self, cell: Row, shared: TestSet, wanted: Measurement) -> Iterator[LoadedTrial]:
+    def trials(self, condition: Row, shared: TestSet, wanted: Measurement) -> Iterator[LoadedTrial]:
         index, known = shared.test.sample(self.config.evaluate.examples), dict[object, int]()
         for (name, seed), options in self.options.items():
             source = Source(options, shared.schema, self.data)
-            labels = cell | {"method": name, "seed": seed, "architecture": self.names[name]}
+            labels = condition | {"method": name, "seed": seed, "architecture": self.names[name]}
             with _concerning(name, seed):
                 inputs = source.load(_CPU)
                 sources, classes = Sources.of(options.files, inputs.model), _classes(inputs, shared, index)

@@ -223,9 +223,9 @@ def _selection_notes(plan: Plan) -> Iterator[str]:
         f"A figure that names neither is the {split.checkpoint} one's."
     )
     if budget := tuning_budget(plan.config):
-        yield f"Tuning chose by the validation score, with {budget} trainings for each tuned method in each cell."
+        yield f"Tuning chose by the validation score, with {budget} trainings for each tuned method in each condition."
         if sizes := {g.probes[0].regime.train_size for g in plan.groups if g.probes is not g.trainings}:
-            yield f"Cells with more examples were tuned on a subset of {', '.join(f'{n:,}' for n in sorted(sizes))}."
+            yield f"Larger conditions were tuned on a subset of {', '.join(f'{n:,}' for n in sorted(sizes))}."
         if fixed := [
             name for name, method in plan.trained_methods.items() if not method.candidates[0].repeats
         ]:

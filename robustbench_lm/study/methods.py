@@ -76,7 +76,7 @@ def _grids(config: Config, method: Method) -> list[Grid]:
 
 
 def tuning_budget(config: Config) -> int:
-    """Trainings per tuned method and cell: as configured, else the size of the largest grid. 0 if none is."""
+    """Trainings per tuned method and condition: as configured, else the size of the largest grid. 0 if none is."""
     largest = max(sum(map(_size, _grids(config, method))) for method in config.methods.values())
     check_size(largest, "points in a tuning grid")
     return (config.tuning.budget or largest) if largest > 1 else 0

@@ -21,7 +21,7 @@ from robustbench_lm.loading.options import EvalOptions
 from robustbench_lm.plugins import load_plugins
 from robustbench_lm.results.destination import attempting, check_destination, path_key, run_folder
 from robustbench_lm.results.folder import Run, read_run
-from robustbench_lm.results.schema import CELL, Manifest, Row, Subject
+from robustbench_lm.results.schema import CONDITION, Manifest, Row, Subject
 from robustbench_lm.stats import near_chance
 from robustbench_lm.store import DEFAULT_STORE, Record, Store, content_key
 from robustbench_lm.study.commits import commits
@@ -97,7 +97,11 @@ class _Evaluation:
         self.inputs = inputs = source.load(self.device)
         protocol = protocol.keyed(inputs.test.input_shape)
         index = self._sample(like) if like else inputs.test.sample(wanted.examples)
-        labels: Row = dict.fromkeys(CELL) | {"model": wanted.name, "method": wanted.name, "seed": wanted.seed}
+        labels: Row = dict.fromkeys(CONDITION) | {
+            "model": wanted.name,
+            "method": wanted.name,
+            "seed": wanted.seed,
+        }
         labels["dataset"] = Path(wanted.data).resolve().stem
         attacks = Measurement(inputs.test.fingerprint, len(index), protocol, None, (), (), None)
         self.trial = loaded_trial(labels, source, inputs, attacks, index, self.device)

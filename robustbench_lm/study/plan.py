@@ -20,7 +20,7 @@ from robustbench_lm.paths import without_absolute_paths
 from robustbench_lm.plugins import load_plugins
 from robustbench_lm.registry import Kind, Spec, component
 from robustbench_lm.results.schema import AT_CHECKPOINTS, RECORDED, DatasetMetadata, Row
-from robustbench_lm.study.cells import Cells, Group, unattacked_measurement
+from robustbench_lm.study.conditions import Conditions, Group, unattacked_measurement
 from robustbench_lm.study.data_description import dataset_metadata, describe_loaded, identities
 from robustbench_lm.study.keying import Keyer
 from robustbench_lm.study.loaded import LoadedTrial
@@ -93,8 +93,8 @@ def make_plan(loaded: LoadedConfig) -> Plan:
         plugins = tuple((folder / Path(name).expanduser()).resolve() for name in config.plugins)
         with located("plugins"):
             load_plugins(plugins)
-        per_cell = len(config.model) * method_count(config) * (len(config.seeds) + tuning_budget(config))
-        check_size(per_cell, "trainings")
+        per_condition = len(config.model) * method_count(config) * (len(config.seeds) + tuning_budget(config))
+        check_size(per_condition, "trainings")
         methods = expand_methods(config)
         models, sources = _named("model", config.model, folder), _named("dataset", config.dataset, folder)
         with located("evaluate.threats"):
@@ -133,20 +133,20 @@ def make_plan(loaded: LoadedConfig) -> Plan:
             protocol = replace(plan.protocol, constraints=dataset.constraints)
             with located(f"evaluate.threats, on {name}"):
                 protocol.fitted(dataset.test.input_shape)
-            cells = Cells(config, folder, spec, dataset, protocol)
+            conditions = Conditions(config, folder, spec, dataset, protocol)
             for file in plan.test_sets if plan.trained_methods else ():
-                read_like(file, cells.data)
-            check_size(per_cell * len(cells.regimes) * len(sources), "trainings")
-            _describe(plan, name, dataset, protocol, cells.notes)
-            loading = LoadedMethods(config, folder, plan.loaded_methods, spec, cells.data)
+                read_like(file, conditions.data)
+            check_size(per_condition * len(conditions.regimes) * len(sources), "trainings")
+            _describe(plan, name, dataset, protocol, conditions.notes)
+            loading = LoadedMethods(config, folder, plan.loaded_methods, spec, conditions.data)
             shared = TestSet(dataset.test, len(dataset.classes), dataset.schema, dataset.source)
             for title, model in models.items():
                 labels = {"dataset": name, "model": title}
-                measured = _measured(cells.keyer, metrics, model)
+                measured = _measured(conditions.keyer, metrics, model)
                 plan.groups.extend(
-                    cells.groups(labels, model, plan.trained_methods, measured, plan.test_sets)
+                    conditions.groups(labels, model, plan.trained_methods, measured, plan.test_sets)
                 )
-                _add_loaded(plan, loading, labels | cells.labels(), shared, protocol, measured)
+                _add_loaded(plan, loading, labels | conditions.labels(), shared, protocol, measured)
         with located("class_names"):
             named_datasets(plan)
     plan.notes.extend([*_threat_notes(plan.trained_methods), *_notes(config, plan.groups)])
@@ -182,21 +182,29 @@ def _with_test_set(plan: Plan, name: str, spec: Spec, model: Spec, metrics: dict
     plan, index = _with_keyed_protocol(plan, test), test.sample(plan.config.evaluate.examples)
     plan.datasets[name], plan.identities[name], columns = describe_loaded(first, index, plan.protocol)
     plan.notes.extend(f"{name}: {note}" for note in (*examples.notes, *columns[:1]))
-    cell = {"dataset": name, "model": _NO_MODEL, "noise_type": "none", "label_noise": 0.0, "train_size": None}
+    condition = {
+        "dataset": name,
+        "model": _NO_MODEL,
+        "noise_type": "none",
+        "label_noise": 0.0,
+        "train_size": None,
+    }
     measured = _measured(Keyer(test, classes), metrics, model)
-    _add_loaded(plan, loading, cell, TestSet(test, classes, first.schema, examples), plan.protocol, measured)
+    _add_loaded(
+        plan, loading, condition, TestSet(test, classes, first.schema, examples), plan.protocol, measured
+    )
     return plan
 
 
 def _add_loaded(
-    plan: Plan, loading: LoadedMethods, cell: Row, shared: TestSet, protocol: Protocol, metrics: Metrics
+    plan: Plan, loading: LoadedMethods, condition: Row, shared: TestSet, protocol: Protocol, metrics: Metrics
 ) -> None:
     if not plan.loaded_methods:
         return
     wanted = unattacked_measurement(plan.config, plan.loaded.folder, shared.test, protocol)
     measured = protocol if protocol.attacks else wanted.protocol
     wanted = replace(wanted, protocol=measured, metrics=metrics, test_sets=plan.test_sets)
-    plan.loaded_trials.extend(loading.trials(cell, shared, wanted))
+    plan.loaded_trials.extend(loading.trials(condition, shared, wanted))
     plan.notes.extend(note for note in loading.notes if note not in plan.notes)
 
 

@@ -1,4 +1,4 @@
-"""Turn the `regimes` of a config into the cells of one data set."""
+"""Turn the `regimes` of a config into the conditions of one data set."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -33,9 +33,9 @@ class _Wanted:
 def regimes_for(
     dataset: Dataset, wanted: Regimes, folder: Path, notes: list[str], *, aside: int = 0
 ) -> list[Regime]:
-    """List the cells: the clean, full-data one, then each noise and each size, or each pair if crossed.
+    """List the conditions: the clean, full-data one, then each noise and each size, or each pair if crossed.
 
-    `aside` examples are for validation, and no subset can have them. Remarks on the cells are added to `notes`.
+    `aside` examples are for validation, and no subset can have them. Remarks on the conditions are added to `notes`.
     """
     full = len(dataset.train)
     with located("noise_train_size"):
@@ -48,7 +48,7 @@ def regimes_for(
         with located(entry.key):
             noise = _resolve(entry, dataset)
             if noises.setdefault((noise.noise_type, noise.label_noise), noise) is not noise:
-                raise InputError(f"two cells would both be {noise.noise_type} at {noise.label_noise:g}")
+                raise InputError(f"two conditions would both be {noise.noise_type} at {noise.label_noise:g}")
     noisy = [replace(noise, train_size=noisy_size) for noise in noises.values()]
     crossed = [
         replace(noise, train_size=n) for n in sizes if wanted.cross and n != noisy_size for noise in noisy
@@ -57,7 +57,7 @@ def regimes_for(
 
 
 def _shorthands(dataset: Dataset, wanted: Regimes, folder: Path, notes: list[str]) -> Iterator[_Wanted]:
-    """Read the config's keys for the built-in regimes. A rate of 0 or a ratio of 1 is the main cell."""
+    """Read the config's keys for the built-in regimes. A rate of 0 or a ratio of 1 is the main condition."""
     yield from (_Wanted("label_noise", "symmetric", {"rate": rate}) for rate in wanted.label_noise if rate)
     if asymmetric := wanted.asymmetric_noise:
         with located("asymmetric_noise.map"):
@@ -86,7 +86,7 @@ def _shorthands(dataset: Dataset, wanted: Regimes, folder: Path, notes: list[str
 
 
 def _registered(wanted: Regimes) -> Iterator[_Wanted]:
-    """Each value under a regime's name is a cell: its settings, or the value of its first setting alone."""
+    """Each value under a regime's name is a condition: its settings, or the value of its first setting alone."""
     for name, given in wanted.registered.items():
         if name not in (known := components("regime")):
             own = [other for other, found in known.items() if not found.built_in]
@@ -98,7 +98,7 @@ def _registered(wanted: Regimes) -> Iterator[_Wanted]:
 
 
 def _resolve(entry: _Wanted, dataset: Dataset) -> Regime:
-    """Check the settings, and name the cell: by its rate, or else by the share of labels that it changes."""
+    """Check the settings, and name the condition: by its rate, or else by the share of labels that it changes."""
     train, classes = dataset.train, len(dataset.classes)
     spec, everything = component("regime", entry.regime).resolve(entry.settings), torch.arange(len(train))
     spec = with_dependencies(spec, lambda _: [relabelled(spec, train, everything, classes, 0, "label noise")])
@@ -129,7 +129,7 @@ def _class_map(dataset: Dataset, given: Mapping[int | str, int | str]) -> tuple[
 def checked_size(
     dataset: Dataset, regime: Regime, validation: ValidationSettings | None, seeds: Iterable[int]
 ) -> int:
-    """Count the examples that a cell keeps. Refuses one that is not what its name says, or that loses a class."""
+    """Count the examples that a condition keeps. Refuses one that is not what its name says, or that loses a class."""
     if regime.spec is None:
         return regime.train_size
     y, drawn = dataset.train.y, partial(draw, dataset.train, len(dataset.classes), regime)

@@ -222,14 +222,19 @@ def trials_of(plan: Plan, store: Store) -> list[AnyTrial]:
     chosen = ((group, choose(group, store)) for group in plan.groups)
     trials: list[AnyTrial] = [group.trial(best, seed) for group, best in chosen for seed in plan.config.seeds]
     trials += plan.loaded_trials
-    cells = {
-        cell: at
-        for at, cell in enumerate(dict.fromkeys(schema.key(trial.labels, schema.CELL) for trial in trials))
+    conditions = {
+        condition: at
+        for at, condition in enumerate(
+            dict.fromkeys(schema.key(trial.labels, schema.CONDITION) for trial in trials)
+        )
     }
     methods = {name: at for at, name in enumerate(plan.methods)}
     return sorted(
         trials,
-        key=lambda trial: (cells[schema.key(trial.labels, schema.CELL)], methods[trial.labels["method"]]),
+        key=lambda trial: (
+            conditions[schema.key(trial.labels, schema.CONDITION)],
+            methods[trial.labels["method"]],
+        ),
     )
 
 

@@ -175,7 +175,7 @@ def train(
         "selected_by": selection and selection.metric,
         "weights": content_key(arrays),
         "remodelled_with": remodelling and asdict(labels),
-        "remarks": [*usage.remarks, *(["is told the true noise rate of each cell"] if told else [])],
+        "remarks": [*usage.remarks, *(["is told the true noise rate of each condition"] if told else [])],
     }
     if trained.mean_margins is not None:
         columns = {"index": given.index, "label": given.true_labels, "given_label": given.train.y}

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from robustbench_lm.results.schema import Row
 from robustbench_lm.store import Store
-from robustbench_lm.study.cells import Group
+from robustbench_lm.study.conditions import Group
 
 
 def _scores(group: Group, store: Store) -> list[float]:

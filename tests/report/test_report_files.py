@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from matplotlib import pyplot
 from report_fixtures import HOSTILE, METHODS, hostile_run, make_run
 
-from robustbench_lm.report import boards, palette, write_report
+from robustbench_lm.report import palette, tabulation, write_report
 from robustbench_lm.report.plots import budget, curves, gallery, sweeps
 from robustbench_lm.report.plots.canvas import Canvas, row_label, theme
 from robustbench_lm.report.view import RunView
@@ -125,7 +125,7 @@ def test_crossed_regimes_get_a_curve_for_each_noise_and_size():
     }
     names = [
         (column.name, column.detail.partition(" ")[0])
-        for found in boards.regime_boards(study, study.scopes[0])
+        for found in tabulation.regime_tables(study, study.scopes[0])
         for column in found.columns
     ]
     assert len(set(names)) == len(rows)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from report_fixtures import METHODS, edited, make_run, with_values
 
-from robustbench_lm.report import audit, boards, methods, summary, terminal, wording
+from robustbench_lm.report import audit, methods, summary, tabulation, terminal, wording
 from robustbench_lm.report.opening import opening
 from robustbench_lm.report.view import CLEAN, RunView
 from robustbench_lm.results.schema import table
@@ -28,7 +28,7 @@ def said(run, **options):
 
 def board(run):
     study = RunView(run)
-    (found,) = boards.leaderboard(study, study.scopes[0].main)
+    (found,) = tabulation.leaderboard(study, study.scopes[0].main)
     return {line.name: line for line in found.lines}, found.key
 
 
@@ -96,7 +96,7 @@ def test_under_noise_a_win_must_hold_at_both_checkpoints(run, selected, verdict,
             "better",
         ]
     view = RunView(run)
-    assert boards.value(view, view.scopes[0].regimes[0], "wide", CLEAN).verdict == mark
+    assert tabulation.value(view, view.scopes[0].regimes[0], "wide", CLEAN).verdict == mark
     for text in (terminal.render(run), summary.render(view, opening(view)).replace("**", "")):
         assert claim in text.replace("wide and masking", "masking and wide")
         assert re.search(r"at the last checkpoint: better.* at the selected checkpoint: ", text)
@@ -107,7 +107,7 @@ def test_a_verdict_that_the_test_sample_may_explain_is_marked_as_such(run):
     assert close.comparisons.query(f"{IN_NOISE} and method == 'wide'").verdict.item() == "better"
     assert "not shown, since other test examples could reverse it" in said(close)[NOISE]["Over the baseline"]
     study = RunView(close)
-    (found,) = boards.regime_boards(study, study.scopes[0])
+    (found,) = tabulation.regime_tables(study, study.scopes[0])
     assert [line.entries[1].verdict for line in found.lines] == ["", "▼", "△"]
     assert "on these test examples only" in found.key
 
@@ -163,7 +163,7 @@ def test_every_mention_of_masking_is_the_one_finding(run):
     assert listing.rows[1] == ("masking", "L∞ ε = 0.1", f"{100 * gap:.1f} points", pgd, worst, "2 of 3 seeds")
     sentence = said(run)["Masked gradients"]
     assert all(part in sentence for part in (pgd, worst, *listing.rows[1][2::3])) and "wide" not in sentence
-    by_attack = boards.by_attack(study, scope.main)[1]
+    by_attack = tabulation.by_attack(study, scope.main)[1]
     assert [line.name for line in by_attack.lines if any(e.masked for e in line.entries)] == ["masking"]
     bars = opening(study).answers[0].cards[0].rows
     assert {name: bar.pgd for name, (bar,) in bars if bar.pgd} == {"masking": means["pgd"]}
@@ -236,8 +236,10 @@ def test_a_failed_baseline_is_not_said_to_be_beaten():
 
 
 def test_what_a_leader_was_told_stands_beside_its_win(run):
-    text = said(edited(run, remarks={"wide": ["is told the true noise rate of each cell"]}))
-    assert text[NOISE]["Note"] == text["Unequal terms"] == "wide is told the true noise rate of each cell."
+    text = said(edited(run, remarks={"wide": ["is told the true noise rate of each condition"]}))
+    assert (
+        text[NOISE]["Note"] == text["Unequal terms"] == "wide is told the true noise rate of each condition."
+    )
 
 
 def test_an_infinite_margin_is_shown_and_explained():

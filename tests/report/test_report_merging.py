@@ -7,7 +7,7 @@ from report_fixtures import edited, make_run
 
 from robustbench_lm.cli.report import report
 from robustbench_lm.errors import InputError, NotComparableError
-from robustbench_lm.report import boards
+from robustbench_lm.report import tabulation
 from robustbench_lm.report.caveats import certainty
 from robustbench_lm.report.merging import merge
 from robustbench_lm.report.view import RunView
@@ -46,7 +46,9 @@ def test_methods_and_data_sets_merge_under_the_first_baseline():
 
 
 def test_evaluated_models_share_one_leaderboard():
-    board, *_ = boards.published(RunView(merged(small(["plain"], kind="eval"), small(["wide"], kind="eval"))))
+    board, *_ = tabulation.published(
+        RunView(merged(small(["plain"], kind="eval"), small(["wide"], kind="eval")))
+    )
     assert [board.subject, *(line.name for line in board.lines)] == ["Model", "plain", "wide"]
 
 
@@ -97,7 +99,7 @@ def test_seeds_that_were_tuned_to_different_settings_are_not_averaged():
 def test_uneven_seeds_are_owned_up_to():
     study = RunView(merged(small(["plain"], seeds=[0, 1, 2]), small(["wide"], seeds=[0, 1])))
     assert "the 2 to 3 seeds" in certainty(study)
-    assert [line.remark for line in boards.published(study)[0].lines] == ["", "only 2 seeds"]
+    assert [line.remark for line in tabulation.published(study)[0].lines] == ["", "only 2 seeds"]
 
 
 def test_two_attack_seeds_of_one_model_are_not_averaged():

@@ -6,7 +6,7 @@ import pytest
 from report_fixtures import make_run, with_values
 
 from robustbench_lm import evaluate, read_run
-from robustbench_lm.report import boards, methods, provenance, tex
+from robustbench_lm.report import methods, provenance, tabulation, tex
 from robustbench_lm.report.opening import opening
 from robustbench_lm.report.view import RunView
 
@@ -29,7 +29,7 @@ def test_every_attack_stands_beside_the_worst_case_at_both_checkpoints(study, ti
     tiny["evaluate"] |= {"metrics": ["calibration_error"], "examples": 12}
     run = study(tiny)
     view = RunView(run)
-    (table,) = boards.by_attack(view, view.scopes[0].main)
+    (table,) = tabulation.by_attack(view, view.scopes[0].main)
     assert [column.name for column in table.columns] == [
         "Clean",
         "FGSM",
@@ -92,7 +92,7 @@ def test_an_infinite_estimate_is_not_put_down_to_the_attacks():
     run = make_run()
     run.results.replace({"metric": {"median_margin": "median_margin_estimate"}}, inplace=True)
     view = RunView(with_values(run, "metric == 'median_margin_estimate'", plain=float("inf")))
-    (table,) = boards.of_metrics(view, view.scopes[0].main, "", "median_margin_estimate")
+    (table,) = tabulation.of_metrics(view, view.scopes[0].main, "", "median_margin_estimate")
     assert "no gradient" in table.key and "no attack succeeded" not in table.key
 
 

@@ -12,11 +12,11 @@ from robustbench_lm.results import summary
 from robustbench_lm.results.schema import table
 from robustbench_lm.results.trials import Trials
 
-CELL = {"dataset": "d", "model": "m", "noise_type": "none", "label_noise": 0.0, "train_size": 100}
+CONDITION = {"dataset": "d", "model": "m", "noise_type": "none", "label_noise": 0.0, "train_size": 100}
 ROBUST = {"metric": "robust_accuracy", "attack": "worst_case", "norm": "linf", "eps": 0.1}
 
 
-def results(values, figure=ROBUST, n=1000, cell=CELL):
+def results(values, figure=ROBUST, n=1000, cell=CONDITION):
     """`values` maps each method to one value per seed; None is a failed seed."""
     failed = {"metric": "clean_accuracy", "status": "failed"}
     return [
@@ -55,7 +55,7 @@ def test_a_method_against_itself_gets_a_verdict_at_most_one_time_in_twenty(seeds
         values = {
             name: random.binomial(examples, luck) / examples for name in ["base", *map(str, range(rivals))]
         }
-        rows += results(values, n=examples, cell=CELL | {"dataset": str(study)})
+        rows += results(values, n=examples, cell=CONDITION | {"dataset": str(study)})
     found = summary.against_baseline(trials(rows), "base")
     alarms = (found["verdict"] != "inconclusive").groupby(found["dataset"]).any().mean()
     assert alarms <= 0.05 + 2 * math.sqrt(0.05 * 0.95 / studies)
@@ -88,7 +88,13 @@ def test_three_seeds_that_tie_by_luck_prove_nothing():
     [("linf", 0.1, "inconclusive"), (None, None, "inconclusive"), ("l2", 0.1, "better")],
 )
 def test_a_warning_blocks_better_on_the_figure_that_it_affects(norm, eps, verdict):
-    warning = CELL | {"method": "other", "seed": 1, "sign": "unreliable-gradients", "norm": norm, "eps": eps}
+    warning = CONDITION | {
+        "method": "other",
+        "seed": 1,
+        "sign": "unreliable-gradients",
+        "norm": norm,
+        "eps": eps,
+    }
     values = {"base": [0.2, 0.21, 0.2], "other": [0.8, 0.8, 0.8]}
     assert compare(values, [warning])["verdict"]["other"] == verdict
     assert compare(values, [warning | {"sign": "masked-gradients"}])["verdict"]["other"] == "better"

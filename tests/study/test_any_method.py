@@ -80,7 +80,7 @@ def test_a_method_with_its_own_model_gets_a_verdict_and_the_reader_is_told(run):
     assert set(run.results.query("architecture == 'linear'").method) == {"linear"}
     assert run.manifest.remarks == {
         "linear": ["trains its own model, linear"],
-        "my-co-teaching": ["is told the true noise rate of each cell"],
+        "my-co-teaching": ["is told the true noise rate of each condition"],
     }
     with pytest.raises(rb.InputError, match=r"unknown label_noise 0\.5\..*Choices: 0\.0, 0\.4"):
         run.model("plain", label_noise=0.5)

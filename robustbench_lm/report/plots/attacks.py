@@ -10,28 +10,34 @@ from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import INK, Canvas, rows_panel
 from robustbench_lm.report.plots.curves import warned_note
 from robustbench_lm.report.questions import questions
-from robustbench_lm.report.view import TEXTBOOK, Cell, Measure, RunView
+from robustbench_lm.report.view import TEXTBOOK, Condition, Measure, RunView
 from robustbench_lm.results.readings import Reading
 
 _MARKERS = {"fgsm": "s", "pgd": "o", "cw": "|"}
 
 
-def beside_worst_case(canvas: Canvas, cell: Cell) -> list[Chart]:
+def beside_worst_case(canvas: Canvas, condition: Condition) -> list[Chart]:
     """A panel for each norm, at the budget where PGD is most fooled, or else at that of the answer."""
     view = canvas.view
-    chosen = {q.measure.threat: q.measure for q in questions(view, view.scope_of(cell)) if q.measure.attack}
+    chosen = {
+        q.measure.threat: q.measure for q in questions(view, view.scope_of(condition)) if q.measure.attack
+    }
     for found in sorted(audit.findings(view), key=lambda found: found.overstatement):
-        if found.cell == cell and found.pgd is not None:
+        if found.condition == condition and found.pgd is not None:
             chosen[found.threat] = chosen[found.threat]._replace(eps=found.eps)
-    return [_chart(canvas, cell, worst) for worst in chosen.values() if _textbook(view, cell, worst)]
+    return [
+        _chart(canvas, condition, worst) for worst in chosen.values() if _textbook(view, condition, worst)
+    ]
 
 
-def _textbook(view: RunView, cell: Cell, worst: Measure) -> dict[str, dict[str, Reading]]:
-    return {name: found for name in TEXTBOOK if (found := view.readings(cell, worst._replace(attack=name)))}
+def _textbook(view: RunView, condition: Condition, worst: Measure) -> dict[str, dict[str, Reading]]:
+    return {
+        name: found for name in TEXTBOOK if (found := view.readings(condition, worst._replace(attack=name)))
+    }
 
 
-def _chart(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
-    readings, attacks = canvas.view.readings(cell, worst), _textbook(canvas.view, cell, worst)
+def _chart(canvas: Canvas, condition: Condition, worst: Measure) -> Chart:
+    readings, attacks = canvas.view.readings(condition, worst), _textbook(canvas.view, condition, worst)
     marks = {method: f" {wording.WARNED}" for method, reading in readings.items() if reading.signs}
     ax, keys = rows_panel([method + marks.get(method, "") for method in readings], above=0.25), {}
     for row, (method, reading) in enumerate(readings.items()):
@@ -64,7 +70,11 @@ def _chart(canvas: Canvas, cell: Cell, worst: Measure) -> Chart:
     canvas.name_rows(ax, list(readings), marks)
     threat = wording.threat_name(canvas.view, worst.threat, worst.eps)
     ax.set(xlim=(0, 100), xlabel=f"Accuracy (%) at {threat}")
-    note = warned_note(canvas.view, cell, [worst])
+    note = warned_note(canvas.view, condition, [worst])
     return canvas.finish(
-        ax, canvas.name(cell, "attacks", worst.threat), f"Textbook attacks at {threat}", note=note, named=True
+        ax,
+        canvas.name(condition, "attacks", worst.threat),
+        f"Textbook attacks at {threat}",
+        note=note,
+        named=True,
     )

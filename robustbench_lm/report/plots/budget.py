@@ -11,7 +11,7 @@ from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import Canvas, in_unit, panel
 from robustbench_lm.report.plots.curves import bars_note, draw_points, tick_at, warned_note
-from robustbench_lm.report.view import CLEAN, Cell, Measure
+from robustbench_lm.report.view import CLEAN, Condition, Measure
 from robustbench_lm.results.readings import Reading, reading_of_shares
 from robustbench_lm.threat import NORMS, format_eps
 
@@ -19,19 +19,23 @@ _GRID_POINTS = 81
 _MOST_BANDS = 4
 
 
-def against_eps(canvas: Canvas, cell: Cell) -> list[Chart]:
+def against_eps(canvas: Canvas, condition: Condition) -> list[Chart]:
     view = canvas.view
-    measures = [*view.worst_cases(cell), *view.measures(cell, "median_margin")]
-    charts = [_against_eps(canvas, cell, norm) for norm in dict.fromkeys(m.threat for m in measures) if norm]
+    measures = [*view.worst_cases(condition), *view.measures(condition, "median_margin")]
+    charts = [
+        _against_eps(canvas, condition, norm) for norm in dict.fromkeys(m.threat for m in measures) if norm
+    ]
     return [chart for chart in charts if chart]
 
 
-def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
+def _against_eps(canvas: Canvas, condition: Condition, norm: str) -> Chart | None:
     view, ax = canvas.view, panel()
-    measures = [measure for measure in view.worst_cases(cell) if measure.threat == norm]
-    points = {measure.eps or 0.0: view.readings(cell, measure) for measure in measures}
+    measures = [measure for measure in view.worst_cases(condition) if measure.threat == norm]
+    points = {measure.eps or 0.0: view.readings(condition, measure) for measure in measures}
     examples = {
-        m: list(found.values()) for m in view.methods(cell) if (found := view.examples(cell, m, norm))
+        m: list(found.values())
+        for m in view.methods(condition)
+        if (found := view.examples(condition, m, norm))
     }
     if examples and norm in view.manifest.protocol.margins:
         grid = np.linspace(0, _reach(examples, max(points, default=0.0)), _GRID_POINTS)
@@ -47,10 +51,10 @@ def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
         for member in view.threat(norm).members[:1]:
             start = {
                 m: _reading(list(e.values()), 0.0)
-                for m in view.methods(cell)
-                if (e := view.examples(cell, m, member))
+                for m in view.methods(condition)
+                if (e := view.examples(condition, m, member))
             }
-        points = {0.0: start or view.readings(cell, CLEAN)} | points
+        points = {0.0: start or view.readings(condition, CLEAN)} | points
         grid = np.array(sorted(points))
         methods = draw_points(canvas, ax, points, dodge=False)
         tick_at(ax, {eps: format_eps(eps) for eps in points})
@@ -66,8 +70,8 @@ def _against_eps(canvas: Canvas, cell: Cell, norm: str) -> Chart | None:
         ylabel="Worst-case accuracy (%)",
         ylim=(-2, 102),
     )
-    note += " " + warned_note(view, cell, [*measures, Measure("median_margin", threat=norm)])
-    name, title = canvas.name(cell, "accuracy-eps", norm), f"Under {wording.attacks_name(view, norm)}"
+    note += " " + warned_note(view, condition, [*measures, Measure("median_margin", threat=norm)])
+    name, title = canvas.name(condition, "accuracy-eps", norm), f"Under {wording.attacks_name(view, norm)}"
     return canvas.finish(ax, name, title, note=note.strip())
 
 

@@ -30,7 +30,7 @@ from numpy.typing import ArrayLike
 from robustbench_lm.report import palette, wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.escaping import one_line
-from robustbench_lm.report.view import Cell, RunView
+from robustbench_lm.report.view import Condition, RunView
 
 INK = "#24292f"
 WIDTH, HEIGHT = 4.2, 2.9
@@ -199,8 +199,8 @@ class Canvas:
     def colours(self, methods: Iterable[str]) -> dict[str, str]:
         return {method: self.styles[method].colour for method in methods}
 
-    def name(self, cell: Cell, *parts: object) -> str:
-        return _slug(*parts, *(cell[:2] if len(self.view.scopes) > 1 else ()))
+    def name(self, condition: Condition, *parts: object) -> str:
+        return _slug(*parts, *(condition[:2] if len(self.view.scopes) > 1 else ()))
 
     def finish(self, ax: Axes, name: str, title: str, *, note: str = "", named: bool = False) -> Chart:
         """Render a panel as a chart. Unless it has `named` its methods, the PDF has a legend and the first few."""

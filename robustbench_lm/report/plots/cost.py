@@ -17,9 +17,9 @@ def against_training_time(canvas: Canvas, scope: Scope) -> list[Chart]:
     view, charts = canvas.view, []
     asked = questions(view, scope)
     for question in [question for question in asked if question.about_attacks][:_MOST_PANELS] or asked[:1]:
-        cell, measure = question.cell, question.measure
-        seconds, percent = view.readings(cell, SECONDS), wording.is_percent(measure.metric)
-        readings = view.readings(cell, measure)
+        condition, measure = question.condition, question.measure
+        seconds, percent = view.readings(condition, SECONDS), wording.is_percent(measure.metric)
+        readings = view.readings(condition, measure)
         readings = {m: found for m, found in readings.items() if m in seconds and math.isfinite(found.mean)}
         if len(readings) < 2:
             continue
@@ -31,7 +31,7 @@ def against_training_time(canvas: Canvas, scope: Scope) -> list[Chart]:
         if not log_if_wide(ax, "x", times):
             ax.set_xlim(0, 1.08 * max(times) or None)
         ax.set(xlabel="Training time (s)", ylabel=wording.metric_name(measure.metric) + " (%)" * percent)
-        name = canvas.name(cell, "training-time", measure.threat)
-        note = f"Up and left is better. {warned_note(view, cell, [measure])}".strip()
+        name = canvas.name(condition, "training-time", measure.threat)
+        note = f"Up and left is better. {warned_note(view, condition, [measure])}".strip()
         charts.append(canvas.finish(ax, name, f"{question.title}, against training time", note=note))
     return charts

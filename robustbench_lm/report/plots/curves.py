@@ -11,7 +11,7 @@ from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import Canvas, log_if_wide, panel
 from robustbench_lm.report.questions import questions
-from robustbench_lm.report.view import CLEAN, Cell, Measure, RunView, Scope
+from robustbench_lm.report.view import CLEAN, Condition, Measure, RunView, Scope
 from robustbench_lm.results.readings import Reading
 
 #: With more methods than this, their intervals hide the curves, and are left to the tables.
@@ -68,8 +68,12 @@ def bars_note(canvas: Canvas, methods: Iterable[str]) -> str:
     return "" if has_intervals(canvas, methods) else "Intervals are in the tables."
 
 
-def warned_note(view: RunView, cell: Cell, measures: Sequence[Measure], among: Sequence[str] = ()) -> str:
-    warned = {m for measure in measures for m, found in view.readings(cell, measure).items() if found.signs}
+def warned_note(
+    view: RunView, condition: Condition, measures: Sequence[Measure], among: Sequence[str] = ()
+) -> str:
+    warned = {
+        m for measure in measures for m, found in view.readings(condition, measure).items() if found.signs
+    }
     names = wording.listed(method for method in among or view.all_methods if method in warned)
     return f"{wording.WARNED}\xa0The audit doubts values of {names}." if names else ""
 
@@ -77,12 +81,18 @@ def warned_note(view: RunView, cell: Cell, measures: Sequence[Measure], among: S
 def against_label_noise(canvas: Canvas, scope: Scope) -> list[Chart]:
     """A panel for each kind of noise that has a rate, and each size of training set."""
     view, charts = canvas.view, []
-    rated = [cell for cell in scope.regimes if cell.noisy and cell.kind not in ("file", "transition")]
-    for kind, size in dict.fromkeys((cell.noise_type, cell.train_size) for cell in rated):
-        cells = [
-            c for c in scope.cells if c.train_size == size and (c.noise_type == kind or not c.has_regime)
+    rated = [
+        condition
+        for condition in scope.regimes
+        if condition.noisy and condition.kind not in ("file", "transition")
+    ]
+    for kind, size in dict.fromkeys((condition.noise_type, condition.train_size) for condition in rated):
+        conditions = [
+            c for c in scope.conditions if c.train_size == size and (c.noise_type == kind or not c.has_regime)
         ]
-        points = {100 * (cell.label_noise or 0.0): view.readings(cell, CLEAN) for cell in cells}
+        points = {
+            100 * (condition.label_noise or 0.0): view.readings(condition, CLEAN) for condition in conditions
+        }
         ax = panel()
         if not (methods := draw_points(canvas, ax, points)):
             continue
@@ -91,29 +101,31 @@ def against_label_noise(canvas: Canvas, scope: Scope) -> list[Chart]:
         subset = None if size == scope.main.train_size else size
         title = f"Against {kind} label noise" + (f", with {subset:,} examples" if subset else "")
         name = canvas.name(scope.main, "accuracy", kind, "noise", subset)
-        charts.append(canvas.finish(ax, name, title, note=_regime_note(canvas, cells, methods)))
+        charts.append(canvas.finish(ax, name, title, note=_regime_note(canvas, conditions, methods)))
     return charts
 
 
 def against_train_size(canvas: Canvas, scope: Scope) -> list[Chart]:
     """A panel for each labelling that was tried at several sizes."""
     view, charts = canvas.view, []
-    for noise in dict.fromkeys(map(wording.noise_name, scope.cells)):
-        cells = [cell for cell in scope.cells if wording.noise_name(cell) == noise]
-        points = {math.log10(c.train_size): view.readings(c, CLEAN) for c in cells if c.train_size}
+    for noise in dict.fromkeys(map(wording.noise_name, scope.conditions)):
+        conditions = [condition for condition in scope.conditions if wording.noise_name(condition) == noise]
+        points = {math.log10(c.train_size): view.readings(c, CLEAN) for c in conditions if c.train_size}
         if len(points) < 2 or not (methods := draw_points(canvas, ax := panel(), points, least=2)):
             continue
         tick_at(ax, {position: f"{10**position:,.0f}" for position in points})
         ax.set(xlabel="Training examples (log scale)", ylabel="Test accuracy (%)")
-        suffix = noise if cells[0].has_regime else None
+        suffix = noise if conditions[0].has_regime else None
         title = "Against the amount of data" + (f", with {suffix}" if suffix else "")
         name = canvas.name(scope.main, "accuracy-train-size", suffix)
-        charts.append(canvas.finish(ax, name, title, note=_regime_note(canvas, cells, methods)))
+        charts.append(canvas.finish(ax, name, title, note=_regime_note(canvas, conditions, methods)))
     return charts
 
 
-def _regime_note(canvas: Canvas, cells: Sequence[Cell], methods: Sequence[str]) -> str:
-    lost = wording.listed(dict.fromkeys(method for cell in cells for method in canvas.view.lost(cell)))
+def _regime_note(canvas: Canvas, conditions: Sequence[Condition], methods: Sequence[str]) -> str:
+    lost = wording.listed(
+        dict.fromkeys(method for condition in conditions for method in canvas.view.lost(condition))
+    )
     gaps = f"Points are missing for {lost}, where every seed failed." if lost else ""
     return f"{gaps} {bars_note(canvas, methods)}".strip()
 
@@ -126,10 +138,10 @@ def training_curves(canvas: Canvas, scope: Scope) -> list[Chart]:
     return [chart for column in columns for chart in _curve(canvas, scope, scope.main, column)]
 
 
-def robust_overfitting(canvas: Canvas, cell: Cell) -> list[Chart]:
+def robust_overfitting(canvas: Canvas, condition: Condition) -> list[Chart]:
     """Robust accuracy during training: on validation examples, with a mark at its best, and on training examples."""
     held, seen = (
-        _means(canvas.view, cell, column) for column in ("robust_accuracy", "train_robust_accuracy")
+        _means(canvas.view, condition, column) for column in ("robust_accuracy", "train_robust_accuracy")
     )
     if not (held or seen):
         return []
@@ -145,31 +157,35 @@ def robust_overfitting(canvas: Canvas, cell: Cell) -> list[Chart]:
     ax.set(xlabel="Step", ylabel="Robust accuracy (%)")
     note = "Solid: validation examples, marked at the best step. " if held else "No examples were held out. "
     note += "Dashed: training examples. A quick attack on a small sample, so higher than the tables."
-    return [canvas.finish(ax, canvas.name(cell, "robust-overfitting"), "Robust overfitting", note=note)]
+    return [canvas.finish(ax, canvas.name(condition, "robust-overfitting"), "Robust overfitting", note=note)]
 
 
 def memorisation(canvas: Canvas, scope: Scope) -> list[Chart]:
     """What becomes of the wrong labels during training. Older runs have only the accuracy on all given labels."""
     charts = []
-    for cell in (question.cell for question in questions(canvas.view, scope) if question.cell.noisy):
-        found = [_curve(canvas, scope, cell, f"wrong_label_{fate}") for fate in ("accuracy", "corrected")]
-        charts += [*found[0], *found[1]] or _curve(canvas, scope, cell, "train_accuracy")
+    for condition in (
+        question.condition for question in questions(canvas.view, scope) if question.condition.noisy
+    ):
+        found = [
+            _curve(canvas, scope, condition, f"wrong_label_{fate}") for fate in ("accuracy", "corrected")
+        ]
+        charts += [*found[0], *found[1]] or _curve(canvas, scope, condition, "train_accuracy")
     return charts
 
 
-def _means(view: RunView, cell: Cell, column: str) -> dict[str, pd.Series]:
+def _means(view: RunView, condition: Condition, column: str) -> dict[str, pd.Series]:
     """Each method's mean over seeds, by step."""
     means = {}
-    for method in view.methods(cell):
-        if seeds := view.history(cell, method):
+    for method in view.methods(condition):
+        if seeds := view.history(condition, method):
             mean = pd.concat(seeds.values()).groupby("step")[column].mean()
             if len(mean := mean[np.isfinite(mean)]):
                 means[method] = mean
     return means
 
 
-def _curve(canvas: Canvas, scope: Scope, cell: Cell, column: str) -> list[Chart]:
-    if not (means := _means(canvas.view, cell, column)):
+def _curve(canvas: Canvas, scope: Scope, condition: Condition, column: str) -> list[Chart]:
+    if not (means := _means(canvas.view, condition, column)):
         return []
     ax, percent = panel(left=0.7), column not in ("loss", "validation_score")
     for position, (method, mean) in enumerate(means.items()):
@@ -179,6 +195,8 @@ def _curve(canvas: Canvas, scope: Scope, cell: Cell, column: str) -> list[Chart]
     if column == "loss":
         log_if_wide(ax, "y", pd.concat(means.values()).tolist())
     ax.set(xlabel="Step", ylabel=_NAMES[column] + " (%)" * percent)
-    regime = None if cell == scope.main else wording.regime_name(scope, cell)
+    regime = None if condition == scope.main else wording.regime_name(scope, condition)
     title = _NAMES[column] + (f" with {regime}" if regime else "")
-    return [canvas.finish(ax, canvas.name(cell, _NAMES[column], regime), title, note=_NOTES.get(column, ""))]
+    return [
+        canvas.finish(ax, canvas.name(condition, _NAMES[column], regime), title, note=_NOTES.get(column, ""))
+    ]

@@ -9,18 +9,20 @@ from matplotlib.figure import Figure
 
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import INK, Canvas, label, text_width
-from robustbench_lm.report.view import Cell
+from robustbench_lm.report.view import Condition
 
 MOST_CLASSES = 10
 _MOST_POINTS = 600
 _SIDE = 2.3
 
 
-def projections(canvas: Canvas, cell: Cell) -> list[Chart]:
+def projections(canvas: Canvas, condition: Condition) -> list[Chart]:
     view, charts = canvas.view, []
-    classes = view.manifest.datasets[cell.dataset].classes
+    classes = view.manifest.datasets[condition.dataset].classes
     found = {
-        m: s.arrays for m in view.methods(cell) if (s := view.samples(cell, m)) and "features" in s.arrays
+        m: s.arrays
+        for m in view.methods(condition)
+        if (s := view.samples(condition, m)) and "features" in s.arrays
     }
     # One scale for all, so that methods can be compared by eye.
     extents = (
@@ -58,7 +60,7 @@ def projections(canvas: Canvas, cell: Cell) -> list[Chart]:
             ax.plot(*zip(centre, place, strict=True), color=INK, linewidth=0.5)
             ax.text(place[0], place[1], name, ha="center", va="center", fontsize=7, weight="bold", bbox=box)
         ax.set(xlim=(-reach, reach), ylim=(-reach, reach))
-        chart = canvas.finish(ax, canvas.name(cell, "features", method), method)
+        chart = canvas.finish(ax, canvas.name(condition, "features", method), method)
         charts.append(replace(chart, methods=(method,), named=True))
     return charts
 

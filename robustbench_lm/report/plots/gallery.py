@@ -15,7 +15,7 @@ from robustbench_lm.report import wording
 from robustbench_lm.report.blocks import Exhibit, Gallery
 from robustbench_lm.report.breakdown import detailed_measure, example_name
 from robustbench_lm.report.plots.canvas import Canvas, as_pdf, label, row_label, text_width
-from robustbench_lm.report.view import Cell, RunView
+from robustbench_lm.report.view import Condition, RunView
 from robustbench_lm.results.schema import ThreatMetadata
 from robustbench_lm.threat import NORMS, format_eps, get_norm
 
@@ -25,32 +25,35 @@ _MOST_COLUMNS = 40
 _ALONE, AMONG_OTHERS = (6, 224), (2, 96)
 
 
-def galleries(canvas: Canvas, cell: Cell) -> list[Gallery]:
+def galleries(canvas: Canvas, condition: Condition) -> list[Gallery]:
     view, found = canvas.view, []
     count, side = _ALONE if len(view.run.samples) == 1 else AMONG_OTHERS
     threats, first = (
         {*view.manifest.protocol.threats, *view.manifest.protocol.margins},
-        detailed_measure(view, cell).threat,
+        detailed_measure(view, condition).threat,
     )
     for norm in sorted(threats, key=lambda name: (name != first, view.place(name))):
-        rows = {m: tuple(islice(_exhibits(view, cell, m, norm, side), count)) for m in view.methods(cell)}
+        rows = {
+            m: tuple(islice(_exhibits(view, condition, m, norm, side), count))
+            for m in view.methods(condition)
+        }
         if rows := {method: exhibits for method, exhibits in rows.items() if exhibits}:
             name, title = (
-                canvas.name(cell, "witnesses", norm),
+                canvas.name(condition, "witnesses", norm),
                 wording.sentence_case(wording.attacks_name(view, norm)),
             )
             found.append(Gallery(name, title, tuple(rows.items()), _sheet(rows)))
     return found
 
 
-def _exhibits(view: RunView, cell: Cell, method: str, norm: str, side: int) -> Iterator[Exhibit]:
+def _exhibits(view: RunView, condition: Condition, method: str, norm: str, side: int) -> Iterator[Exhibit]:
     """Yield the examples that were kept for pictures, those within a budget first."""
-    samples = view.samples(cell, method)
+    samples = view.samples(condition, method)
     if not samples or f"{norm}/clean" not in samples.arrays:
         return
     names = ("clean", "witness", "index", "label", "witness_prediction")
     budgets = sorted(view.manifest.protocol.threats.get(norm, ()))
-    frame, found = view.examples(cell, method, norm).get(samples.trial["seed"]), []
+    frame, found = view.examples(condition, method, norm).get(samples.trial["seed"]), []
     for clean, adversarial, index, truth, prediction in zip(
         *(samples.arrays[f"{norm}/{n}"] for n in names), strict=True
     ):
@@ -64,15 +67,15 @@ def _exhibits(view: RunView, cell: Cell, method: str, norm: str, side: int) -> I
             name, distance = example_name(index, rows["name"].iloc[0]), rows["margin_upper"].iloc[0]
         exhibit = Exhibit(
             name,
-            view.class_name(cell, truth),
-            view.class_name(cell, prediction),
+            view.class_name(condition, truth),
+            view.class_name(condition, prediction),
             f"{wording.size_name(view, norm)} {wording.distance(view, norm, distance)}",
             _budget(distance, budgets, view.threat(norm)),
             over_budget=distance > max(budgets, default=math.inf),
         )
         found.append((exhibit, clean, adversarial))
     for exhibit, clean, adversarial in sorted(found, key=lambda parts: parts[0].over_budget):
-        yield _illustrated(view, cell, exhibit, clean, adversarial, side)
+        yield _illustrated(view, condition, exhibit, clean, adversarial, side)
 
 
 def _budget(distance: float, budgets: list[float], threat: ThreatMetadata) -> str:
@@ -88,9 +91,14 @@ def _budget(distance: float, budgets: list[float], threat: ThreatMetadata) -> st
 
 
 def _illustrated(
-    view: RunView, cell: Cell, exhibit: Exhibit, clean: np.ndarray, adversarial: np.ndarray, side: int
+    view: RunView,
+    condition: Condition,
+    exhibit: Exhibit,
+    clean: np.ndarray,
+    adversarial: np.ndarray,
+    side: int,
 ) -> Exhibit:
-    if table := view.manifest.datasets[cell.dataset].table:
+    if table := view.manifest.datasets[condition.dataset].table:
         changes = table.changes(clean.tolist(), adversarial.tolist())
         lines = [f"{label(name)}: {label(a)} → {label(b)}" for name, a, b in changes]
         return replace(exhibit, columns=tuple(lines))

@@ -21,32 +21,33 @@ from robustbench_lm.report.plots.canvas import (
     rows_panel,
 )
 from robustbench_lm.report.plots.curves import warned_note
-from robustbench_lm.report.view import Cell, Measure
+from robustbench_lm.report.view import Condition, Measure
 
 _MOST_POINTS = 600
 _MOST_LAYER_LABELS = 12
 
 
-def at_the_input(canvas: Canvas, cell: Cell) -> list[Chart]:
+def at_the_input(canvas: Canvas, condition: Condition) -> list[Chart]:
     view, charts = canvas.view, []
     for norm in view.manifest.protocol.margins:
         found = {
             m: pd.concat(seeds.values())
-            for m in view.methods(cell)
-            if (seeds := view.examples(cell, m, norm))
+            for m in view.methods(condition)
+            if (seeds := view.examples(condition, m, norm))
         }
-        charts += _distribution(canvas, cell, norm, found) + _estimate_against_measured(
-            canvas, cell, norm, found
+        charts += _distribution(canvas, condition, norm, found) + _estimate_against_measured(
+            canvas, condition, norm, found
         )
     return charts
 
 
-def at_hidden_layers(canvas: Canvas, cell: Cell) -> list[Chart]:
+def at_hidden_layers(canvas: Canvas, condition: Condition) -> list[Chart]:
     view = canvas.view
-    measures = view.measures(cell, "normalised_layer_margin") or view.measures(cell, "layer_margin")
-    layers = [view.readings(cell, measure) for measure in measures]
+    measures = view.measures(condition, "normalised_layer_margin") or view.measures(condition, "layer_margin")
+    layers = [view.readings(condition, measure) for measure in measures]
     means = {
-        m: np.array([found[m].mean if m in found else np.nan for found in layers]) for m in view.methods(cell)
+        m: np.array([found[m].mean if m in found else np.nan for found in layers])
+        for m in view.methods(condition)
     }
     means = {m: np.where(np.isfinite(v) & (v > 0), v, np.nan) for m, v in means.items()}
     means = {method: values for method, values in means.items() if not np.isnan(values).all()}
@@ -64,10 +65,12 @@ def at_hidden_layers(canvas: Canvas, cell: Cell) -> list[Chart]:
     ax.set(xlabel="" if slanted else "Layer", ylabel=name)
     log_if_wide(ax, "y", [value for values in means.values() for value in values if value > 0])
     note = "First-order estimates; the median over examples."
-    return [canvas.finish(ax, canvas.name(cell, "layer-margins"), "Margin at each layer", note=note)]
+    return [canvas.finish(ax, canvas.name(condition, "layer-margins"), "Margin at each layer", note=note)]
 
 
-def _distribution(canvas: Canvas, cell: Cell, norm: str, found: Mapping[str, pd.DataFrame]) -> list[Chart]:
+def _distribution(
+    canvas: Canvas, condition: Condition, norm: str, found: Mapping[str, pd.DataFrame]
+) -> list[Chart]:
     margins = {method: frame["margin_upper"].to_numpy() for method, frame in found.items()}
     finite = {method: values[np.isfinite(values)] for method, values in margins.items()}
     if not any(values.any() for values in finite.values()):
@@ -95,13 +98,13 @@ def _distribution(canvas: Canvas, cell: Cell, norm: str, found: Mapping[str, pd.
     note = "Dot and bar: median and quartiles. A misclassified example counts as 0."
     if unbroken := sum(len(margins[method]) - len(finite[method]) for method in methods):
         note += f" The shapes leave out {wording.counted(unbroken, 'case')} in which no attack succeeded."
-    note += " " + warned_note(canvas.view, cell, [Measure("median_margin", threat=norm)])
+    note += " " + warned_note(canvas.view, condition, [Measure("median_margin", threat=norm)])
     title = f"Measured {wording.threat_name(canvas.view, norm)} margins"
-    return [canvas.finish(ax, canvas.name(cell, "margins", norm), title, note=note.strip(), named=True)]
+    return [canvas.finish(ax, canvas.name(condition, "margins", norm), title, note=note.strip(), named=True)]
 
 
 def _estimate_against_measured(
-    canvas: Canvas, cell: Cell, norm: str, found: Mapping[str, pd.DataFrame]
+    canvas: Canvas, condition: Condition, norm: str, found: Mapping[str, pd.DataFrame]
 ) -> list[Chart]:
     points = {}
     for method, frame in found.items():
@@ -127,5 +130,5 @@ def _estimate_against_measured(
         in_unit(axis, canvas.view, norm)
     ax.set(xlabel=f"Measured {wording.threat_name(canvas.view, norm)} margin", ylabel="First-order estimate")
     note = "A sample of examples. Above the dashed line, the estimate claims a margin that an attack refutes."
-    name = canvas.name(cell, "margin-estimates", norm)
+    name = canvas.name(condition, "margin-estimates", norm)
     return [canvas.finish(ax, name, "Estimate against measured", note=note)]

@@ -52,14 +52,16 @@ def against_setting(canvas: Canvas, scope: Scope) -> list[Chart]:
     """A panel for each sweep, with a curve for clean accuracy and for each accuracy that the answer speaks of."""
     view, charts = canvas.view, []
     asked = [question for question in questions(view, scope) if wording.is_percent(question.measure.metric)]
-    curves = {"Clean data": (scope.main, CLEAN)} | {q.title: (q.cell, q.measure) for q in asked}
+    curves = {"Clean data": (scope.main, CLEAN)} | {q.title: (q.condition, q.measure) for q in asked}
     for sweep in sweeps(view):
         if sum(method in view.readings(scope.main, CLEAN) for method in sweep.methods.values()) < 2:
             continue
         shown = list(curves.items())[:_MOST_CURVES]
         ax, values = panel(above=0.17 * len(shown) + 0.05), list(sweep.methods)
-        for (title, (cell, measure)), colour, marker in zip(shown, COLOURS, SHAPES, strict=False):
-            found = [view.readings(cell, measure).get(m, Reading(math.nan)) for m in sweep.methods.values()]
+        for (title, (condition, measure)), colour, marker in zip(shown, COLOURS, SHAPES, strict=False):
+            found = [
+                view.readings(condition, measure).get(m, Reading(math.nan)) for m in sweep.methods.values()
+            ]
             mean, low, high = 100 * np.array([(r.mean, r.low, r.high) for r in found]).T
             ax.plot(values, mean, color=colour, marker=marker, label=label(title, 52))
             ax.vlines(values, low, high, color=colour, linewidth=1.1, alpha=0.7)

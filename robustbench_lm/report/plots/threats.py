@@ -7,26 +7,26 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from robustbench_lm.report import boards, wording
+from robustbench_lm.report import tabulation, wording
 from robustbench_lm.report.blocks import Chart
 from robustbench_lm.report.plots.canvas import INK, WIDTH, Canvas, label, row_label, text_width
-from robustbench_lm.report.view import CLEAN, Cell
+from robustbench_lm.report.view import CLEAN, Condition
 
 _ROW, _COLUMN = 0.27, 0.5
 #: A difference from the baseline gets the deepest colour only from this size on.
 _LEAST_SCALE = 0.1
 
 
-def methods_by_threat(canvas: Canvas, cell: Cell) -> list[Chart]:
+def methods_by_threat(canvas: Canvas, condition: Condition) -> list[Chart]:
     """Each worst case as a number, on a colour for its difference from the baseline's."""
     view = canvas.view
-    measures = [CLEAN, *view.worst_cases(cell)]
-    methods = list(view.readings(cell, CLEAN))
+    measures = [CLEAN, *view.worst_cases(condition)]
+    methods = list(view.readings(condition, CLEAN))
     if len(measures) < 3 or len(methods) < 2 or view.baseline not in methods:
         return []
     means = np.array(
         [
-            [getattr(view.readings(cell, m).get(method), "mean", np.nan) for m in measures]
+            [getattr(view.readings(condition, m).get(method), "mean", np.nan) for m in measures]
             for method in methods
         ]
     )
@@ -44,7 +44,7 @@ def methods_by_threat(canvas: Canvas, cell: Cell) -> list[Chart]:
             patch = ax.add_patch(
                 Rectangle((column - 0.48, row - 0.46), 0.96, 0.92, color=colours[row, column], linewidth=0)
             )
-            text = wording.number(CLEAN.metric, mean) + boards.marks(view, cell, method, measure)
+            text = wording.number(CLEAN.metric, mean) + tabulation.marks(view, condition, method, measure)
             canvas.tag(
                 method, patch, ax.text(column, row, text, ha="center", va="center", color=INK, fontsize=8)
             )
@@ -54,5 +54,5 @@ def methods_by_threat(canvas: Canvas, cell: Cell) -> list[Chart]:
     ax.set(xlim=(-0.5, len(names) - 0.5), frame_on=False)
     ax.grid(False)
     note = f"Blue is above {view.baseline} and red below it; colour is no verdict."
-    name, title = canvas.name(cell, "methods-by-threat"), "Worst-case accuracy, %"
+    name, title = canvas.name(condition, "methods-by-threat"), "Worst-case accuracy, %"
     return [replace(canvas.finish(ax, name, title, note=note, named=True), width=width / WIDTH)]

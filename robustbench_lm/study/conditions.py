@@ -1,4 +1,4 @@
-"""The cells of a study on one data set, and each method's trainings and measurements in them."""
+"""The conditions of a study on one data set, and each method's trainings and measurements in them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ Specs = tuple[Spec, ...]
 
 @dataclass(frozen=True)
 class Group:
-    """One method in one cell.
+    """One method in one condition.
 
     `trainings` has one entry per candidate, with the seed still to be set. So has `probes`, which are what
     tuning trains: the same, or the same on fewer examples.
@@ -55,8 +55,8 @@ class Group:
         return Trial(labels, replace(self.trainings[position], seed=seed), self.measurement)
 
 
-class Cells:
-    """A config's regimes on one data set. The first is the main cell: clean labels and all of the data."""
+class Conditions:
+    """A config's regimes on one data set. The first is the main condition: clean labels and all of the data."""
 
     def __init__(
         self, config: Config, folder: Path, spec: Spec, dataset: Dataset, protocol: Protocol
@@ -114,7 +114,7 @@ class Cells:
         unattacked = replace(self.unattacked, metrics=metrics, test_sets=test_sets)
         attacked = self._attacked(unattacked, keyer.model(model), self.protocol)
         for position, (regime, selection) in enumerate(zip(self.regimes, self.selections, strict=True)):
-            cell = self.labels(position)
+            condition = self.labels(position)
             measurement = attacked if regime is main or self.config.evaluate.cells == "all" else unattacked
             smaller = replace(regime, train_size=self.most_for_tuning)
             for name, method in methods.items():
@@ -124,7 +124,7 @@ class Cells:
                 if regime.train_size > smaller.train_size:
                     probes = [self._training(*parts, smaller, selection) for parts in keyed[name]]
                 yield Group(
-                    labels | cell | {"method": name}, method.candidates, trainings, probes, measurement
+                    labels | condition | {"method": name}, method.candidates, trainings, probes, measurement
                 )
 
     def _keyed(self, candidate: Candidate, shared: Spec) -> tuple[Spec, Spec, TrainSettings, Specs]:

@@ -16,7 +16,7 @@ from robustbench_lm.report.view import (
     SECONDS,
     TEXTBOOK,
     WORST_CASE,
-    Cell,
+    Condition,
     Measure,
     RunView,
     Scope,
@@ -53,37 +53,47 @@ class ColumnSource:
     """Where one column's values come from."""
 
     column: Column
-    cell: Cell
+    condition: Condition
     measure: Measure
 
 
-def sources(view: RunView, cell: Cell, measures: Iterable[Measure]) -> list[ColumnSource]:
-    return [ColumnSource(wording.column(view, measure), cell, measure) for measure in measures]
+def sources(view: RunView, condition: Condition, measures: Iterable[Measure]) -> list[ColumnSource]:
+    return [ColumnSource(wording.column(view, measure), condition, measure) for measure in measures]
 
 
-def across_cells(view: RunView, scope: Scope, measure: Measure) -> list[ColumnSource]:
-    """One measure, with a column for each cell that has it."""
+def across_conditions(view: RunView, scope: Scope, measure: Measure) -> list[ColumnSource]:
+    """One measure, with a column for each condition that has it."""
     unit = wording.measure_detail(view, measure)
     found = []
-    for cell in scope.cells:
-        if view.readings(cell, measure) or measure == CLEAN:
-            detail = ",\xa0".join(filter(None, (wording.examples_name(view, cell), unit)))
+    for condition in scope.conditions:
+        if view.readings(condition, measure) or measure == CLEAN:
+            detail = ",\xa0".join(filter(None, (wording.examples_name(view, condition), unit)))
             found.append(
-                ColumnSource(Column(wording.sentence_case(wording.noise_name(cell)), detail), cell, measure)
+                ColumnSource(
+                    Column(wording.sentence_case(wording.noise_name(condition)), detail), condition, measure
+                )
             )
     return found
 
 
-def leading_measures(view: RunView, cell: Cell) -> list[Measure]:
+def leading_measures(view: RunView, condition: Condition) -> list[Measure]:
     further = [
-        m for m in view.measures(cell, TEST_SET) if m.threat in view.manifest.protocol.test_sets and not m.eps
+        m
+        for m in view.measures(condition, TEST_SET)
+        if m.threat in view.manifest.protocol.test_sets and not m.eps
     ]
-    proved = view.measures(cell, "certified_accuracy", "abstention_rate", "median_margin")
-    return [CLEAN, *view.measures(cell, "single_draw_accuracy"), *view.worst_cases(cell), *proved, *further]
+    proved = view.measures(condition, "certified_accuracy", "abstention_rate", "median_margin")
+    return [
+        CLEAN,
+        *view.measures(condition, "single_draw_accuracy"),
+        *view.worst_cases(condition),
+        *proved,
+        *further,
+    ]
 
 
-def is_attacked(view: RunView, cell: Cell) -> bool:
-    return bool(view.measures(cell, "robust_accuracy", "median_margin"))
+def is_attacked(view: RunView, condition: Condition) -> bool:
+    return bool(view.measures(condition, "robust_accuracy", "median_margin"))
 
 
 def further_metrics(view: RunView) -> list[str]:
@@ -92,71 +102,77 @@ def further_metrics(view: RunView) -> list[str]:
     return [name for name in view.run.results["metric"].unique() if name not in (*RECORDED, *unasked)]
 
 
-def of_metrics(view: RunView, cell: Cell, title: str, *metrics: str) -> list[Table]:
-    return values(view, title, sources(view, cell, view.measures(cell, *metrics)))
+def of_metrics(view: RunView, condition: Condition, title: str, *metrics: str) -> list[Table]:
+    return values(view, title, sources(view, condition, view.measures(condition, *metrics)))
 
 
-def by_corruption(view: RunView, cell: Cell) -> list[Table]:
+def by_corruption(view: RunView, condition: Condition) -> list[Table]:
     """Each corruption and each file of a further test set, with one table for each level."""
     by_title = defaultdict(list)
-    worst = [m for m in view.measures(cell, "robust_accuracy") if m.threat in view.members]
-    for measure in (*view.measures(cell, "corrupted_accuracy"), *worst):
+    worst = [m for m in view.measures(condition, "robust_accuracy") if m.threat in view.members]
+    for measure in (*view.measures(condition, "corrupted_accuracy"), *worst):
         threat = view.threat(measure.threat)
         title = "Right at every level up to" if measure.attack else "Accuracy at"
         name = "Mean" if threat.members else threat.title
         by_title[f"{title} {threat.level(measure.eps or 0)}"].append(
-            ColumnSource(Column(name, "%"), cell, measure)
+            ColumnSource(Column(name, "%"), condition, measure)
         )
-    for measure in view.measures(cell, TEST_SET):
+    for measure in view.measures(condition, TEST_SET):
         name, _, file = (measure.threat or "").partition("/")
         if file or measure.eps:
             title = f"Accuracy on {name}" + (f" at severity {measure.eps:g}" if measure.eps else "")
-            by_title[title].append(ColumnSource(Column(file or "All", "%"), cell, measure))
+            by_title[title].append(ColumnSource(Column(file or "All", "%"), condition, measure))
     return [table for title, columns in by_title.items() for table in values(view, title, columns)]
 
 
-def leaderboard(view: RunView, cell: Cell, title: str = "") -> list[Table]:
-    measures = [*leading_measures(view, cell), *view.measures(cell, SECONDS.metric)]
-    return values(view, title, sources(view, cell, measures))
+def leaderboard(view: RunView, condition: Condition, title: str = "") -> list[Table]:
+    measures = [*leading_measures(view, condition), *view.measures(condition, SECONDS.metric)]
+    return values(view, title, sources(view, condition, measures))
 
 
 def checkpoint_boards(
-    view: RunView, scope: Scope, cells: Iterable[Cell], measures: Sequence[Measure], title: str
+    view: RunView, scope: Scope, conditions: Iterable[Condition], measures: Sequence[Measure], title: str
 ) -> list[Table]:
     """Each measure at the last and at the selected checkpoint, side by side."""
     columns = []
-    for cell, measure in product(cells, measures):
-        regime = wording.regime_name(scope, cell) if cell != scope.main else ""
+    for condition, measure in product(conditions, measures):
+        regime = wording.regime_name(scope, condition) if condition != scope.main else ""
         for checkpoint, metric in AT_CHECKPOINTS[measure.metric].items():
-            if view.readings(cell, there := measure._replace(metric=metric)):
+            if view.readings(condition, there := measure._replace(metric=metric)):
                 name = f"{wording.sentence_case(regime) or wording.metric_name(measure.metric)}, {checkpoint}"
-                columns.append(ColumnSource(Column(name, wording.measure_detail(view, measure)), cell, there))
+                columns.append(
+                    ColumnSource(Column(name, wording.measure_detail(view, measure)), condition, there)
+                )
     return values(view, title, columns)
 
 
 def attacked_checkpoints(view: RunView, scope: Scope) -> list[Table]:
-    """The main cell's leaderboard at both checkpoints, if both were attacked."""
+    """The main condition's leaderboard at both checkpoints, if both were attacked."""
     if not view.measures(scope.main, "selected_robust_accuracy"):
         return []
     measures = [CLEAN, *view.worst_cases(scope.main)]
     return checkpoint_boards(view, scope, [scope.main], measures, "Leaderboard by checkpoint")
 
 
-def regime_boards(view: RunView, scope: Scope) -> list[Table]:
-    """Clean accuracy in every cell, then the whole leaderboard of each other cell that was attacked."""
+def regime_tables(view: RunView, scope: Scope) -> list[Table]:
+    """Clean accuracy in every condition, then the whole leaderboard of each other condition that was attacked."""
     if not scope.regimes:
         return []
-    found = values(view, "Test accuracy by training set", across_cells(view, scope, CLEAN))
+    found = values(view, "Test accuracy by training set", across_conditions(view, scope, CLEAN))
     found += checkpoint_boards(
-        view, scope, [cell for cell in scope.regimes if cell.noisy], [CLEAN], "Test accuracy by checkpoint"
+        view,
+        scope,
+        [condition for condition in scope.regimes if condition.noisy],
+        [CLEAN],
+        "Test accuracy by checkpoint",
     )
     if BALANCED.metric in view.directions:
-        found += values(view, "Balanced accuracy by training set", across_cells(view, scope, BALANCED))
-        imbalanced = [cell for cell in scope.regimes if cell.kind == "imbalance"]
+        found += values(view, "Balanced accuracy by training set", across_conditions(view, scope, BALANCED))
+        imbalanced = [condition for condition in scope.regimes if condition.kind == "imbalance"]
         found += checkpoint_boards(view, scope, imbalanced, [BALANCED], "Balanced accuracy by checkpoint")
-    for cell in scope.regimes:
-        if is_attacked(view, cell):
-            found += leaderboard(view, cell, f"Leaderboard with {wording.regime_name(scope, cell)}")
+    for condition in scope.regimes:
+        if is_attacked(view, condition):
+            found += leaderboard(view, condition, f"Leaderboard with {wording.regime_name(scope, condition)}")
     return found
 
 
@@ -170,7 +186,10 @@ def differences(view: RunView, title: str, columns: Sequence[ColumnSource]) -> l
     columns = [
         replace(source, column=replace(source.column, detail=source.column.detail.replace("%", "points")))
         for source in columns
-        if any(_tested(view.comparison(source.cell, m, source.measure)) for m in view.methods(source.cell))
+        if any(
+            _tested(view.comparison(source.condition, m, source.measure))
+            for m in view.methods(source.condition)
+        )
     ]
     key = (
         "Beneath each difference: its 95% interval over seeds and test examples, the interval over seeds alone, "
@@ -179,23 +198,23 @@ def differences(view: RunView, title: str, columns: Sequence[ColumnSource]) -> l
     return _tabulate(view, title, columns, partial(_difference, view), lambda _: key, without=view.baseline)
 
 
-def by_attack(view: RunView, cell: Cell) -> list[Table]:
+def by_attack(view: RunView, condition: Condition) -> list[Table]:
     """For each threat with compared attacks: clean accuracy, each attack's and the worst case, at each checkpoint."""
     order: list[str | None] = [*TEXTBOOK, "autoattack"]
     found = []
-    for worst in view.worst_cases(cell):
+    for worst in view.worst_cases(condition):
         attacks = [
-            m for m in view.measures(cell, worst.metric) if m != worst == m._replace(attack=WORST_CASE)
+            m for m in view.measures(condition, worst.metric) if m != worst == m._replace(attack=WORST_CASE)
         ]
         if not attacks:
             continue
         attacks.sort(key=lambda m: order.index(m.attack) if m.attack in order else len(order))
         columns = [
-            ColumnSource(Column(wording.attack_name(m.attack) or "Clean", "%"), cell, m)
+            ColumnSource(Column(wording.attack_name(m.attack) or "Clean", "%"), condition, m)
             for m in (CLEAN, *attacks, worst)
         ]
         title = f"Accuracy under each attack at {wording.threat_name(view, worst.threat, worst.eps)}"
-        both = view.measures(cell, "selected_robust_accuracy")
+        both = view.measures(condition, "selected_robust_accuracy")
         each = {
             checkpoint: _tabulate(
                 view,
@@ -244,23 +263,25 @@ def published(view: RunView) -> list[Table]:
     """The tables that are also written as Markdown and LaTeX, each titled so that it stands alone."""
     found = []
     for scope in view.scopes:
-        cell, name = scope.main, wording.scope_name(scope.main)
+        condition, name = scope.main, wording.scope_name(scope.main)
         tables = (
-            leaderboard(view, cell, "Leaderboard") + by_attack(view, cell) + attacked_checkpoints(view, scope)
+            leaderboard(view, condition, "Leaderboard")
+            + by_attack(view, condition)
+            + attacked_checkpoints(view, scope)
         )
-        tables += of_metrics(view, cell, "Further metrics", *further_metrics(view)) + by_corruption(
-            view, cell
+        tables += of_metrics(view, condition, "Further metrics", *further_metrics(view)) + by_corruption(
+            view, condition
         )
         found += [
-            replace(table, title=f"{table.title}: {name}") for table in tables + regime_boards(view, scope)
+            replace(table, title=f"{table.title}: {name}") for table in tables + regime_tables(view, scope)
         ]
     return found
 
 
-def marks(view: RunView, cell: Cell, method: str, measure: Measure) -> str:
+def marks(view: RunView, condition: Condition, method: str, measure: Measure) -> str:
     """The marks of a value that a warning or a failed seed may flatter."""
-    warned = view.readings(cell, measure)[method].signs
-    return wording.WARNED * bool(warned) + wording.FAILED * bool(view.failed(cell, method))
+    warned = view.readings(condition, measure)[method].signs
+    return wording.WARNED * bool(warned) + wording.FAILED * bool(view.failed(condition, method))
 
 
 def mark_meanings(texts: Iterable[str]) -> list[str]:
@@ -275,9 +296,9 @@ def verdict_meanings(view: RunView, entries: Iterable[TableCell]) -> list[str]:
     return meanings + ["△\xa0better and ▽\xa0worse on these test examples only."] * bool(found & {"△", "▽"})
 
 
-def value(view: RunView, cell: Cell, method: str, measure: Measure) -> TableCell:
-    if not (reading := view.readings(cell, measure).get(method)):
-        return _absent(view, cell, method)
+def value(view: RunView, condition: Condition, method: str, measure: Measure) -> TableCell:
+    if not (reading := view.readings(condition, measure).get(method)):
+        return _absent(view, condition, method)
     text, low, high = (
         wording.number(wording.quantity(view, measure), v) for v in (reading.mean, reading.low, reading.high)
     )
@@ -286,13 +307,13 @@ def value(view: RunView, cell: Cell, method: str, measure: Measure) -> TableCell
         text += f" ± {wording.number(wording.quantity(view, measure), reading.deviation)}" * (
             not math.isnan(reading.deviation)
         )
-    flags = marks(view, cell, method, measure)
+    flags = marks(view, condition, method, measure)
     return TableCell(
         text + flags,
         (span,) if span and not view.deviation else (),
         reading.mean,
-        verdict=_verdict(view.comparison(cell, method, measure)),
-        best=not flags and _leads(view, cell, method, measure),
+        verdict=_verdict(view.comparison(condition, method, measure)),
+        best=not flags and _leads(view, condition, method, measure),
     )
 
 
@@ -304,8 +325,8 @@ def _verdict(found: Comparison | None) -> str:
     return _VERDICTS.get((found.verdict, found.firm), "") if found else ""
 
 
-def _leads(view: RunView, cell: Cell, method: str, measure: Measure) -> bool:
-    direction, readings = view.directions.get(measure.metric, 0), view.readings(cell, measure)
+def _leads(view: RunView, condition: Condition, method: str, measure: Measure) -> bool:
+    direction, readings = view.directions.get(measure.metric, 0), view.readings(condition, measure)
     scores = [direction * reading.mean for reading in readings.values()]
     return direction * readings[method].mean == max(scores) > min(scores)
 
@@ -316,7 +337,7 @@ def _spread(view: RunView, columns: Sequence[ColumnSource]) -> str:
         return "Values are the mean ± the standard deviation over seeds."
     covered: dict[str, dict[str, None]] = {}
     for source in columns:
-        readings = view.readings(source.cell, source.measure).values()
+        readings = view.readings(source.condition, source.measure).values()
         parts = ["seeds"] * any(r.seeds > 1 for r in readings) + ["test examples"] * any(
             r.sampled for r in readings
         )
@@ -331,9 +352,9 @@ def _spread(view: RunView, columns: Sequence[ColumnSource]) -> str:
     return f"Ranges are 95% intervals over {first}{others}."
 
 
-def _remark(view: RunView, cells: Sequence[Cell], method: str) -> str:
-    trials, failed, seeds = view.trials(cells[0], method), view.failed(cells[0], method), ""
-    if len(cells) == 1 and not view.is_eval:
+def _remark(view: RunView, conditions: Sequence[Condition], method: str) -> str:
+    trials, failed, seeds = view.trials(conditions[0], method), view.failed(conditions[0], method), ""
+    if len(conditions) == 1 and not view.is_eval:
         fewer = f"only {wording.counted(trials, 'seed')}" * (trials < view.planned(method))
         fewer = "one checkpoint" if trials == 1 and view.original[method] in view.manifest.loaded else fewer
         seeds = f"{failed} of {wording.counted(trials, 'seed')} failed" if failed else fewer
@@ -344,13 +365,13 @@ def _tabulate(
     view: RunView,
     title: str,
     columns: Sequence[ColumnSource],
-    entry: Callable[[Cell, str, Measure], TableCell],
+    entry: Callable[[Condition, str, Measure], TableCell],
     key: Callable[[Sequence[ColumnSource]], str],
     *,
     without: str | None = None,
 ) -> list[Table]:
-    cells = list(dict.fromkeys(source.cell for source in columns))
-    tried = {method for cell in cells for method in view.methods(cell)} - {without}
+    conditions = list(dict.fromkeys(source.condition for source in columns))
+    tried = {method for condition in conditions for method in view.methods(condition)} - {without}
     if not tried:
         return []
     width = math.ceil(len(columns) / math.ceil(len(columns) / MAX_COLUMNS))
@@ -358,11 +379,15 @@ def _tabulate(
     for start in range(0, len(columns), width):
         part = columns[start : start + width]
         lines = tuple(
-            Line(method, tuple(entry(s.cell, method, s.measure) for s in part), _remark(view, cells, method))
+            Line(
+                method,
+                tuple(entry(s.condition, method, s.measure) for s in part),
+                _remark(view, conditions, method),
+            )
             for method in view.all_methods
             if method in tried
         )
-        entries = [cell for line in lines for cell in line.entries]
+        entries = [condition for line in lines for condition in line.entries]
         meanings = [key(part), *verdict_meanings(view, entries), *mark_meanings(e.text for e in entries)]
         infinite = {
             s.measure.metric
@@ -384,16 +409,16 @@ def _tabulate(
     return found
 
 
-def _absent(view: RunView, cell: Cell, method: str) -> TableCell:
-    if method not in view.methods(cell):
+def _absent(view: RunView, condition: Condition, method: str) -> TableCell:
+    if method not in view.methods(condition):
         return TableCell("not run")
-    return TableCell("failed" if method in view.lost(cell) else "not measured")
+    return TableCell("failed" if method in view.lost(condition) else "not measured")
 
 
-def _difference(view: RunView, cell: Cell, method: str, measure: Measure) -> TableCell:
-    found, metric = view.comparison(cell, method, measure), wording.quantity(view, measure)
-    if method not in view.readings(cell, measure):
-        return _absent(view, cell, method)
+def _difference(view: RunView, condition: Condition, method: str, measure: Measure) -> TableCell:
+    found, metric = view.comparison(condition, method, measure), wording.quantity(view, measure)
+    if method not in view.readings(condition, measure):
+        return _absent(view, condition, method)
     if not found or math.isnan(found.difference):
         return TableCell("not paired")
     details = [wording.interval(metric, found.low, found.high, signed=True) if found.sampled else ""]
@@ -401,7 +426,7 @@ def _difference(view: RunView, cell: Cell, method: str, measure: Measure) -> Tab
         over_seeds = wording.interval(metric, *found.over_seeds, signed=True)
         details += [over_seeds and f"seeds: {over_seeds}", wording.p_value(found.p)]
         details += ["these weights only"] if found.of_weights else []
-    flags = dict.fromkeys("".join(marks(view, cell, name, measure) for name in (method, view.baseline)))
+    flags = dict.fromkeys("".join(marks(view, condition, name, measure) for name in (method, view.baseline)))
     return TableCell(
         wording.number(metric, found.difference, signed=True) + "".join(flags),
         tuple(filter(None, details)),
@@ -410,11 +435,11 @@ def _difference(view: RunView, cell: Cell, method: str, measure: Measure) -> Tab
     )
 
 
-def _attack(view: RunView, cell: Cell, method: str, measure: Measure) -> TableCell:
+def _attack(view: RunView, condition: Condition, method: str, measure: Measure) -> TableCell:
     """A loaded model has one checkpoint, which stands for both."""
-    if view.original[method] not in view.manifest.loaded and method not in view.readings(cell, measure):
-        return _absent(view, cell, method)
+    if view.original[method] not in view.manifest.loaded and method not in view.readings(condition, measure):
+        return _absent(view, condition, method)
     evaluated = measure._replace(metric="robust_accuracy" if measure.attack else CLEAN.metric)
-    measure = measure if method in view.readings(cell, measure) else evaluated
-    fooled = measure.attack == "pgd" and bool(audit.masking(view, cell, method, evaluated))
-    return replace(value(view, cell, method, measure), masked=fooled)
+    measure = measure if method in view.readings(condition, measure) else evaluated
+    fooled = measure.attack == "pgd" and bool(audit.masking(view, condition, method, evaluated))
+    return replace(value(view, condition, method, measure), masked=fooled)
