@@ -1,6 +1,7 @@
 """Record the operations that a model runs as a graph, which gives the same outputs for a batch of any size."""
 
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +10,20 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
-from robustbench_lm.models.operations import Escapes, OperationMode
+from robustbench_lm.models.operations import BATCH_NORMS, Escapes, OperationMode
 
 aten = torch.ops.aten
 #: The examples of the recorded batch. A first axis that is a multiple of this grows with the batch.
 _EXAMPLES = 3
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
-_NOT_REPEATABLE = {
-    torch.Tag.nondeterministic_seeded,
-    torch.Tag.data_dependent_output,
-    torch.Tag.dynamic_output_shape,
-}
+#: What a graph may hold besides views and pointwise operations. These check their arguments' sizes, which the
+#: kernels of an LSTM, for one, do not: with a constant that has the recorded batch's size, those would corrupt memory.
+_CHECKED = re.compile(
+    r"_?convolution|(add|b|baddb)?mm|native_layer_norm|(quantized_|adaptive_)?max_pool\dd.*|(_adaptive_)?avg_pool\dd"
+    r"|mean|sum|amax|linalg_vector_norm|_(log_|safe_)?softmax|cat|stack|flip|clone|_to_copy|_unsafe_view"
+    r"|(constant_pad_nd|(reflection|replication)_pad\dd)|upsample_\w+|quantize_per_tensor|dequantize"
+    r"|(g|c|s)?elu|silu|mish|softplus|hard(tanh|swish|sigmoid)|leaky_relu|_prelu_kernel"
+)
 
 
 class UntraceableError(Exception):
@@ -77,14 +81,31 @@ class Trace(OperationMode):
         grows = func is aten.expand.default and out.ndim > 1 and len(out) % _EXAMPLES == 0
         if not (grows or any(id(value) in self._nodes for value in tree_leaves((args, kwargs)))):
             return out
-        self.repeatable &= not _NOT_REPEATABLE & set(func.tags)
+        if func is aten.as_strided_.default and out.shape[2:] == (
+            1,
+            1,
+        ):  # after a global pool, for the layout alone
+            self.repeatable &= self._nodes[id(out)][0].meta["shape"] == out.shape
+            return out
         if func._schema.is_mutable:
             plain = getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None)
             func = getattr(plain, func._overloadname, None)
             self.repeatable &= bool(func) and not func._schema.is_mutable and id(args[0]) in self._nodes
+        self.repeatable = self.repeatable and self._is_known(func, args, kwargs)
         if self.repeatable:
             self._record(func, map_aggregate(args, self._node), map_aggregate(kwargs, self._node), out, grows)
         return out
+
+    def _is_known(self, func: Any, args: Any, kwargs: Any) -> bool:
+        name, tags = func.overloadpacket.__name__, set(func.tags)
+        if name == "_scaled_dot_product_flash_attention_for_cpu":
+            return all(
+                id(leaf) in self._nodes for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)
+            )
+        if torch.Tag.nondeterministic_seeded in tags or name == "as_strided":
+            return False
+        general = func.is_view or torch.Tag.pointwise in tags or func.namespace == "quantized"
+        return general or name in BATCH_NORMS or bool(_CHECKED.fullmatch(name))
 
     def _record(self, func: Any, args: Any, kwargs: Any, out: Any, grows: bool) -> None:
         call = self.graph.call_function

@@ -48,6 +48,7 @@ def test_the_copy_has_the_logits_and_gradients_of_each_kind_of_net(name):
     torch.manual_seed(0)
     model = build_classifier(registry.component("model", name).resolve({}), (3, 12, 12), 5)
     assert_agrees(model, torch.rand(11, 3, 12, 12))
+    assert_agrees(model.to(memory_format=torch.channels_last), torch.rand(5, 3, 12, 12))
 
 
 def test_a_first_convolution_of_any_shape_keeps_its_gradient():
@@ -76,8 +77,9 @@ def test_torchscript_and_attention_are_copied():
         lambda x: x if x.detach().numpy().max() < 2 else -x,
         lambda x: (8 * x).round(),
         lambda x: x + 0.1 * torch.randn_like(x),
+        lambda x, lstm=nn.LSTM(1, 6, batch_first=True): lstm(x[..., None])[0][:, -1],  # noqa: B008
     ],
-    ids=["a branch", "a branch in NumPy", "rounding", "noise"],
+    ids=["a branch", "a branch in NumPy", "rounding", "noise", "an LSTM"],
 )
 def test_a_model_that_a_graph_cannot_stand_for_is_attacked_as_it_is(first):
     torch.manual_seed(0)
