@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from robustbench_lm.models.operations import OperationMode
+from robustbench_lm.models.parts import is_thin, unfolded_conv2d
 
 _RELU = {F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
 _ROUNDING = {getattr(home, name) for home in (torch, Tensor) for name in ("round", "floor", "ceil", "trunc")}
@@ -74,8 +75,8 @@ def ramped_relu(z: Tensor, smoothing: float | None) -> Tensor:
 class BPDAMode(TorchFunctionMode):
     """A torch function mode that smooths ReLU's derivative, skips rounding's, and notes the last softmax.
 
-    `smoothing` is the ramp's half-width as a share of the layer's root mean square; None leaves ReLUs
-    alone. `bridge` is the input of a model that was given a detached copy of it: it is reconnected at
+    `smoothing` is the ramp's half-width as a share of the layer's root mean square; None leaves ReLUs and
+    convolutions alone. `bridge` is the input of a model that was given a detached copy of it: it is reconnected at
     each first layer with weights, so that the preprocessing counts as a rescaling.
     """
 
@@ -105,6 +106,12 @@ class BPDAMode(TorchFunctionMode):
     def _call(self, func: Any, z: Tensor, args: Any, kwargs: Any) -> Any:
         if func in _SQUASHING:
             self.unsquashed = z
+        elif (
+            func is F.conv2d
+            and self.smoothing is not None
+            and (unfolded := _unfolded(*args, **kwargs)) is not None
+        ):
+            return unfolded
         elif z.requires_grad and func in _ROUNDING:
             return func(*args, **kwargs).detach() + (z - z.detach())
         elif z.requires_grad and func in _RELU and self.smoothing:
@@ -133,3 +140,25 @@ class BPDAMode(TorchFunctionMode):
             axes, keepdim=True
         )
         return z + (slope.nan_to_num(1, 1, 1) * (x - x.detach())).reshape(z.shape)
+
+
+def _unfolded(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    """The same convolution with a faster gradient, where it has that form.
+
+    `model_fingerprint` holds that gradient's bits, by which the gate knows the models of stored baselines.
+    """
+    strides, paddings, dilations = (
+        set(v) if isinstance(v, tuple | list) else {v} for v in (stride, padding, dilation)
+    )
+    if groups != 1 or dilations != {1} or len(strides) > 1 or len(paddings) > 1 or isinstance(padding, str):
+        return None
+    stride, padding = strides.pop(), paddings.pop()
+    return unfolded_conv2d(x, weight, bias, stride, padding) if is_thin(x, weight, stride) else None

@@ -18,8 +18,9 @@ from robustbench_lm.threat import L2, Threat
 _AGREEMENT = {torch.float32: (1e-4, 0.05), torch.bfloat16: (0.05, 0.3)}
 #: Below so many multiplications for an example, conversions cost what bfloat16 saves.
 _WORTH_BFLOAT16 = 2**20
-#: On a CPU, a call's largest layer has about this many values at the most, so that it stays in the cache.
-_CACHED_VALUES, _FEWEST_ROWS = 2**18, 4
+#: On a CPU, a call's largest layer has about this many values, so that it stays in the cache; or as many as
+#: the weights, which each call reads once.
+_CACHED_VALUES, _FEWEST_ROWS = 2**18, 8
 
 
 class FastCopy(GradientEstimator):
@@ -33,7 +34,8 @@ class FastCopy(GradientEstimator):
         self.run, self.scripted, self.rows_per_call = graph.forward, False, self.batch_size
         if x.is_cpu and not inner.width:
             sizes = (node.meta["shape"].numel() for node in graph.graph.nodes if "shape" in node.meta)
-            fitting = _CACHED_VALUES * trace.input.meta["shape"][0] // max(sizes)
+            weights = sum(constant.numel() for constant in graph.buffers())
+            fitting = max(_CACHED_VALUES, weights) * trace.input.meta["shape"][0] // max(sizes)
             self.rows_per_call = min(self.batch_size, max(_FEWEST_ROWS, fitting))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ from robustbench_lm.results.trials import Group, TrialResults, describe
 from robustbench_lm.threat import NORMS
 from robustbench_lm.warning_codes import REMARKS, TEXTBOOK_ONLY, doubts_worst_case
 
+_ROUNDING = 2e-5
+
 
 def check(
     baseline: str | Path | Run,
@@ -210,7 +212,7 @@ class _Sides:
         )
 
     def _repeated(self, pair: Pair, metrics: Sequence[Metric]) -> bool:
-        """Whether the run reproduced the baseline exactly.
+        """Whether the run reproduced the baseline.
 
         Two different models can agree on their verdicts, so agreement counts only if the models look alike, or with
         a measured margin: one that is not just the eps of the attack that found it.
@@ -314,12 +316,17 @@ def _same_predictions(old: TrialResults, new: TrialResults) -> bool:
 
 
 def _same_results(old: TrialResults, new: TrialResults, metrics: Sequence[Metric]) -> bool:
+    """Whether they differ by no more than another processor's rounding would make them."""
     measures = (metric.measure for metric in metrics if metric.measure in old.rows.keys() & new.rows)
     return (
         _same_predictions(old, new)
-        and all(old.value(measure) == new.value(measure) for measure in measures)
         and all(
-            n in new.examples and np.array_equal(e.margin, new.examples[n].margin)
+            math.isclose(old.value(measure), new.value(measure), rel_tol=_ROUNDING) for measure in measures
+        )
+        and all(
+            n in new.examples
+            and e.margin.shape == new.examples[n].margin.shape
+            and np.allclose(e.margin, new.examples[n].margin, _ROUNDING, 0)
             for n, e in old.examples.items()
         )
     )
