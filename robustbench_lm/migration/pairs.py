@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from importlib.resources import files
+from pathlib import PurePath
 from typing import Any
 
 from robustbench_lm.config import default_batch_size
@@ -61,7 +62,7 @@ def _with_attacks(manifest: Manifest, other: Manifest) -> Manifest:
     released = json.loads((files(__package__) / "first-suites.json").read_bytes())
     # The suite "" holds the attacks that measure margins where no other does.
     own, added = [], [listed["name"] for listed in released[""]]
-    for entry in (e for e in other.protocol.attacks or () if not e.shipped_in and e.name not in added):
+    for entry in (e for e in other.protocol.as_listed() if not e.shipped_in and e.name not in added):
         entry = AttackMetadata(**entry_as_stored(entry.model_dump()))
         own_file_alone = "-".join(entry.spec["version"].split("-")[:2])
         spec: dict[str, Any] = entry.spec | {"version": own_file_alone}
@@ -73,7 +74,9 @@ def _with_attacks(manifest: Manifest, other: Manifest) -> Manifest:
     entries: dict[str, AttackMetadata] = {}
     for name in manifest.protocol.suite:
         for entry in [AttackMetadata(**listed) for listed in released.get(name, ())] or own:
-            entries.setdefault(entry.name, entry)
+            if entries.setdefault(entry.name, entry).keyed() != entry.keyed():
+                longer = f"{entry.name}-{PurePath(name).stem}"
+                entries[longer] = entry.model_copy(update={"name": longer})
     covered = {norm for entry in entries.values() if entry.role == "margin" for norm in entry.norms}
     defaults = [AttackMetadata(**listed) for listed in released[""] if listed["norms"][0] not in covered]
     options = manifest.config.get("evaluate", manifest.config)

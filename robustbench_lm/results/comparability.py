@@ -187,9 +187,13 @@ def _changed_attacks(
     a: ProtocolMetadata, b: ProtocolMetadata
 ) -> Iterator[tuple[str, AttackMetadata | None, AttackMetadata | None]]:
     """Yield the entries that differ, except those that cannot have changed a result because they never ran."""
-    first, second = ({entry.name: entry for entry in side.attacks or ()} for side in (a, b))
-    for name in first | second:
-        old, new = first.get(name), second.get(name)
+    first, second = ({(e.name, bool(e.shipped_in)): e for e in side.as_listed()} for side in (a, b))
+    for name, shipped in first | second:
+        # An entry that a user's file and a shipped suite list alike is recorded once, as the shipped one.
+        old, new = (
+            side.get((name, shipped)) or (None if shipped else side.get((name, True)))
+            for side in (first, second)
+        )
         ran = [entry is not None and _ran(entry, side) for entry, side in ((old, a), (new, b))]
         old, new = (entry and _in_norms(entry, a) for entry in (old, new))
         if old and new and (old.role, old.norms) == (new.role, new.norms):

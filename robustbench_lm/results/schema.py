@@ -1,7 +1,9 @@
 """The columns of a run's tables, and the fields of its run.json."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, SupportsFloat
 
 import pandas as pd
@@ -207,6 +209,16 @@ class ProtocolMetadata(BaseModel):
     def means(self) -> dict[str, list[str]]:
         """The threats that are means, with their members."""
         return {name: threat.members for name, threat in self.described.items() if threat.members}
+
+    def as_listed(self) -> list[AttackMetadata]:
+        """The attacks under the names that their files give them. One whose name was taken got its file's added."""
+        endings = "|".join(re.escape(f"-{PurePath(name).stem}") for name in self.suite)
+        return [
+            entry
+            if entry.shipped_in
+            else entry.model_copy(update={"name": re.sub(f"({endings})$", "", entry.name)})
+            for entry in self.attacks or ()
+        ]
 
     def fingerprint(self, batch_size: int | None) -> str:
         """Compute `suite_fingerprint`. `batch_size` is None for the default."""

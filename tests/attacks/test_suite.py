@@ -73,3 +73,11 @@ def test_a_stage_by_name_is_stored_as_its_list(attack, named, listed):
 def test_a_bad_stage_is_refused_by_name(stage, message):
     with pytest.raises(InputError, match=message):
         make_entry("race", {"rounds": [stage]})
+
+
+def test_a_file_extends_a_shipped_suite_and_nothing_else(tmp_path):
+    (path := tmp_path / "more.yaml").write_text("{extends: fast, attacks: {ddn: {}}}")
+    assert load_suite(path).entries[: len(load_suite("fast").entries)] == load_suite("fast").entries
+    path.write_text("{extends: more.yaml, attacks: {ddn: {}}}")
+    with pytest.raises(InputError, match="suite to extend"):
+        load_suite(path)

@@ -26,7 +26,7 @@ from robustbench_lm.study.loaded import loaded_job
 
 NET = "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))\n"
 EVALUATE = {"suite": "fgsm", "threats": {"linf": 0.05}, "margins": [], "examples": None}
-ROBUST = "metric == 'robust_accuracy' and attack == 'worst_case'"
+ROBUST = "metric == 'robust_accuracy' and attack == 'worst_case' and threat == 'linf'"
 
 
 @pytest.fixture(scope="module")

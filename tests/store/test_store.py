@@ -192,7 +192,8 @@ def test_pruning_removes_waste_freely_and_work_only_when_told(study):
     assert prune(*fewer, "--unused-for=1", "--yes").exit_code == 0
     assert files(study.store) == kept
     assert prune(*fewer, "--yes").exit_code == 0
-    assert len(kept - files(study.store)) == 4
+    gone = Counter(path.parent.name for path in kept - files(study.store))
+    assert gone == {"trainings": 2, "evaluations": 2, "parts": 6}
     assert needed < files(study.store)
 
 

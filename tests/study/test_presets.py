@@ -12,6 +12,7 @@ OFFLINE = ("smoke", "quick", "gate", "ablations", "defaults")
 SHRUNK = [
     "dataset={path: images.npz}",
     "regimes={}",
+    "evaluate.pairs=null",
     "validation={examples: 10}",
     "tuning.train_size=20",
     "train.batch_size=2",
@@ -34,6 +35,11 @@ def test_every_preset_plans(name, tmp_path, monkeypatch):
     "name",
     [
         "cifar10-claims",
+        "cifar100-claims",
+        "cifar100-pairs",
+        "l-softmax-nets",
+        "l-softmax-settings",
+        "large-margin-settings",
         "label-noise",
         "mnist-robustness",
         "fashion-mnist-robustness",

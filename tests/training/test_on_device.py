@@ -204,3 +204,16 @@ def test_files_are_read_ahead_and_train_the_same_model(thread_safe):
     expected, found = (trainer.run(50, accuracy=lambda _: 0.0).last for trainer in (plain, streamed))
     assert all(found[name].equal(weight) for name, weight in expected.items())
     assert (threading.current_thread() in files.readers) != thread_safe
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd", "muon"])
+def test_the_head_can_be_kept_from_weight_decay(optimizer):
+    def no_gradient(model, x, y, *, progress):
+        return 0 * model(x).sum(1)
+
+    trainer = trainer_on("cpu", no_gradient, optimizer=optimizer, weight_decay=0.5, decay_head=False)
+    head, first = head_of(trainer.model).weight, next(trainer.model.parameters())
+    before = head.clone(), first.norm()
+    with trainer.training_mode():
+        trainer.step(next(iter(trainer.staged(trainer.batches(), 1))), 0.3)
+    assert head.equal(before[0]) and first.norm() < before[1]
