@@ -1,11 +1,12 @@
 """Watch which files and environment variables some code uses while it runs."""
 
+import gc
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import takewhile
 from pathlib import Path, PurePath
@@ -84,7 +85,12 @@ class Reads:
                 )
 
         profiler: Any = sys.getprofile()
-        with self.of_files():
+        with self.of_files(), ExitStack() as stack:
+            if (
+                gc.isenabled()
+            ):  # The collector would run the finalisers of unrelated objects, at random moments.
+                stack.callback(gc.enable)
+                gc.disable()
             sys.setprofile(called)
             try:
                 yield

@@ -1,5 +1,6 @@
 """A stored result is served only for the code that made it."""
 
+import gc
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 from robustbench_lm import InputError, registry
 from robustbench_lm.config import load_config
 from robustbench_lm.plugins import load_plugins
+from robustbench_lm.reads import Reads
 from robustbench_lm.study.dry_run import dry_run
 from robustbench_lm.study.plan import make_plan
 
@@ -260,3 +262,19 @@ def own():
     )
     assert done.stdout.endswith("[1, 2, 4, 4, 16]\n"), done.stdout + done.stderr
     assert "helper.py was edited after it was imported" in done.stderr
+
+
+def test_finalisers_of_other_objects_are_not_among_the_calls_that_are_watched():
+    class Cycle:
+        def __del__(self):
+            pass
+
+    garbage, reads = Cycle(), Reads(lambda file: file == __file__)
+    garbage.own = garbage
+    gc.collect()
+    with reads.of_calls():
+        young = Cycle()
+        young.own = young
+        del garbage, young
+        _ = [[] for _ in range(20_000)]
+    assert "__del__" not in {code.co_name for code in reads.ran} and gc.isenabled()
