@@ -169,7 +169,14 @@ class OnTable(nn.Module):
         # A model's first parameter tells the type of its inputs, and half precision would lose the row's number.
         self.precision = nn.Parameter(torch.zeros(()), requires_grad=False)
         self.model, self.encoding, self.exact = model, encoding, True
-        placed = {column.name: (column, at) for column, at in encoding.placed}
+        placed = {
+            column.name: (
+                column,
+                at,
+                dict(zip(map(category_key, column.categories[::-1]), at[::-1], strict=False)),
+            )
+            for column, at in encoding.placed
+        }
         terms = [
             (number, *term) for number, f in enumerate(features) for term in _terms(f, *placed[f.column])
         ]
@@ -211,11 +218,10 @@ class OnTable(nn.Module):
         return terms.new_zeros(len(terms), self.width).index_add(1, self.targets.to(terms.device), terms)
 
 
-def _terms(feature: Feature, column: Column, at: range) -> list[tuple[int, float]]:
+def _terms(feature: Feature, column: Column, at: range, by_key: dict[str, int]) -> list[tuple[int, float]]:
     """A model's input as a weighted sum of the table's unscaled features."""
-    keys = list(map(category_key, column.categories))
     if feature.category is not None:
-        return [(at[keys.index(feature.category)], 1.0) if feature.category in keys else (at[0], 0.0)]
+        return [(by_key[feature.category], 1.0) if feature.category in by_key else (at[0], 0.0)]
     values = [float(category) for category in column.categories] or [1.0]
     return [(position, value) for position, value in zip(at, values, strict=True) if value] or [(at[0], 0.0)]
 

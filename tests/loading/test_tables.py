@@ -133,5 +133,5 @@ def test_only_the_attacked_rows_are_encoded(assess, linear_file, monkeypatch):
     rows.to_csv("wide.csv", index=False)
     encoded, unscaled = set(), Encoding.unscaled
     monkeypatch.setattr(Encoding, "unscaled", lambda self, rows: encoded.update(rows) or unscaled(self, rows))
-    assess(linear_file([[0] * 1001], [-1]), "wide.csv", examples=5, suite=("fgsm",))
+    assess(linear_file([[0] * 1001], [-1]), "wide.csv", examples=5)
     assert 5 <= len(encoded) < 500
