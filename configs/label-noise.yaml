@@ -36,7 +36,6 @@ methods:
   elr:
     tune: {weight: [3, 7], train.lr: [0.001, 0.004]}
   co-teaching:
-    noise_rate: oracle
     tune: {warmup: [0.1, 0.3], train.lr: [0.001, 0.004]}
 regimes:
   label_noise: [0.4, 0.8]

@@ -1,4 +1,4 @@
-description: A wider search for the large-margin paper's gain at 68 examples. The full-data cell is only a short run.
+description: A wider search for the large-margin paper's gain at 68 examples. The full-data condition is only a short run.
 dataset: mnist
 model: {name: cnn-small, width: 8, features: 64}
 train: {steps: 300, batch_size: 64, optimizer: adam, lr: 0.006}

@@ -1,4 +1,4 @@
-description: Eleven methods on MNIST under attack in Linf, L2 and L1, each tuned with four trainings.
+description: Eleven methods on MNIST under FGSM, PGD, CW and the worst case, and under threats that none trained for.
 dataset: mnist
 model: {name: cnn-small, width: 8, features: 64, activation: gelu}
 train: {epochs: 3, subset_steps: 600, batch_size: 64, optimizer: adam, lr: 0.006}
@@ -51,7 +51,7 @@ methods:
     tune: {eps: [0.1, 0.14], train.lr: [0.004, 0.01]}
 seeds: [0, 1, 2, 3, 4]
 evaluate:
-  suite: standard
-  threats: {linf: [0.1, 0.3], l2: [2], l1: [8]}
+  suite: [standard, textbook]
+  threats: {linf: [0.1, 0.3], l2: [2], l1: [8], l0: [4], patch: [3], rotation: [30], corruptions: [4]}
   margins: [l2]
   examples: 200
