@@ -52,13 +52,10 @@ class MultiTargetedPGD:
     def __call__(self, model: Target, x: Tensor, y: Tensor, *, threat: Threat) -> Tensor:
         runs = TargetedRuns(model, x, y, threat, self.target_classes)
         scale = chunk_scale(x) if self.scale_chunks else 1
-        stages, most_chunks = list(self.stages), self.restart_budget
-        if (
-            model.width
-        ):  # Calls cost and rows do not, so the longest runs alone follow the first, on many pairs.
-            stages = stages[:1] + ([] if self.patience else stages[1:][-1:])
-            # One wide chunk has more runs than all the small ones would.
-            most_chunks = most_chunks if self.restart_runs >= CHUNK else 1
+        stages, patience = list(self.stages), self.patience
+        if model.width:
+            # Calls cost and rows do not, so the longest runs alone follow the first, on many pairs.
+            stages, patience = stages[:1] + stages[1:][-1:], math.ceil(patience / 2)
         for number, stage in enumerate(stages):
             schedule = Schedule(stage.steps, stage.smoothing, stage.noise, self.narrowing)
             chunk = max(least_chunk(model, scale), math.ceil(max(stage.share, bool(model.width)) * len(x)))
@@ -69,12 +66,10 @@ class MultiTargetedPGD:
             else:
                 most = max(chunk, self.round_budget * len(x) // stage.steps)
                 runs.run_stage(schedule, chunk, reach=self.reach, most=most)
-        if self.patience:
-            fewest, most = (
-                max(model.width, math.ceil(scale * count)) for count in (self.restart_runs, CHUNK)
-            )
+        if patience:
+            fewest, most = (math.ceil(scale * count) for count in (self.restart_runs, CHUNK))
             restarts = Restarts(runs, fewest, max(fewest, most), self.restart_steps)
-            restarts.run(patience=self.patience, most=most_chunks, reach=self.reach)
+            restarts.run(patience=patience, most=self.restart_budget, reach=self.reach)
         return runs.points
 
 

@@ -54,7 +54,8 @@ def crossover(first: Tensor, second: Tensor) -> Tensor:
 class Restarts:
     """Restarts the lowest-scoring of `pairs`, and keeps each pair's best point.
 
-    A chunk has from `fewest` to `chunk` runs, by how many pairs are within reach. Most runs take `steps` steps.
+    A chunk has from `fewest` to `chunk` runs, by how many pairs are within reach, or as many as fill a wide batch.
+    Most runs take `steps` steps.
     """
 
     def __init__(self, pairs: TargetedRuns, fewest: int, chunk: int, steps: int) -> None:
@@ -81,7 +82,7 @@ class Restarts:
             # Without the median, a pair that is all but broken and yet robust would take every run.
             count = max(self.fewest, min(self.chunk, len(near)) if changes else 0)
             cost = (score[near] + score[near].sort().values[: count // 2 + 1].median()) ** 2
-            chosen = near[apportion(cost, self.runs[near], count)]
+            chosen = near[apportion(cost, self.runs[near], max(count, pairs.model.width))]
             reached = self._restart(chosen, _SCHEDULES[len(changes) % len(_SCHEDULES)])
             changes.append((reached - score[chosen]).abs().max().item())
             limit = reach * max(changes[-len(_SCHEDULES) :])
