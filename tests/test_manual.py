@@ -91,6 +91,10 @@ def prepare(user, text):
     for name in ("reports/quick", "reports/seeds-0-2", "reports/seeds-3-4"):
         if name in text:
             user(*small, "--out", name)
+    if "checkpoints.yaml" in text:
+        for folder in map(Path, ("old", "new")):
+            folder.mkdir()
+            torch.save(user.model.state_dict(), folder / "seed0.pt")
     if "check baseline" in text:
         user(*attack, "--out", "baseline")
     if 'check("robustness-baseline"' in text:

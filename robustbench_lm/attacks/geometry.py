@@ -36,5 +36,5 @@ def step_to_plane(
     gradient, fall = gradient.flatten(1) / scale[:, None], margin.clamp_min(0) / scale
     box, uphill = threat.box(flat), gradient.sign()
     pace, time = threat.norm.shortest_move(gradient.abs(), room_downhill(flat, uphill, box), fall, iterations)
-    # In this order the rounding is that of release 0.1.0, on which the weights of stored MMA trainings rest.
+    # The weights of stored MMA trainings rest on the rounding of this order.
     return flat.addcmul(pace * uphill, -time[:, None]).clamp_(*box).view_as(x)
