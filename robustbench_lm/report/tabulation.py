@@ -358,7 +358,8 @@ def _remark(view: RunView, conditions: Sequence[Condition], method: str) -> str:
         fewer = f"only {wording.counted(trials, 'seed')}" * (trials < view.planned(method))
         fewer = "one checkpoint" if trials == 1 and view.original[method] in view.manifest.loaded else fewer
         seeds = f"{failed} of {wording.counted(trials, 'seed')} failed" if failed else fewer
-    return ", ".join(filter(None, (view.architectures.get(method), seeds)))
+    own = view.architectures.get(method)
+    return ", ".join(filter(None, (own if own != conditions[0].model else None, seeds)))
 
 
 def _tabulate(

@@ -17,7 +17,7 @@ from robustbench_lm.config.schema import Loading
 from robustbench_lm.data.further import FurtherFile
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.registry import Kind, Spec, component
-from robustbench_lm.results.schema import AttackMetadata, Manifest, ProtocolMetadata, ThreatMetadata
+from robustbench_lm.results.schema import TRIAL, AttackMetadata, Manifest, ProtocolMetadata, ThreatMetadata
 from robustbench_lm.store import Store, as_keyed, content_key
 from robustbench_lm.study.commits import commits
 from robustbench_lm.study.jobs import AnyTrial
@@ -140,11 +140,27 @@ def _descriptions(plan: Plan) -> dict[str, str]:
 def _remarks(trials: Sequence[Trial], store: Store) -> dict[str, list[str]]:
     """What sets each method apart from the rest, or looks like a mistake in it."""
     found: dict[str, dict[str, None]] = defaultdict(dict)
+    first: dict[tuple[Any, ...], Spec] = {}
     for trial in trials:
-        own, trained = trial.labels.get("architecture"), store.metadata("trainings", trial.training.key) or {}
-        for remark in [*([f"trains its own model, {own}"] if own else []), *trained.get("remarks", ())]:
+        remarks = (store.metadata("trainings", trial.training.key) or {}).get("remarks", [])
+        condition = tuple(trial.labels[column] for column in TRIAL if column not in ("method", "seed"))
+        model = trial.training.model
+        usual = first.setdefault(condition, model)
+        if changes := _changes(model, usual):
+            remarks = [f"trains its own model, {model.name} with {changes}", *remarks]
+        elif "architecture" in trial.labels:
+            remarks = [f"trains its own model, {model.name}", *remarks]
+        for remark in remarks:
             found[trial.labels["method"]][remark] = None
     return {method: list(remarks) for method, remarks in found.items()}
+
+
+def _changes(own: Spec, usual: Spec) -> str:
+    """The settings in which a model differs from another of the same name."""
+    if own.name != usual.name:
+        return ""
+    settings = dict.fromkeys(usual.settings, "default") | own.settings  # some defaults are left out of keys
+    return ", ".join(f"{key}={value}" for key, value in settings.items() if value != usual.settings.get(key))
 
 
 def _older_notes(trials: Sequence[Trial], store: Store) -> Iterator[str]:

@@ -72,6 +72,11 @@ def test_no_angle_is_measured_to_a_head_that_is_not_used(run):
     }
 
 
+def test_a_change_to_the_studys_model_is_named(study, tiny):
+    tiny["methods"]["angular"]["model"] = {"activation": "gelu"}
+    assert study(tiny).manifest.remarks == {"angular": ["trains its own model, mlp with activation=gelu"]}
+
+
 def test_a_method_with_its_own_model_gets_a_verdict_and_the_reader_is_told(run):
     assert sum(weight.numel() for weight in run.model("linear", seed=1, label_noise=0.4).parameters()) == 650
     assert (
