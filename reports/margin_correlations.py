@@ -1,0 +1,28 @@
+"""Whether the methods with a wider L2 margin keep more under each threat of a study."""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+from scipy import stats
+
+from robustbench_lm import read_run
+
+THREATS = ["corruptions", "l0", "patch", "rotation"]
+
+
+def correlations(results: pd.DataFrame) -> pd.DataFrame:
+    """Spearman's correlation across methods within a seed: its mean over seeds, with Student's 95% interval."""
+    trial = ["seed", "method"]
+    margins = results.query("metric == 'median_margin' and norm == 'l2'").set_index(trial).value
+    worst = results.query("metric == 'robust_accuracy' and attack == 'worst_case' and threat in @THREATS")
+    table = worst.pivot(index=trial, columns="threat", values="value")
+    by_seed = table.groupby("seed").apply(lambda seed: seed.corrwith(margins, method="spearman"))
+    low, high = stats.t.interval(0.95, len(by_seed) - 1, by_seed.mean(), by_seed.sem())
+    return pd.DataFrame({"mean": by_seed.mean(), "low": low, "high": high})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="a run folder, such as reports/published/mnist-robustness")
+    print(correlations(read_run(parser.parse_args().run).results).round(2))
