@@ -1,6 +1,7 @@
 """The figures in the findings are those of the published studies, which stay small, portable and up to date."""
 
 import re
+import runpy
 from functools import cache
 from pathlib import Path
 
@@ -20,8 +21,10 @@ INTERVAL = rf"({NUMBER})†? \(({NUMBER}) to ({NUMBER})\)"
 
 @cache
 def published(study, name):
-    path = PUBLISHED / study / f"{name}.csv"
-    return from_csv(path.read_bytes(), name, path).rename(columns={"difference": "mean"})
+    run = read_run(PUBLISHED / study)
+    if name == "correlations":
+        return runpy.run_path(ROOT / "reports/margin_correlations.py")[name](run.results).reset_index()
+    return getattr(run, name).rename(columns={"difference": "mean"})
 
 
 def row(study, method, metric="clean_accuracy", **cell):
@@ -36,13 +39,24 @@ def noisy(method, metric, rate, kind="symmetric"):
     return row("label-noise", method, metric, label_noise=rate, noise_type=kind)
 
 
-def assert_quotes(numbers, source):
-    """The numbers are the mean, or the mean and its interval, of just that row. A sign marks a difference."""
+def swept(method, **cell):
+    study, found = attacked(method, 1.5, norm="l2", study="large-margin-settings")
+    return study, found | cell
+
+
+def figures(source, *, signed):
+    """The mean and the interval of just that row. A sign marks a difference, by default from the study's baseline."""
     study, cell = source
-    rows = published(study, "comparisons" if numbers[0][0] in "+-" else "summary")
+    name = "pairwise" if "baseline" in cell else "comparisons" if signed else "summary"
+    rows = published(study, name if "metric" in cell else "correlations")
     (found,) = rows[(rows[list(cell)] == pd.Series(cell)).all(axis=1)].itertuples()
-    scale, decimals = 100 if is_share(found.metric) else 1, len(numbers[0].partition(".")[2])
-    expected = [round(scale * value, decimals) for value in (found.mean, found.low, found.high)]
+    scale = 100 if is_share(cell.get("metric", "")) else 1
+    return [scale * value for value in (found.mean, found.low, found.high)]
+
+
+def assert_quotes(numbers, source):
+    decimals = len(numbers[0].partition(".")[2])
+    expected = [round(value, decimals) for value in figures(source, signed=numbers[0][0] in "+-")]
     assert list(map(float, numbers)) == expected[: len(numbers)], source
 
 
@@ -57,14 +71,15 @@ def tables_and_the_rest(page):
     return tables, re.sub(pattern, "", text, flags=re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    ("study", "budgets"), [("mnist-robustness", (0.1, 2, 8)), ("fashion-mnist-robustness", (0.05, 1, 5))]
-)
-def test_each_interval_under_attack_is_that_of_its_method_and_column(study, budgets):
-    for method, (clean, *robust) in tables_and_the_rest("docs/findings.md")[0][study].items():
-        assert_quotes(re.findall(NUMBER, clean), row(study, method))
-        for cell, norm, eps in zip(robust, ("linf", "l2", "l1"), budgets, strict=True):
-            assert_quotes(re.findall(NUMBER, cell), attacked(method, eps, norm=norm, study=study))
+def columns_under_attack(method):
+    in_l2 = [attacked(method, 2, attack, "l2") for attack in ("fgsm", "pgd", "cw", "worst_case")]
+    return [row("mnist-robustness", method), attacked(method, 0.1), attacked(method, 8, norm="l1"), *in_l2]
+
+
+def test_each_figure_under_attack_is_that_of_its_method_and_column():
+    for method, cells in tables_and_the_rest("docs/findings.md")[0]["mnist-robustness"].items():
+        for cell, source in zip(cells, columns_under_attack(method), strict=True):
+            assert_quotes(re.findall(NUMBER, cell), source)
 
 
 NOISES = [(0.4, "symmetric"), (0.8, "symmetric"), (0.4, "asymmetric"), (0.4, "instance")]
@@ -81,8 +96,18 @@ def test_each_accuracy_under_label_noise_is_that_of_its_method_and_column():
 CIFAR_CELLS = [
     *({"noise_type": kind, "train_size": 10000} for kind in ("none", "symmetric", "file:worse_label")),
     *({"train_size": size} for size in (500, 2500)),
-    *({"metric": "robust_accuracy", "attack": "worst_case", "eps": eps / 255} for eps in (0.5, 1)),
 ]
+
+
+def against(source, baseline):
+    return source[0], source[1] | {"baseline": baseline}
+
+
+def at_rate(rate):
+    found = attacked(f"large-margin train.lr={rate}", 1 / 255, study="cifar10-learning-rate")
+    return against(found, f"cross-entropy train.lr={rate}")
+
+
 #: What each of a page's other intervals is said to be, in the order of the page.
 SOURCES = {
     "README.md": [
@@ -90,24 +115,43 @@ SOURCES = {
         *(attacked(method, 0.1) for method in ("box-margin", "adversarial", "dropout-decay")),
     ],
     "docs/findings.md": [
-        attacked("large-margin", 0.1, "pgd"),
-        attacked("adversarial", 8, "pgd", "l1"),
-        *(noisy("n-fgsm", metric, 0.8) for metric in CHECKPOINTS),
-        *(noisy("cross-entropy", "wrong_label_auc", *NOISES[at]) for at in (0, 3, 2, 1)),
+        attacked("large-margin", 2, "cw", "l2"),
+        *(against(attacked(method, 0.1), "large-margin") for method in ("adversarial", "cross-lipschitz")),
+        *(swept(f"paper layers={layers}") for layers in ("input", "all")),
+        *(swept(f"all-layers gamma={gamma}") for gamma in (1, 100)),
+        swept("exact gamma=2"),
+        *(row("cifar100-claims", f"large-margin top_k={k}") for k in (1, 99)),
         *(
-            row("cifar10-claims", method, **{"metric": "last_accuracy"} | cell)
-            for cell in CIFAR_CELLS
-            for method in ("cross-entropy", "l-softmax", "large-margin")
+            swept(f"{net} denominator=exact", baseline=f"{net} denominator=constant")
+            for net in ("relu", "gelu")
         ),
+        *(row("l-softmax-settings", m) for m in ("l-softmax m=1.5", "l-softmax m=8", "no-floor m=4")),
+        *(row("l-softmax-nets", "l-softmax", model=model) for model in ("linear", "mlp", "cnn-small")),
+        *(
+            row("l-softmax-settings", "l-softmax m=2", baseline=b)
+            for b in ("weight-decay", "dropout", "hinge")
+        ),
+        row("l-softmax-settings", "undecayed-head", baseline="l-softmax m=4"),
+        row("cifar100-claims", "l-softmax"),
+        row("cifar100-pairs", "l-softmax", "verification_accuracy"),
+        *(("mnist-robustness", {"threat": threat}) for threat in ("patch", "rotation", "l0", "corruptions")),
+        against(attacked("n-fgsm", 0.1), "box-margin"),
+        *(noisy("n-fgsm", metric, 0.8) for metric in CHECKPOINTS),
+        *(noisy("cross-entropy", "wrong_label_auc", *NOISES[at]) for at in (0, 2)),
+        *(
+            row("cifar10-claims", method, "last_accuracy", **cell)
+            for cell in CIFAR_CELLS
+            for method in ("l-softmax", "large-margin")
+        ),
+        attacked("large-margin", 1 / 255, study="cifar10-claims"),
+        *map(at_rate, (0.08, 0.04)),
         row("label-noise", "large-margin", train_size=60000),
-        row("mnist-robustness", "l2-svm"),
-        *(noisy("large-margin", metric, rate) for rate in (0.8, 0.4) for metric in CHECKPOINTS),
+        row("l-softmax-settings", "hinge", baseline="weight-decay"),
+        *(noisy("large-margin", metric, 0.8) for metric in CHECKPOINTS),
         *(row("mnist-68", method, train_size=68) for method in ("large-margin", "large-margin-exact")),
-        *(attacked("large-margin", 0.3, attack) for attack in ("pgd", "worst_case", "transfer")),
-        *(attacked(method, 0.3, "transfer") for method in ("cross-entropy", "dropout-decay")),
-        row("mnist-robustness", "l-softmax"),
+        attacked("large-margin", 0.3, "pgd"),
+        *(attacked(method, 0.3, "transfer") for method in ("large-margin", "cross-entropy")),
         *(row("mnist-robustness", method, "angular_margin") for method in ("l-softmax", "cross-entropy")),
-        row("mnist-robustness", "l-softmax", "verification_accuracy"),
     ],
 }
 
