@@ -70,8 +70,11 @@ def test_a_leader_is_on_every_card_and_its_cost_names_its_worst_threat():
     _, (answer,) = published("mnist-robustness")
     for card in answer.cards:
         assert {claim.subject for claim in answer.lead} - {""} <= {name for name, _ in card.rows}
-    cost = next(line.text for line in answer.cards[0].statements[0] if line.topic == "Cost")
-    assert "It loses most at L1 ε = 8, where it comes last, 21.1 points below the baseline." in cost
+    linf, _, l1, *_ = ({line.topic: line.text for line in card.statements[0]} for card in answer.cards)
+    assert "It loses most at L0 k = 4, where it is 33.3 points below the baseline." in linf["Cost"]
+    assert "It loses most at Rotation 30°, where it comes last, 7.3 points below the baseline." in l1["Cost"]
+    # The lead says that it beats every other method, so the card must pair the same examples.
+    assert "against dropout-decay at the last checkpoint: better" in l1["Over the runner-up"]
 
 
 def test_a_method_that_is_clearly_worse_is_named_and_no_lead_is_called_better_in_vain():
