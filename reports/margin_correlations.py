@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 import pandas as pd
-from scipy import stats
 
 from robustbench_lm import read_run
+from robustbench_lm.stats import mean_interval
 
 THREATS = ["corruptions", "l0", "patch", "rotation"]
 
@@ -18,8 +18,8 @@ def correlations(results: pd.DataFrame) -> pd.DataFrame:
     worst = results.query("metric == 'robust_accuracy' and attack == 'worst_case' and threat in @THREATS")
     table = worst.pivot(index=trial, columns="threat", values="value")
     by_seed = table.groupby("seed").apply(lambda seed: seed.corrwith(margins, method="spearman"))
-    low, high = stats.t.interval(0.95, len(by_seed) - 1, by_seed.mean(), by_seed.sem())
-    return pd.DataFrame({"mean": by_seed.mean(), "low": low, "high": high})
+    rows = [(found.mean, found.low, found.high) for found in map(mean_interval, by_seed.to_numpy().T)]
+    return pd.DataFrame(rows, by_seed.columns, ["mean", "low", "high"])
 
 
 if __name__ == "__main__":

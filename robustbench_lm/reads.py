@@ -86,9 +86,8 @@ class Reads:
 
         profiler: Any = sys.getprofile()
         with self.of_files(), ExitStack() as stack:
-            if (
-                gc.isenabled()
-            ):  # The collector would run the finalisers of unrelated objects, at random moments.
+            # The collector would run the finalisers of unrelated objects, at random moments.
+            if gc.isenabled():
                 stack.callback(gc.enable)
                 gc.disable()
             sys.setprofile(called)

@@ -39,9 +39,8 @@ def noisy(method, metric, rate, kind="symmetric"):
     return row("label-noise", method, metric, label_noise=rate, noise_type=kind)
 
 
-def swept(method, **cell):
-    study, found = attacked(method, 1.5, norm="l2", study="large-margin-settings")
-    return study, found | cell
+def swept(method):
+    return attacked(method, 1.5, norm="l2", study="large-margin-settings")
 
 
 def figures(source, *, signed):
@@ -122,7 +121,7 @@ SOURCES = {
         swept("exact gamma=2"),
         *(row("cifar100-claims", f"large-margin top_k={k}") for k in (1, 99)),
         *(
-            swept(f"{net} denominator=exact", baseline=f"{net} denominator=constant")
+            against(swept(f"{net} denominator=exact"), f"{net} denominator=constant")
             for net in ("relu", "gelu")
         ),
         *(row("l-softmax-settings", m) for m in ("l-softmax m=1.5", "l-softmax m=8", "no-floor m=4")),

@@ -81,10 +81,8 @@ class Trace(OperationMode):
         grows = func is aten.expand.default and out.ndim > 1 and len(out) % _EXAMPLES == 0
         if not (grows or any(id(value) in self._nodes for value in tree_leaves((args, kwargs)))):
             return out
-        if func is aten.as_strided_.default and out.shape[2:] == (
-            1,
-            1,
-        ):  # after a global pool, for the layout alone
+        # After a global pool, this changes the layout alone.
+        if func is aten.as_strided_.default and out.shape[2:] == (1, 1):
             self.repeatable &= self._nodes[id(out)][0].meta["shape"] == out.shape
             return out
         if func._schema.is_mutable:

@@ -17,7 +17,8 @@ from robustbench_lm.config.schema import Loading
 from robustbench_lm.data.further import FurtherFile
 from robustbench_lm.evaluation import Protocol
 from robustbench_lm.registry import Kind, Spec, component
-from robustbench_lm.results.schema import TRIAL, AttackMetadata, Manifest, ProtocolMetadata, ThreatMetadata
+from robustbench_lm.results import schema
+from robustbench_lm.results.schema import AttackMetadata, Manifest, ProtocolMetadata, ThreatMetadata
 from robustbench_lm.store import Store, as_keyed, content_key
 from robustbench_lm.study.commits import commits
 from robustbench_lm.study.jobs import AnyTrial
@@ -143,9 +144,8 @@ def _remarks(trials: Sequence[Trial], store: Store) -> dict[str, list[str]]:
     first: dict[tuple[Any, ...], Spec] = {}
     for trial in trials:
         remarks = (store.metadata("trainings", trial.training.key) or {}).get("remarks", [])
-        condition = tuple(trial.labels[column] for column in TRIAL if column not in ("method", "seed"))
         model = trial.training.model
-        usual = first.setdefault(condition, model)
+        usual = first.setdefault(schema.key(trial.labels, schema.CONDITION), model)
         if changes := _changes(model, usual):
             remarks = [f"trains its own model, {model.name} with {changes}", *remarks]
         elif "architecture" in trial.labels:
