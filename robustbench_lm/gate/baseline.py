@@ -22,7 +22,7 @@ from robustbench_lm.results.comparability import differences
 from robustbench_lm.results.destination import check_destination
 from robustbench_lm.results.files import MANIFEST
 from robustbench_lm.results.folder import Run, read_manifest, read_run, write_baseline_files
-from robustbench_lm.results.schema import Subject, table
+from robustbench_lm.results.schema import BY_CHECKPOINT, Subject, table
 from robustbench_lm.results.trials import Group, TrialResults, describe
 
 _log = logging.getLogger(__name__)
@@ -112,9 +112,15 @@ def _public(run: Run) -> Run:
         update={"command": "", "notes": [], "subject": None, "datasets": datasets}
     )
     # Digits do not compress, so the estimates go too.
-    examples = run.examples.assign(
-        name=None, groups=None, format_1_content=None, margin_estimate=math.nan, adversarial_prediction=None
-    )
+    unread = [
+        "name",
+        "groups",
+        "format_1_content",
+        "margin_estimate",
+        "adversarial_prediction",
+        *BY_CHECKPOINT,
+    ]
+    examples = run.examples.drop(columns=unread)
     if manifest.kind == "run":
         return Run(manifest, run.results, table("examples", examples))
     names = {"dataset": "data", "model": "model", "method": "model"}

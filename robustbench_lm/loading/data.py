@@ -25,10 +25,6 @@ from robustbench_lm.registry import component
 from robustbench_lm.threat import Bounds
 
 _ADVICE = "If they are normalised, give the raw inputs with --mean and --std; or their range with --bounds."
-_MAY_BE_SEEN = (
-    "It is tested on a fifth of the study's file. If it was trained on that file, its figures are too high: "
-    "give the data set a `test` file."
-)
 _UNRECOGNISED = (
     "This checkpoint is too old to recognise single training examples, so any among these are tested too. If `run` "
     "trained it on your own file, repeat that run to write it anew."
@@ -110,9 +106,13 @@ def _read_test_data(
     training = read_either(train, "train", options)[0] if train else None
     examples, whole = read_either(path, "test", options.like(training) if training else options)
     if dataset and whole and len(examples.y) > len(dataset.test):
+        if not origin:
+            raise InputError(
+                f"the study would test on a fifth of {path.name}, on which this model may have been trained. "
+                "Give the data set a `test` file that no model was trained on"
+            )
         kept, examples = examples.four_to_one()
         training, whole = training and kept, False
-        examples = examples if origin else replace(examples, notes=(*examples.notes, _MAY_BE_SEEN))
     container: Container = "float64"
     if dataset and dataset.schema and examples.frame is None:  # arrays that the study takes for a table
         examples, training, container = examples.as_table(), training and training.as_table(), "array"

@@ -248,12 +248,8 @@ class RunView:
                 "verdict": {"better": "worse", "worse": "better"}.get(row["verdict"], row["verdict"])
             }
         paired = self._trials.are_paired(self.original[method], self.original[other])
-        # Results by example are kept for the evaluated checkpoint, under the metric that names none.
-        evaluated = (self.manifest.config.get("validation") or {}).get("checkpoint", "last")
-        is_evaluated = measure.metric == schema.AT_CHECKPOINTS["robust_accuracy"][evaluated]
-        kept = measure._replace(metric="robust_accuracy") if is_evaluated else measure
         found = compare(
-            self._finished[condition, method], self._finished[condition, other], kept, paired=paired
+            self._finished[condition, method], self._finished[condition, other], measure, paired=paired
         )
         names = schema.AT_CHECKPOINTS.get(measure.metric, {}) if condition.noisy else {}
         at = {

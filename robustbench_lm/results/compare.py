@@ -7,18 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from robustbench_lm import stats
-from robustbench_lm.results.schema import TEST_SET, is_share
+from robustbench_lm.results.schema import is_share
 from robustbench_lm.results.trials import BALANCED, Measure, Seeds
 
 #: The metrics that count test examples.
-_COUNTS = {f"{kind}_accuracy" for kind in ("clean", "last", "selected", "robust", "certified", "gaussian")}
-_COUNTS |= {
-    "last_robust_accuracy",
-    "selected_robust_accuracy",
-    "union_accuracy",
-    "corrupted_accuracy",
-    "single_draw_accuracy",
-    TEST_SET,
+_COUNTS = {
+    f"{kind}_accuracy"
+    for kind in ("clean", "robust", "certified", "gaussian", "union", "corrupted", "single_draw", "test_set")
 }
 
 
@@ -61,9 +56,9 @@ class Sample:
     def over_examples(self) -> stats.Estimate | None:
         """The interval over test examples of the mean over seeds. None for a metric that has none."""
         mean = self.over_seeds.mean
-        if self.measure.metric in _COUNTS and self.count:
+        if self.measure.base in _COUNTS and self.count:
             return stats.share_interval(mean * self.count, self.count)
-        if self.measure.metric in BALANCED and self.step:  # as if every class were as small as the rarest
+        if self.measure.base in BALANCED and self.step:  # as if every class were as small as the rarest
             count = round(1 / self.step)
             return stats.share_interval(mean * count, count)
         if self.measure.metric != "median_margin" or not math.isfinite(mean) or self.outcomes is None:

@@ -30,6 +30,11 @@ _WHERE = ["noise_type", "layer"]
 _VERDICT = ["baseline", "difference", "low", "high", "p", "verdict", "seeds", "note"]
 _MEMORISATION = ["right_label_accuracy", "wrong_label_accuracy", "wrong_label_corrected"]
 _ROBUST_CURVES = ["robust_accuracy", "train_robust_accuracy"]
+CHECKPOINTS = ("last", "selected")
+#: The columns of examples.csv.gz that a training with validation has at both checkpoints.
+BY_CHECKPOINT = [
+    f"{checkpoint}_{name}" for checkpoint in CHECKPOINTS for name in ("prediction", "margin_upper")
+]
 #: Written only where they hold something.
 OPTIONAL_COLUMNS = (
     "name",
@@ -39,7 +44,7 @@ OPTIONAL_COLUMNS = (
     *_MEMORISATION,
     *_ROBUST_CURVES,
 )
-OPTIONAL_COLUMNS += ("scored_by", "format_1_content", "groups")
+OPTIONAL_COLUMNS += ("scored_by", "format_1_content", "groups", *BY_CHECKPOINT)
 COLUMNS = {
     "results": [*_WHO, "seed", *_WHAT, "value", "n", "status", *_WHERE, "architecture", "threat"],
     "summary": [*_WHO, *_WHAT, "mean", "low", "high", "seeds", "failed", "warnings", *_WHERE, "threat"],
@@ -48,7 +53,7 @@ COLUMNS = {
     "examples": [
         *(*_WHO, "seed", "norm", "index", "label", "prediction"),
         *("margin_lower", "margin_estimate", "margin_upper", "noise_type", "name", "content"),
-        *("adversarial_prediction", "format_1_content", "threat", "groups"),
+        *("adversarial_prediction", "format_1_content", "threat", "groups", *BY_CHECKPOINT),
     ],
     "training_examples": [*TRIAL, "index", "label", "given_label", "mean_margin", "source"],
     "history": [
@@ -58,11 +63,13 @@ COLUMNS = {
     "tuning": [*_WHO, "settings", "score", "trainings", "chosen", "noise_type", "scored_by"],
 }
 
-CHECKPOINTS = ("last", "selected")
 #: The metrics that a training with validation has at both checkpoints, and their names there.
 AT_CHECKPOINTS = {
     metric: {checkpoint: f"{checkpoint}_{metric.removeprefix('clean_')}" for checkpoint in CHECKPOINTS}
     for metric in ("clean_accuracy", "robust_accuracy", "balanced_accuracy")
+}
+_OF_CHECKPOINT = {
+    name: (metric, at) for metric, names in AT_CHECKPOINTS.items() for at, name in names.items()
 }
 
 #: The accuracy on a further test set, which the column `threat` names.
@@ -120,7 +127,7 @@ WHOLE_COLUMNS = {
     "step",
     "trainings",
 }
-WHOLE_COLUMNS |= {"chosen", "given_label", "adversarial_prediction"}
+WHOLE_COLUMNS |= {"chosen", "given_label", "adversarial_prediction", "last_prediction", "selected_prediction"}
 
 
 class DatasetMetadata(BaseModel):
@@ -319,6 +326,11 @@ def _types(name: str) -> dict[str, Any]:
     return {
         c: object if c in TEXT_COLUMNS else "Int64" if c in WHOLE_COLUMNS else float for c in COLUMNS[name]
     }
+
+
+def metric_and_checkpoint(name: str) -> tuple[str, str | None]:
+    """Split a name such as `last_accuracy`. The checkpoint is None for a metric that names none."""
+    return _OF_CHECKPOINT.get(name, (name, None))
 
 
 def is_share(metric: str) -> bool:

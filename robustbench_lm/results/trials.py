@@ -11,7 +11,7 @@ import pandas as pd
 
 from robustbench_lm import stats
 from robustbench_lm.results import schema
-from robustbench_lm.results.schema import AT_CHECKPOINTS, Row
+from robustbench_lm.results.schema import Row, metric_and_checkpoint
 from robustbench_lm.warning_codes import REMARKS, TEXTBOOK_ONLY
 
 WORST_CASE = "worst_case"
@@ -30,6 +30,11 @@ class Measure(NamedTuple):
     eps: float | None = None
     layer: str | None = None
 
+    @property
+    def base(self) -> str:
+        """The metric, whichever checkpoint it is of."""
+        return metric_and_checkpoint(self.metric)[0]
+
 
 @dataclass(frozen=True)
 class ExampleResults:
@@ -42,6 +47,17 @@ class ExampleResults:
     proved: np.ndarray | None = None
     name: np.ndarray | None = None
     content: np.ndarray | None = None
+    last_prediction: np.ndarray | None = None
+    last_margin: np.ndarray | None = None
+    selected_prediction: np.ndarray | None = None
+    selected_margin: np.ndarray | None = None
+
+    def at(self, checkpoint: str | None) -> "ExampleResults | None":
+        """The results at that checkpoint, if they were kept. None stands for the evaluated one."""
+        if checkpoint is None:
+            return self
+        prediction, margin = (getattr(self, f"{checkpoint}_{name}") for name in ("prediction", "margin"))
+        return None if margin is None else ExampleResults(self.index, self.label, prediction, margin)
 
     def take(self, rows: np.ndarray) -> "ExampleResults":
         columns: list[Any] = [None if column is None else column[rows] for column in vars(self).values()]
@@ -77,18 +93,18 @@ class TrialResults:
     def examples_for(self, measure: Measure) -> ExampleResults | None:
         if measure.metric == schema.TEST_SET:
             return None
-        if (
-            measure.threat is None or measure.threat in self.means
-        ):  # every threat repeats the same predictions
-            return self.examples[min(self.examples)] if self.examples else None
-        return self.examples.get(measure.threat)
+        threat = measure.threat
+        if threat is None or threat in self.means:  # every threat repeats the same predictions
+            threat = min(self.examples, default="")
+        found = self.examples.get(threat)
+        return found and found.at(metric_and_checkpoint(measure.metric)[1])
 
     def outcomes(self, measure: Measure) -> np.ndarray | None:
         """Per attacked example [N], the margin or how much it counts towards the accuracy, if that was kept."""
         if members := self.means.get(measure.threat or ""):
             each: list[Any] = [self.outcomes(measure._replace(threat=member)) for member in members]
             return None if any(one is None for one in each) else np.mean(each, axis=0)
-        metric = BALANCED.get(measure.metric, measure.metric)
+        metric = BALANCED.get(measure.base, measure.base)
         if not (found := self.examples_for(measure)) or measure.attack not in (None, WORST_CASE):
             return None
         if metric == "median_margin":
@@ -103,7 +119,7 @@ class TrialResults:
     def weights(self, measure: Measure) -> np.ndarray:
         """The part [N] that each attacked example has in an accuracy."""
         label = found.label if (found := self.examples_for(measure)) else np.zeros(0)
-        return stats.class_weights(label if measure.metric in BALANCED else np.zeros(len(label)))
+        return stats.class_weights(label if measure.base in BALANCED else np.zeros(len(label)))
 
     def derived(self, measure: Measure) -> float | None:
         """The value that the attacked examples give, if they give one."""
@@ -112,9 +128,7 @@ class TrialResults:
         if measure.metric == "median_margin":
             return stats.quantile(each, 0.5)
         return (
-            round(float(self.weights(measure) @ each), 12)
-            if measure.metric in BALANCED
-            else float(each.mean())
+            round(float(self.weights(measure) @ each), 12) if measure.base in BALANCED else float(each.mean())
         )
 
     def with_derived(self, measures: Iterable[Measure]) -> "TrialResults":
@@ -146,8 +160,8 @@ def affects(warning: Mapping[str, Any], metric: Mapping[str, Any]) -> bool:
 
     A finding on a model with two checkpoints names its `checkpoint`, and says whether that is the `evaluated` one.
     """
-    named = [c for names in AT_CHECKPOINTS.values() for c, name in names.items() if name == metric["metric"]]
-    if not (warning.get("checkpoint") in (None, *named) if named else warning.get("evaluated", True)):
+    _, named = metric_and_checkpoint(metric["metric"])
+    if not (warning.get("checkpoint") in (None, named) if named else warning.get("evaluated", True)):
         return False
     if warning["sign"] == "collapsed":
         return True
@@ -224,9 +238,11 @@ class Trials:
         return self.finished.get(schema.key(row, schema.GROUP), {}).get(row.get("seed"))
 
     def _add_examples(self, ordered: pd.DataFrame) -> None:
-        numbers = ("index", "label", "prediction", "margin_upper", "margin_lower")
-        columns = [ordered[name].to_numpy(dtype=float, na_value=math.nan) for name in numbers]
-        columns += [ordered[name].to_numpy() for name in ("name", "content")]
+        names = ("index", "label", "prediction", "margin_upper", "margin_lower", "name", "content")
+        columns = [
+            ordered[name].to_numpy(object if name in schema.TEXT_COLUMNS else float, na_value=math.nan)
+            for name in (*names, *schema.BY_CHECKPOINT)
+        ]
         trials = ordered.groupby([*schema.TRIAL, "threat"], dropna=False, sort=False).ngroup().to_numpy()
         order = np.argsort(trials, kind="stable")
         starts = np.flatnonzero(np.diff(trials[order], prepend=-1))

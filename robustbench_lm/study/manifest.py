@@ -152,7 +152,25 @@ def _remarks(trials: Sequence[Trial], store: Store) -> dict[str, list[str]]:
             remarks = [f"trains its own model, {model.name}", *remarks]
         for remark in remarks:
             found[trial.labels["method"]][remark] = None
+    for entry, preposition in (("device", "on"), ("precision", "in")):
+        for method, own, others in _trained_differently(trials, store, entry):
+            found[method][f"was trained {preposition} {own}, and the baseline {preposition} {others}"] = None
     return {method: list(remarks) for method, remarks in found.items()}
+
+
+def _trained_differently(trials: Sequence[Trial], store: Store, entry: str) -> Iterator[tuple[str, str, str]]:
+    """Each method whose trainings differ from the baseline's in an entry of their records that no key covers."""
+    found: dict[tuple[Any, ...], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for trial in trials:
+        value = (store.metadata("trainings", trial.training.key) or {}).get(entry)
+        found[schema.key(trial.labels, schema.CONDITION)][trial.labels["method"]] |= (
+            {value} if value else set()
+        )
+    for methods in found.values():
+        usual = next(iter(methods.values()))
+        for method, own in methods.items():
+            if own and usual and own != usual:
+                yield method, " and ".join(sorted(own)), " and ".join(sorted(usual))
 
 
 def _changes(own: Spec, usual: Spec) -> str:

@@ -91,14 +91,19 @@ def _measure_trial(trial: Trial, trained: Record, store: Store, device: torch.de
         metrics=tuple((name, spec) for name, spec in wanted.metrics if comparable and name in AT_CHECKPOINTS),
     )
     same = comparable and content_key(trained.under("last/")) == content_key(trained.under("selected/"))
-    rows, warnings = list(record.metadata["figures"]), []
+    rows, warnings, arrays = list(record.metadata["figures"]), [], dict(record.arrays)
     for checkpoint in CHECKPOINTS:
         evaluated = checkpoint == training.checkpoint
-        found = (record if evaluated or same else measure_at(checkpoint, accuracies)).metadata
-        both = (row for row in found["figures"] if row["metric"] in AT_CHECKPOINTS)
+        found = record if evaluated or same else measure_at(checkpoint, accuracies)
+        both = (row for row in found.metadata["figures"] if row["metric"] in AT_CHECKPOINTS)
         rows += [row | {"metric": AT_CHECKPOINTS[row["metric"]][checkpoint]} for row in both]
-        warnings += [w | {"checkpoint": checkpoint, "evaluated": evaluated} for w in found["warnings"]]
-    return Record(record.metadata | {"figures": rows, "warnings": warnings}, record.arrays)
+        warnings += [
+            w | {"checkpoint": checkpoint, "evaluated": evaluated} for w in found.metadata["warnings"]
+        ]
+        for threat, margins in found.under("margin_upper/").items():
+            arrays[f"{checkpoint}_margin_upper/{threat}"] = margins
+            arrays[f"{checkpoint}_prediction/{threat}"] = found.arrays["examples/prediction"]
+    return Record(record.metadata | {"figures": rows, "warnings": warnings}, arrays)
 
 
 def _measure_checkpoint(

@@ -23,14 +23,14 @@ from robustbench_lm.results.files import (
 )
 from robustbench_lm.results.folder import Run, Samples, write_run
 from robustbench_lm.results.replacing import replacing
-from robustbench_lm.results.schema import Manifest, Row, table, with_threat
+from robustbench_lm.results.schema import BY_CHECKPOINT, Manifest, Row, table, with_threat
 from robustbench_lm.store import Record, Store, content_key, write_atomically
 from robustbench_lm.study.plan import Plan
 from robustbench_lm.study.specs import Trial
 from robustbench_lm.study.train import EXAMPLES, has_ranking, remodelling_of
 from robustbench_lm.threat import in_order
 
-_BY_THREAT = ("margin_lower", "margin_estimate", "margin_upper", "adversarial_prediction")
+_BY_THREAT = ("margin_lower", "margin_estimate", "margin_upper", "adversarial_prediction", *BY_CHECKPOINT)
 
 
 @dataclass

@@ -174,6 +174,7 @@ def train(
         "validation_score": validation_score,
         "selected_by": selection and selection.metric,
         "weights": content_key(arrays),
+        "precision": trainer.precision,
         "remodelled_with": remodelling and asdict(labels),
         "remarks": [*usage.remarks, *(["is told the true noise rate of each condition"] if told else [])],
     }

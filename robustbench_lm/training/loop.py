@@ -242,15 +242,18 @@ class Trainer:
         means = self.margins.means(finished) if self.margins else None
         return Trained(finished, last, train_state.selected, train_state.history, train_state.seconds, means)
 
+    @property
+    def precision(self) -> str:
+        values = self.batch_size * math.prod(self.data.input_shape)
+        return chosen_precision(self.settings.precision, self.model, values, self.device)
+
     @contextmanager
     def training_mode(self) -> Iterator[None]:
         """In the block, the model and the loss's copies of it have the settings' precision and dropout."""
-        values = self.batch_size * math.prod(self.data.input_shape)
-        precision = chosen_precision(self.settings.precision, self.model, values, self.device)
         with ExitStack() as stack:
             stack.enter_context(training_kernels(deterministic=self.settings.deterministic))
             for net in self.nets:
-                stack.enter_context(arithmetic(net, precision, self.device))
+                stack.enter_context(arithmetic(net, self.precision, self.device))
                 stack.enter_context(feature_dropout(net, self.settings.dropout))
             if self.tap:
                 stack.enter_context(self.tap.attached())

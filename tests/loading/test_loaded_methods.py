@@ -15,7 +15,6 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 from robustbench_lm import check, stats
-from robustbench_lm.data.examples import four_to_one
 from robustbench_lm.errors import BenchError, InputError
 from robustbench_lm.report import write_report
 from robustbench_lm.report.merging import merge
@@ -173,8 +172,7 @@ def test_options_and_paths_follow_the_config(files, study, assess, saved, digits
     assert str(file.parent) not in json.dumps(run.manifest.model_dump(mode="json"))
 
 
-@pytest.mark.parametrize("test_file", [True, False])
-def test_estimators_stand_beside_a_trained_network_on_a_table(study, assess, test_file):
+def test_estimators_stand_beside_a_trained_network_on_a_table_if_it_has_a_test_file(study, assess):
     random = np.random.default_rng(0)
     rows = pd.DataFrame({"age": random.integers(18, 80, 200), "pay": random.normal(5e4, 1e4, 200).round(2)})
     rows["label"] = np.where(
@@ -187,26 +185,25 @@ def test_estimators_stand_beside_a_trained_network_on_a_table(study, assess, tes
     rows[150:].to_csv("test.csv", index=False)
     methods = {"cross-entropy": {}, "linear": {"model": "linear.joblib", "threshold": 0.7}}
     methods["tree"] = {"model": "tree.joblib"}
-    dataset = {"path": "train.csv"} | ({"test": "test.csv"} if test_file else {})
-    run = study(
-        {
-            "dataset": dataset,
-            "methods": methods,
-            "seeds": 0,
-            "train": {"steps": 30, "lr": 0.01},
-            "evaluate": EVALUATE,
-        }
-    )
+    config = {"methods": methods, "seeds": 0, "train": {"steps": 30, "lr": 0.01}, "evaluate": EVALUATE}
+    with pytest.raises(InputError, match=r"methods.linear.*a fifth of train.csv.*may have been trained"):
+        study(config | {"dataset": {"path": "train.csv"}})
+    run = study(config | {"dataset": {"path": "train.csv", "test": "test.csv"}})
     assert run.manifest.failures == []
-    assert any("If it was trained on that file" in note for note in run.manifest.notes) != test_file
-    if not test_file:
-        for name, part in zip(
-            ("train", "test"), four_to_one(torch.tensor((y[:150] == "yes").to_numpy()).long()), strict=True
-        ):
-            rows.iloc[part.numpy()].to_csv(f"{name}.csv", index=False)
     for name, options in (("linear", {"threshold": 0.7}), ("tree", {})):
         alone = assess(f"{name}.joblib", "test.csv", train_data=Path("train.csv"), eps=(0.05,), **options)
         assert_as_eval(run, name, 0, alone)
+
+
+def test_our_own_checkpoint_is_tested_on_the_fifth_that_it_never_saw(study, train, digits):
+    np.savez("seen.npz", x=digits.test.x.numpy(), y=digits.test.y.numpy())
+    first, checkpoint = train("seen.npz", model="mlp")
+    methods = {"cross-entropy": {}, "old": {"model": checkpoint}}
+    config = {"dataset": {"path": "seen.npz"}, "model": "mlp", "methods": methods, "seeds": 0}
+    run = study(config | {"train": {"steps": 5}, "evaluate": {"threats": {}, "margins": []}})
+    (old,) = run.results.query("method == 'old' and metric == 'clean_accuracy'")[["value", "n"]].to_numpy()
+    (own,) = first.results.query("metric == 'clean_accuracy'")[["value", "n"]].to_numpy()
+    assert old.tolist() == own.tolist() and old[1] < len(digits.test) / 4
 
 
 def test_a_checkpoint_that_was_trained_on_test_examples_is_refused(study, train, digits):

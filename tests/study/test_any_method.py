@@ -77,6 +77,16 @@ def test_a_change_to_the_studys_model_is_named(study, tiny):
     assert study(tiny).manifest.remarks == {"angular": ["trains its own model, mlp with activation=gelu"]}
 
 
+def test_a_baseline_that_was_stored_by_another_kind_of_machine_is_named(study, tiny, monkeypatch):
+    with monkeypatch.context() as other:
+        other.setattr("robustbench_lm.study.train.device_name", lambda device: "an accelerator")
+        other.setattr("robustbench_lm.training.loop.chosen_precision", lambda *_: "bfloat16")
+        assert study(tiny | {"methods": {"plain": tiny["methods"]["plain"]}}).manifest.remarks == {}
+    device, precision = study(tiny).manifest.remarks["angular"]
+    assert device.startswith("was trained on CPU") and device.endswith("and the baseline on an accelerator")
+    assert precision == "was trained in float32, and the baseline in bfloat16"
+
+
 def test_a_method_with_its_own_model_gets_a_verdict_and_the_reader_is_told(run):
     assert sum(weight.numel() for weight in run.model("linear", seed=1, label_noise=0.4).parameters()) == 650
     assert (

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from robustbench_lm import read_run
-from robustbench_lm.results.trials import affects
+from robustbench_lm.results.compare import compare
+from robustbench_lm.results.trials import Measure, affects
 from robustbench_lm.study.dry_run import dry_run
 from robustbench_lm.training import Trainer
 
@@ -34,6 +35,25 @@ def test_both_checkpoints_are_attacked_and_changing_the_evaluated_one_trains_not
         name = metric.removeprefix("clean_")
         assert at_last[metric] == at_last[f"last_{name}"] == at_selected[f"last_{name}"]
         assert at_last[metric] < at_selected[metric] == at_last[f"selected_{name}"]
+    for run, checkpoint in ((first, "last"), (second, "selected")):
+        for name in ("prediction", "margin_upper"):
+            assert run.examples[name].equals(first.examples[f"{checkpoint}_{name}"].rename(name))
+
+
+@pytest.mark.parametrize("checkpoint", ["last", "selected"])
+def test_the_examples_are_paired_at_either_checkpoint(study, tiny, checkpoint):
+    tiny |= {"validation": {"fraction": 0.1}, "train": {"steps": 60, "lr": 0.2, "schedule": "constant"}}
+    tiny["evaluate"] |= {"examples": 200, "transfer": False, "threats": {"linf": 0.05}}
+
+    def interval(run, metric):
+        sides = read_run(run.folder).indexed().finished.values()
+        found = compare(*sides, Measure(metric, "worst_case", "linf", 0.05))
+        assert found.first.outcomes.shape == (2, 200)
+        return found.over_examples
+
+    found = interval(study(tiny), f"{checkpoint}_robust_accuracy")
+    tiny["validation"]["checkpoint"] = checkpoint
+    assert found == interval(study(tiny), "robust_accuracy")
 
 
 def test_a_training_of_format_1_is_reused_and_its_checkpoint_is_not_called_the_most_robust(study, tmp_path):

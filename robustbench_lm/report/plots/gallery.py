@@ -22,12 +22,12 @@ from robustbench_lm.threat import NORMS, format_eps, get_norm
 #: The figure for a paper has room for so many of a row's changed columns.
 _MOST_COLUMNS = 40
 #: How many examples of a model are shown, and at how many pixels at most: if it is alone, and among others.
-_ALONE, AMONG_OTHERS = (6, 224), (2, 96)
+_ALONE, _AMONG_OTHERS = (6, 224), (2, 96)
 
 
 def galleries(canvas: Canvas, condition: Condition) -> list[Gallery]:
     view, found = canvas.view, []
-    count, side = _ALONE if len(view.run.samples) == 1 else AMONG_OTHERS
+    count, side = _ALONE if len(view.run.samples) == 1 else _AMONG_OTHERS
     threats, first = (
         {*view.manifest.protocol.threats, *view.manifest.protocol.margins},
         detailed_measure(view, condition).threat,
