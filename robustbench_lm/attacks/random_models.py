@@ -68,7 +68,8 @@ class Expectation(GradientEstimator):
                     if target_class is None
                     else target_class[rows]
                 )
-                margins = torch.stack([logit_margin(one, y[rows], towards) for one in each])
+                classes = (of.repeat(self.draws) for of in (y[rows], towards))
+                margins = logit_margin(each.flatten(0, 1), *classes).view(self.draws, -1)
                 weights = (margins / margins.std(0).clamp_min(TINY)).detach().clamp(-4, 4).sigmoid()
                 gradients.append(input_gradient(margins * weights / weights.sum(0), batch))
         return torch.cat(logits), torch.cat(gradients)
