@@ -221,11 +221,16 @@ class Encoding:
         return hashlib.sha256(repr([(n, str(t)) for n, t in frame.dtypes.items()]).encode()).digest(), rows
 
 
+def category_positions(column: Column) -> dict[str, int]:
+    """By its `category_key`, each category's place among the column's features."""
+    return {category_key(category): number for number, category in enumerate(column.categories)}
+
+
 def _values(column: Column, values: pd.Series) -> np.ndarray:
     if column.kind != "category":
         return numbers_of(values)
     codes, distinct = values.factorize()
-    positions = {category_key(category): number for number, category in enumerate(column.categories)}
+    positions = category_positions(column)
     return np.array([*(positions.get(category_key(value), np.nan) for value in distinct), np.nan])[codes]
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_lm.data.columns import category_key, is_numeric
-from robustbench_lm.data.encoding import Encoding
+from robustbench_lm.data.encoding import Encoding, category_positions
 from robustbench_lm.data.examples import class_key
 from robustbench_lm.errors import InputError
 from robustbench_lm.models.probe import placement
@@ -169,14 +169,7 @@ class OnTable(nn.Module):
         # A model's first parameter tells the type of its inputs, and half precision would lose the row's number.
         self.precision = nn.Parameter(torch.zeros(()), requires_grad=False)
         self.model, self.encoding, self.exact = model, encoding, True
-        placed = {
-            column.name: (
-                column,
-                at,
-                dict(zip(map(category_key, column.categories[::-1]), at[::-1], strict=False)),
-            )
-            for column, at in encoding.placed
-        }
+        placed = {column.name: (column, at, category_positions(column)) for column, at in encoding.placed}
         terms = [
             (number, *term) for number, f in enumerate(features) for term in _terms(f, *placed[f.column])
         ]
@@ -221,7 +214,7 @@ class OnTable(nn.Module):
 def _terms(feature: Feature, column: Column, at: range, by_key: dict[str, int]) -> list[tuple[int, float]]:
     """A model's input as a weighted sum of the table's unscaled features."""
     if feature.category is not None:
-        return [(by_key[feature.category], 1.0) if feature.category in by_key else (at[0], 0.0)]
+        return [(at[by_key[feature.category]], 1.0) if feature.category in by_key else (at[0], 0.0)]
     values = [float(category) for category in column.categories] or [1.0]
     return [(position, value) for position, value in zip(at, values, strict=True) if value] or [(at[0], 0.0)]
 
