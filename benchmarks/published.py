@@ -1,6 +1,12 @@
 """Classifiers that others trained, read from the folder that ROBUSTBENCH_LM_TEST_DATA names.
 
 Each function is a model for `run-bench eval benchmarks/published.py:NAME`.
+
+The known answers about them are in the test data's folder `exact`:
+
+    NAME_linf0.1.csv                         each image's `status`: `broken`, `robust` or `unknown`
+    mnist_cnn_madry_tiny_hard_linf0.3.csv    the `index` of 20 images that a solver breaks
+    mnist_cnn_wk17a_min_linf.csv             `index`, and the `lower` and `upper` bound of the least distance
 """
 
 import json

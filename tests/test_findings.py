@@ -102,9 +102,9 @@ def against(source, baseline):
     return source[0], source[1] | {"baseline": baseline}
 
 
-def at_rate(rate):
-    found = attacked(f"large-margin train.lr={rate}", 1 / 255, study="cifar10-learning-rate")
-    return against(found, f"cross-entropy train.lr={rate}")
+def at_rates(own, other):
+    found = attacked(f"large-margin train.lr={own}", 1 / 255, study="cifar10-learning-rate")
+    return against(found, f"cross-entropy train.lr={other}")
 
 
 #: What each of a page's other intervals is said to be, in the order of the page.
@@ -135,6 +135,10 @@ SOURCES = {
         row("cifar100-pairs", "l-softmax", "verification_accuracy"),
         *(("mnist-robustness", {"threat": threat}) for threat in ("patch", "rotation", "l0", "corruptions")),
         against(attacked("n-fgsm", 0.1), "box-margin"),
+        *(
+            against(attacked(method, 0.05, study="fashion-mnist-robustness"), "dropout-decay")
+            for method in ("large-margin", "large-margin-exact")
+        ),
         *(noisy("n-fgsm", metric, 0.8) for metric in CHECKPOINTS),
         *(noisy("cross-entropy", "wrong_label_auc", *NOISES[at]) for at in (0, 2)),
         *(
@@ -142,8 +146,7 @@ SOURCES = {
             for cell in CIFAR_CELLS
             for method in ("l-softmax", "large-margin")
         ),
-        attacked("large-margin", 1 / 255, study="cifar10-claims"),
-        *map(at_rate, (0.08, 0.04)),
+        *map(at_rates, (0.08, 0.08, 0.04), (0.04, 0.08, 0.04)),
         row("label-noise", "large-margin", train_size=60000),
         row("l-softmax-settings", "hinge", baseline="weight-decay"),
         *(noisy("large-margin", metric, 0.8) for metric in CHECKPOINTS),
