@@ -14,8 +14,7 @@ from unittest.mock import patch
 import pandas as pd
 
 from robustbench_lm import run
-from robustbench_lm.study import cells, publish, train
-from robustbench_lm.study.regimes import regimes_for
+from robustbench_lm.study import publish, train
 from robustbench_lm.training import margins
 
 RIVALS = ["cross-entropy", "gce", "sce", "nce-rce", "elr", "co-teaching", "mixup", "label-smoothing"]
@@ -42,9 +41,7 @@ def show(results: pd.DataFrame, *metrics: str) -> None:
 
 
 def rivals() -> None:
-    # The clean cell would take half of the time.
-    with patch.object(cells, "regimes_for", lambda *given, **options: regimes_for(*given, **options)[1:]):
-        results = study(methods=RIVALS, train={"epochs": 40}, regimes={"label_noise": 0.6}, seeds=[0, 1])
+    results = study(methods=RIVALS, train={"epochs": 40}, regimes={"label_noise": 0.6}, seeds=[0, 1])
     show(results, "clean_accuracy", "memorised_noise", "wrong_label_auc")
 
 

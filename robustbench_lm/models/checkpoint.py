@@ -90,6 +90,8 @@ def open_checkpoint(path: Path) -> tuple[nn.Module, dict[str, Any]]:
     """The classifier, and the metadata that were saved with it."""
     record = read_record(path)
     with located(path):
+        if not path.is_file():
+            raise InputError("no such file")
         if record is None or "model" not in record.metadata:
             raise InputError("damaged, or not a checkpoint that `run` wrote; other weights go with --weights")
         metadata, remodelling = record.metadata, None

@@ -89,8 +89,8 @@ def reject_changed(
 ) -> None:
     """Have the store treat a subject's record as missing, unless its evidence `holds`."""
     for subject in subjects:
-        plug_ins = PlugIns(subject)
-        if plug_ins.specs and (found := store.metadata(kind, subject.key)) and not holds(plug_ins, found):
+        found = store.metadata(kind, subject.key)
+        if found and (plug_ins := PlugIns(subject)).specs and not holds(plug_ins, found):
             store.reject(kind, subject.key)
 
 
